@@ -1,0 +1,1 @@
+//! Allocation sites, DS Graphs, layouts and plans for ptrpress.

@@ -1,0 +1,1 @@
+//! Lifts stripped x86-64 ELF files to SSA.

@@ -1,0 +1,1 @@
+//! The allocator, fault handler and JIT that ptrpress loads into a program.
