@@ -1,1 +1,57 @@
-fn main() {}
+//! The command line: one variant of [`Command`] and one module for each subcommand.
+//!
+//! `run` becomes the user's program, which must inherit the signal dispositions and descriptors
+//! that ptrpress was given. Rust's start-up code would ignore SIGPIPE and open /dev/null over a
+//! closed standard descriptor, so the entry point is a C `main`.
+#![cfg_attr(not(test), no_main)]
+
+#[allow(dead_code)]
+mod atomic;
+#[allow(dead_code)]
+mod exit;
+mod manual;
+#[allow(dead_code)]
+mod size;
+
+use std::ffi::c_int;
+use std::io::{self, Write};
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+const EXAMPLES: &str = "\
+Examples:
+  ptrpress compare -- tsort edges.txt    see what compression gains, and why
+  ptrpress run -- tsort edges.txt        run the program compressed
+  ptrpress run -v -- tsort edges.txt     and list its pools at exit";
+
+#[derive(Parser)]
+#[command(version, about, after_help = EXAMPLES)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Print a completion script for a shell
+    Completions(manual::CompletionsArgs),
+    /// Print the manual page, or write a page for each command
+    Man(manual::ManArgs),
+}
+
+fn dispatch(command: Command) -> anyhow::Result<()> {
+    match command {
+        Command::Completions(args) => manual::completions(args, Cli::command()),
+        Command::Man(args) => manual::man(args, Cli::command()),
+    }
+}
+
+// glibc hands the arguments to the standard library's initialiser, so `std::env::args` works.
+#[cfg_attr(not(test), unsafe(no_mangle))]
+#[cfg_attr(test, allow(dead_code))]
+extern "C" fn main() -> c_int {
+    match Cli::try_parse() {
+        Ok(cli) => exit::status(dispatch(cli.command).and_then(|()| Ok(io::stdout().flush()?))),
+        Err(usage) => exit::usage_status(&usage),
+    }
+}
