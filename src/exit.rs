@@ -4,7 +4,7 @@ use std::ffi::{OsString, c_int};
 use std::io::{self, ErrorKind, Write};
 
 const CHECK_FAILED: c_int = 1;
-const OWN_FAILURE: c_int = 125;
+pub const OWN_FAILURE: c_int = 125;
 const NOT_EXECUTABLE: c_int = 126;
 const NOT_FOUND: c_int = 127;
 

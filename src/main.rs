@@ -5,12 +5,10 @@
 //! closed standard descriptor, so the entry point is a C `main`.
 #![cfg_attr(not(test), no_main)]
 
-#[allow(dead_code)]
 mod atomic;
-#[allow(dead_code)]
+mod compare;
 mod exit;
 mod manual;
-#[allow(dead_code)]
 mod size;
 
 use std::ffi::c_int;
@@ -33,16 +31,22 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Measure a program's memory and time with and without compression
+    Compare(Box<compare::Args>),
     /// Print a completion script for a shell
     Completions(manual::CompletionsArgs),
     /// Print the manual page, or write a page for each command
     Man(manual::ManArgs),
+    #[command(hide = true)]
+    Monitor(compare::monitor::Args),
 }
 
 fn dispatch(command: Command) -> anyhow::Result<()> {
     match command {
+        Command::Compare(args) => compare::main(*args),
         Command::Completions(args) => manual::completions(args, Cli::command()),
         Command::Man(args) => manual::man(args, Cli::command()),
+        Command::Monitor(args) => compare::monitor::main(args),
     }
 }
 

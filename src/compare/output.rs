@@ -1,0 +1,137 @@
+//! What a run printed and how it ended, and where two runs differ in that.
+
+use std::fmt;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read, Seek};
+use std::process::ExitStatus;
+
+use serde::Serialize;
+
+/// How `ptrpress run` starts a line of its own, as when it says why it cannot help a program.
+const NOTICE: &str = "ptrpress: ";
+const LONGEST_QUOTE: u64 = 1000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, clap::ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum Part {
+    Status,
+    Stdout,
+    Stderr,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Difference {
+    pub part: Part,
+    pub detail: String,
+}
+
+impl fmt::Display for Difference {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&self.detail)
+    }
+}
+
+pub struct Output {
+    pub status: ExitStatus,
+    pub stdout: File,
+    pub stderr: File,
+}
+
+impl Output {
+    pub fn differences(&self, native: &Output) -> io::Result<Vec<Difference>> {
+        let status = (self.status != native.status)
+            .then(|| format!("it ends with {}, not {}", self.status, native.status));
+        let stdout = first_differing_line(reader(&self.stdout)?, reader(&native.stdout)?)?;
+        let stderr = first_differing_line(self.programs_stderr()?, native.programs_stderr()?)?;
+        let details = [
+            (Part::Status, status),
+            (
+                Part::Stdout,
+                stdout.map(|line| format!("stdout differs at line {line}")),
+            ),
+            (
+                Part::Stderr,
+                stderr.map(|line| format!("stderr differs at line {line}")),
+            ),
+        ];
+        Ok(details
+            .into_iter()
+            .filter_map(|(part, detail)| {
+                Some(Difference {
+                    part,
+                    detail: detail?,
+                })
+            })
+            .collect())
+    }
+
+    /// What ptrpress said before it became the program.
+    pub fn notice(&self) -> io::Result<Option<String>> {
+        let line = self.first_error_line()?;
+        Ok(line.strip_prefix(NOTICE).map(String::from))
+    }
+
+    pub fn first_error_line(&self) -> io::Result<String> {
+        let mut line = Vec::new();
+        reader(&self.stderr)?
+            .take(LONGEST_QUOTE)
+            .read_until(b'\n', &mut line)?;
+        Ok(String::from_utf8_lossy(&line).trim_end().to_owned())
+    }
+
+    fn programs_stderr(&self) -> io::Result<impl BufRead> {
+        let has_notice = self.notice()?.is_some();
+        let mut stderr = reader(&self.stderr)?;
+        if has_notice {
+            stderr.skip_until(b'\n')?;
+        }
+        Ok(stderr)
+    }
+}
+
+fn reader(mut file: &File) -> io::Result<BufReader<&File>> {
+    file.rewind()?;
+    Ok(BufReader::with_capacity(64 << 10, file))
+}
+
+fn first_differing_line(
+    mut ours: impl BufRead,
+    mut native: impl BufRead,
+) -> io::Result<Option<usize>> {
+    let mut line = 1;
+    loop {
+        let (left, right) = (ours.fill_buf()?, native.fill_buf()?);
+        if left.is_empty() && right.is_empty() {
+            return Ok(None);
+        }
+        let same = left
+            .iter()
+            .zip(right)
+            .take_while(|(left, right)| left == right)
+            .count();
+        if same == 0 {
+            return Ok(Some(line));
+        }
+        line += left[..same].iter().filter(|&&byte| byte == b'\n').count();
+        ours.consume(same);
+        native.consume(same);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn finds_the_line_across_buffers() {
+        let line = |ours: &str, native: &str| {
+            let ours = BufReader::with_capacity(3, ours.as_bytes());
+            first_differing_line(ours, native.as_bytes()).unwrap()
+        };
+        assert_eq!(line("", ""), None);
+        assert_eq!(line("one\ntwo\n", "one\ntwo\n"), None);
+        assert_eq!(line("one\ntwo\nsix\n", "one\ntwo\nsax\n"), Some(3));
+        assert_eq!(line("one\n", "one\ntwo\n"), Some(2));
+        assert_eq!(line("one\n", "one"), Some(1));
+    }
+}

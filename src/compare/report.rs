@@ -1,0 +1,178 @@
+//! The results, which every format renders. Serialised, they are the JSON format.
+
+use std::ffi::OsString;
+
+use serde::Serialize;
+
+use super::monitor::{Measurement, Sample};
+use super::output::Difference;
+use super::scan::Parameter;
+use super::spread::Spread;
+use super::stats::Stats;
+use super::variant::Kind;
+use super::verdict;
+
+const JSON_VERSION: u32 = 1;
+
+pub struct Report {
+    /// One, or one for each value of a scan.
+    pub comparisons: Vec<Comparison>,
+}
+
+#[derive(Clone, Serialize)]
+pub struct Comparison {
+    pub command: Vec<String>,
+    pub parameter: Option<Parameter>,
+    pub outputs_match: bool,
+    pub native_repeats: bool,
+    pub verdict: String,
+    pub notes: Vec<String>,
+    #[serde(rename = "variants")]
+    pub rows: Vec<Row>,
+}
+
+/// The results of one variant. The plain figures are medians, and ratios are to native's.
+#[derive(Clone, Serialize)]
+pub struct Row {
+    pub name: String,
+    pub kind: Kind,
+    pub seconds: f64,
+    pub cpu_seconds: f64,
+    pub peak_rss_bytes: u64,
+    pub cache_misses: Option<u64>,
+    pub time_ratio: f64,
+    pub memory_ratio: f64,
+    pub time_within_noise: Option<bool>,
+    pub memory_within_noise: Option<bool>,
+    pub wall_spread: Spread,
+    pub cpu_spread: Spread,
+    pub rss_spread: Spread,
+    pub differences: Vec<Difference>,
+    /// What ptrpress printed as it started the program.
+    pub notice: Option<String>,
+    pub stats: Option<Stats>,
+    #[serde(skip)]
+    pub timeline: Vec<Sample>,
+}
+
+impl Row {
+    pub fn new(name: &str, kind: Kind, runs: &[Measurement], native: &[Measurement]) -> Self {
+        let wall = |runs: &[Measurement]| Spread::of(runs.iter().map(|run| run.wall_seconds));
+        let rss =
+            |runs: &[Measurement]| Spread::of(runs.iter().map(|run| run.peak_rss_bytes as f64));
+        let (wall_spread, rss_spread) = (wall(runs), rss(runs));
+        let cpu_spread = Spread::of(runs.iter().map(|run| run.cpu_seconds));
+        let misses: Option<Vec<f64>> = runs
+            .iter()
+            .map(|run| Some(run.cache_misses? as f64))
+            .collect();
+        let noise = |own: &Spread, native| {
+            own.within_noise_of(&native)
+                .filter(|_| kind != Kind::Native)
+        };
+        Self {
+            name: name.to_owned(),
+            kind,
+            seconds: wall_spread.median,
+            cpu_seconds: cpu_spread.median,
+            peak_rss_bytes: rss_spread.median as u64,
+            cache_misses: misses.map(|misses| Spread::of(misses).median as u64),
+            time_ratio: wall_spread.median / wall(native).median,
+            memory_ratio: rss_spread.median / rss(native).median,
+            time_within_noise: noise(&wall_spread, wall(native)),
+            memory_within_noise: noise(&rss_spread, rss(native)),
+            wall_spread,
+            cpu_spread,
+            rss_spread,
+            differences: Vec::new(),
+            notice: None,
+            stats: None,
+            timeline: runs
+                .last()
+                .map(|run| run.timeline.clone())
+                .unwrap_or_default(),
+        }
+    }
+}
+
+impl Comparison {
+    /// `rows` are in the order of [`super::variant::list`].
+    pub fn new(
+        command: &[OsString],
+        parameter: Option<Parameter>,
+        rows: Vec<Row>,
+        notes: Vec<String>,
+    ) -> Self {
+        let mut comparison = Self {
+            command: command
+                .iter()
+                .map(|word| word.to_string_lossy().into_owned())
+                .collect(),
+            parameter,
+            // What another allocator does to the program is shown, but is no failure of ours.
+            outputs_match: rows
+                .iter()
+                .all(|row| row.kind == Kind::Peer || row.differences.is_empty()),
+            native_repeats: rows[0].differences.is_empty(),
+            verdict: String::new(),
+            notes,
+            rows,
+        };
+        comparison.notes.extend(verdict::notes(&comparison));
+        comparison.verdict = verdict::sentence(&comparison);
+        comparison
+    }
+
+    pub fn native(&self) -> &Row {
+        &self.rows[0]
+    }
+
+    pub fn compressed(&self) -> &Row {
+        &self.rows[2]
+    }
+
+    /// The command as a shell would take it, after the scan's value if there is one.
+    pub fn title(&self) -> String {
+        let quoter = shlex::Quoter::new().allow_nul(true);
+        let command = quoter
+            .join(self.command.iter().map(String::as_str))
+            .unwrap_or_default();
+        match &self.parameter {
+            Some(Parameter { name, value }) => format!("{name} = {value}: {command}"),
+            None => command,
+        }
+    }
+}
+
+impl Report {
+    /// A scan has the same shape as a single comparison: the top level is its last one, except
+    /// that `outputs_match` speaks for all.
+    pub fn to_json(&self) -> serde_json::Result<String> {
+        #[derive(Serialize)]
+        struct Json<'a> {
+            version: u32,
+            #[serde(flatten)]
+            last: Option<Comparison>,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            scan: Option<&'a [Comparison]>,
+        }
+        let outputs_match = self
+            .comparisons
+            .iter()
+            .all(|comparison| comparison.outputs_match);
+        let last = self.comparisons.last().map(|last| Comparison {
+            outputs_match,
+            ..last.clone()
+        });
+        let scanned = self
+            .comparisons
+            .iter()
+            .any(|comparison| comparison.parameter.is_some());
+        let scan = scanned.then_some(self.comparisons.as_slice());
+        Ok(serde_json::to_string_pretty(&Json {
+            version: JSON_VERSION,
+            last,
+            scan,
+        })? + "\n")
+    }
+}

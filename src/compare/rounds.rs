@@ -1,0 +1,214 @@
+//! Runs the variants in turn, checking the output of every run against the first native one's.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+
+use anyhow::{Context, bail, ensure};
+use indicatif::ProgressBar;
+
+use super::input::Input;
+use super::monitor::{self, Job, MOST_OUTPUT_BYTES, Measurement, Outcome};
+use super::output::{Difference, Output, Part};
+use super::report::{Comparison, Row};
+use super::scan::Point;
+use super::stats::Stats;
+use super::variant::{self, Kind, Variant};
+use super::{Args, units};
+use crate::exit::{CannotStart, CheckFailed};
+
+struct Run {
+    measurement: Measurement,
+    output: Output,
+    stats: Option<Stats>,
+}
+
+/// What the runs of one variant have shown so far.
+#[derive(Default)]
+struct Tally {
+    measurements: Vec<Measurement>,
+    /// The first difference seen in each part.
+    differences: Vec<Difference>,
+    /// Of the last run, whose timeline is the one that the report keeps.
+    stats: Option<Stats>,
+    notice: Option<String>,
+}
+
+impl Tally {
+    fn check(&mut self, output: &Output, native: &Output, ignored: &[Part]) -> io::Result<()> {
+        for difference in output.differences(native)? {
+            if !ignored.contains(&difference.part) && !self.differs_in(difference.part) {
+                self.differences.push(difference);
+            }
+        }
+        Ok(())
+    }
+
+    fn differs_in(&self, part: Part) -> bool {
+        self.differences
+            .iter()
+            .any(|difference| difference.part == part)
+    }
+}
+
+pub fn run(
+    args: &Args,
+    point: &Point,
+    variants: &[Variant],
+    input: &Input,
+    progress: &ProgressBar,
+) -> anyhow::Result<Comparison> {
+    let run_once = |variant: &Variant| {
+        progress.set_message(units::printable(&variant.name));
+        prepare(args, point)?;
+        execute(args, variant, input.open(args, point)?)
+    };
+    let mut tallies: Vec<Tally> = variants.iter().map(|_| Tally::default()).collect();
+    let mut native = None;
+    for round in 0..args.warmup + args.runs {
+        for (variant, tally) in variants.iter().zip(&mut tallies) {
+            let run = run_once(variant)?;
+            (tally.stats, tally.notice) = (run.stats, run.output.notice()?);
+            if round >= args.warmup {
+                if let Some(previous) = tally.measurements.last_mut() {
+                    previous.timeline = Vec::new();
+                }
+                tally.measurements.push(run.measurement);
+            }
+            match &native {
+                Some(native) => tally.check(&run.output, native, &args.ignore)?,
+                None => native = Some(run.output),
+            }
+            progress.inc(1);
+        }
+    }
+    let native = native.context("nothing was run")?;
+    // Output that holds the date can change after the last native run. Ask once more before
+    // laying a difference at another variant's door.
+    if tallies.iter().any(|tally| !tally.differences.is_empty()) {
+        tallies[0].check(&run_once(&variants[0])?.output, &native, &args.ignore)?;
+    }
+
+    let mut notes = Vec::new();
+    if !native.status.success() {
+        notes.push(format!(
+            "Natively, the program ends with {}.",
+            ending(&native)?
+        ));
+    }
+    // Many programs print their timings there, and their results can still be checked.
+    if tallies[0].differs_in(Part::Stderr) {
+        notes.push(
+            "The program's stderr differs between its own native runs, so it was not checked."
+                .into(),
+        );
+        for tally in &mut tallies {
+            tally
+                .differences
+                .retain(|difference| difference.part != Part::Stderr);
+        }
+    }
+    if args.peers {
+        notes.extend(
+            variant::missing_peers().map(|name| format!("The peer {name} is not installed.")),
+        );
+    }
+    let baseline = tallies[0].measurements.clone();
+    let rows = variants.iter().zip(tallies).map(|(variant, tally)| Row {
+        differences: tally.differences,
+        stats: tally.stats,
+        notice: tally.notice,
+        ..Row::new(&variant.name, variant.kind, &tally.measurements, &baseline)
+    });
+    Ok(Comparison::new(
+        &variants[0].command,
+        point.0.clone(),
+        rows.collect(),
+        notes,
+    ))
+}
+
+fn ending(output: &Output) -> io::Result<String> {
+    Ok(match output.first_error_line()?.as_str() {
+        "" => output.status.to_string(),
+        line => format!("{} ({line})", output.status),
+    })
+}
+
+fn prepare(args: &Args, point: &Point) -> anyhow::Result<()> {
+    let Some(script) = &args.prepare else {
+        return Ok(());
+    };
+    let command = vec!["/bin/sh".into(), "-c".into(), point.fill(script)];
+    let run = execute(
+        args,
+        &Variant::plain("--prepare", Kind::Also, command),
+        File::open("/dev/null")?,
+    )?;
+    ensure!(
+        run.output.status.success(),
+        "--prepare ended with {}",
+        ending(&run.output)?
+    );
+    Ok(())
+}
+
+fn execute(args: &Args, variant: &Variant, stdin: File) -> anyhow::Result<Run> {
+    let scratch = tempfile::tempdir().context("cannot make a temporary directory")?;
+    let (stdout, stderr) = (tempfile::tempfile()?, tempfile::tempfile()?);
+    let stats_file = scratch.path().join("stats");
+    let mut command: Vec<OsString> = Vec::new();
+    if let Some(options) = &variant.run_options {
+        command.extend([std::env::current_exe()?.into(), "run".into()]);
+        command.extend_from_slice(options);
+        command.extend(["--stats".into(), stats_file.clone().into(), "--".into()]);
+    }
+    command.extend_from_slice(&variant.command);
+
+    let job = Job {
+        command,
+        environment: variant.environment.clone(),
+        timeout: args.timeout,
+    };
+    let streams = [stdin, stdout.try_clone()?, stderr.try_clone()?];
+    let name = &variant.name;
+    let measurement = match monitor::measure(&job, scratch.path(), streams)? {
+        Outcome::Finished(measurement) => measurement,
+        Outcome::NotStarted { errno } => {
+            bail!(CannotStart {
+                program: job.command[0].clone(),
+                source: io::Error::from_raw_os_error(errno)
+            })
+        }
+        Outcome::TimedOut => {
+            let timeout = humantime::format_duration(args.timeout.unwrap_or_default());
+            bail!(CheckFailed(format!(
+                "the {name} run passed the timeout of {timeout}"
+            )))
+        }
+        Outcome::TooMuchOutput => {
+            bail!(
+                "the {name} run printed more than {}, the most that compare checks",
+                units::bytes(MOST_OUTPUT_BYTES)
+            )
+        }
+    };
+    let output = Output {
+        status: ExitStatus::from_raw(measurement.wait_status),
+        stdout,
+        stderr,
+    };
+    if variant.run_options.is_some()
+        && output.status.code() == Some(crate::exit::OWN_FAILURE)
+        && let Some(notice) = output.notice()?
+    {
+        bail!("the {name} run could not start: {notice}");
+    }
+    Ok(Run {
+        measurement,
+        output,
+        stats: Stats::of_largest_process(&stats_file)?,
+    })
+}

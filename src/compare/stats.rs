@@ -1,0 +1,131 @@
+//! The part of the file from `run --stats` that explains a comparison.
+
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use anyhow::Context;
+use serde::{Deserialize, Serialize};
+
+/// A report lists the largest pools, and none that holds under 1% of what is pooled.
+const MOST_POOLS_SHOWN: usize = 12;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Stats {
+    pub version: u32,
+    pub faults: u64,
+    pub functions_emitted: u64,
+    /// Why the whole process stayed or went wide.
+    pub reason: Option<String>,
+    pub explanation: Option<String>,
+    pub pools: Vec<Pool>,
+    pub events: Vec<Event>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Pool {
+    pub id: u32,
+    pub sites: Vec<String>,
+    pub object_bytes: u64,
+    pub record_bytes: u64,
+    pub peak_objects: u64,
+    pub state: String,
+    pub compressions: u64,
+    pub expansions: u64,
+    pub reason: Option<String>,
+    pub explanation: Option<String>,
+    /// The last compressed layout.
+    pub fields: Vec<Field>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Field {
+    pub offset: u64,
+    pub size: u64,
+    pub encoding: String,
+    pub bytes: u64,
+    pub record_offset: u64,
+    pub target: Option<u32>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Event {
+    pub seconds: f64,
+    pub pool: u32,
+    pub kind: String,
+}
+
+impl Stats {
+    /// Reads `file` and the `file.PID` that `--follow-exec` adds, and keeps the one with the most
+    /// in its pools. There is none if the program was killed, or ran without the runtime.
+    pub fn of_largest_process(file: &Path) -> anyhow::Result<Option<Self>> {
+        let mut all = Vec::new();
+        for entry in fs::read_dir(file.parent().unwrap_or(file))? {
+            let path = entry?.path();
+            if path
+                .as_os_str()
+                .as_bytes()
+                .starts_with(file.as_os_str().as_bytes())
+            {
+                let json = fs::read(&path)?;
+                if !json.is_empty() {
+                    all.push(
+                        serde_json::from_slice::<Self>(&json)
+                            .context("cannot read the stats of a run")?,
+                    );
+                }
+            }
+        }
+        Ok(all.into_iter().max_by_key(Self::pooled_bytes))
+    }
+
+    pub fn pooled_bytes(&self) -> u64 {
+        self.pools.iter().map(Pool::wide_bytes).sum()
+    }
+
+    /// Largest first.
+    pub fn large_pools(&self) -> Vec<&Pool> {
+        let least = (self.pooled_bytes() / 100).max(64 << 10);
+        let mut pools: Vec<_> = self
+            .pools
+            .iter()
+            .filter(|pool| pool.wide_bytes() >= least)
+            .collect();
+        pools.sort_by_key(|pool| std::cmp::Reverse(pool.wide_bytes()));
+        pools.truncate(MOST_POOLS_SHOWN);
+        pools
+    }
+}
+
+impl Pool {
+    pub fn is_compressed(&self) -> bool {
+        self.state == "compressed"
+    }
+
+    pub fn wide_bytes(&self) -> u64 {
+        self.peak_objects * self.object_bytes
+    }
+
+    /// The first site, and how many more there are.
+    pub fn label(&self) -> String {
+        match self.sites.as_slice() {
+            [] => format!("pool {}", self.id),
+            [site] => site.clone(),
+            [site, more @ ..] => format!("{site} and {} more", more.len()),
+        }
+    }
+
+    /// A clause that says why the pool is not compressed.
+    pub fn why_wide(&self) -> String {
+        why(&self.reason, &self.explanation).unwrap_or_else(|| "it is below the threshold".into())
+    }
+}
+
+/// Joins a reason's name and its explanation into a clause.
+pub fn why(reason: &Option<String>, explanation: &Option<String>) -> Option<String> {
+    let reason = reason.as_ref()?;
+    Some(match explanation {
+        Some(explanation) => format!("{reason} ({})", explanation.trim_end_matches('.')),
+        None => reason.clone(),
+    })
+}

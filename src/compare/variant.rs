@@ -1,0 +1,152 @@
+//! The ways of running the program that a comparison sets side by side.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use serde::Serialize;
+
+use super::Args;
+use super::scan::Point;
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Kind {
+    Native,
+    PoolOnly,
+    Compressed,
+    Peer,
+    Also,
+}
+
+pub struct Variant {
+    pub name: String,
+    pub kind: Kind,
+    /// The options of `ptrpress run`, for a variant that goes through it.
+    pub run_options: Option<Vec<OsString>>,
+    pub environment: Vec<(OsString, OsString)>,
+    pub command: Vec<OsString>,
+}
+
+impl Variant {
+    pub fn plain(name: &str, kind: Kind, command: Vec<OsString>) -> Self {
+        Self {
+            name: name.to_owned(),
+            kind,
+            run_options: None,
+            environment: Vec::new(),
+            command,
+        }
+    }
+}
+
+/// Native comes first: the others are checked against its output.
+pub fn list(args: &Args, point: &Point) -> anyhow::Result<Vec<Variant>> {
+    let command: Vec<OsString> = args.command.iter().map(|word| point.fill(word)).collect();
+    let program = |name, kind| Variant::plain(name, kind, command.clone());
+    let mut variants = vec![
+        program("native", Kind::Native),
+        Variant {
+            run_options: Some(vec!["--mode=pool".into()]),
+            ..program("pool-only", Kind::PoolOnly)
+        },
+        Variant {
+            run_options: Some(Vec::new()),
+            ..program("compressed", Kind::Compressed)
+        },
+    ];
+    for peer in PEERS.iter().filter(|_| args.peers) {
+        if let Some(environment) = peer.environment() {
+            variants.push(Variant {
+                environment,
+                ..program(peer.name, Kind::Peer)
+            });
+        }
+    }
+    for also in &args.also {
+        let words = shlex::bytes::split(also.as_bytes()).filter(|words| !words.is_empty());
+        let words =
+            words.with_context(|| format!("--also {also:?} is empty or has an unclosed quote"))?;
+        let mut words: Vec<_> = words
+            .into_iter()
+            .map(|word| point.fill(OsString::from_vec(word)))
+            .collect();
+        if words.len() == 1 {
+            words.extend_from_slice(&command[1..]);
+        }
+        variants.push(Variant::plain(&also.to_string_lossy(), Kind::Also, words));
+    }
+    Ok(variants)
+}
+
+pub fn missing_peers() -> impl Iterator<Item = &'static str> {
+    PEERS
+        .iter()
+        .filter(|peer| peer.library().is_none())
+        .map(|peer| peer.name)
+}
+
+/// An allocator that a user could preload instead of running ptrpress.
+struct Peer {
+    name: &'static str,
+    files: &'static [&'static str],
+    /// Each gets huge pages where it offers them, since ptrpress may use them too.
+    huge_pages: Option<(&'static str, &'static str)>,
+}
+
+const PEERS: [Peer; 3] = [
+    Peer {
+        name: "mimalloc",
+        files: &["libmimalloc.so.3", "libmimalloc.so.2"],
+        huge_pages: Some(("MIMALLOC_LARGE_OS_PAGES", "1")),
+    },
+    Peer {
+        name: "jemalloc",
+        files: &["libjemalloc.so.2"],
+        huge_pages: Some(("MALLOC_CONF", "thp:always")),
+    },
+    Peer {
+        name: "tcmalloc",
+        files: &["libtcmalloc_minimal.so.4", "libtcmalloc.so.4"],
+        huge_pages: None,
+    },
+];
+
+const LIBRARY_FOLDERS: [&str; 5] = [
+    "/usr/local/lib64",
+    "/usr/local/lib",
+    "/usr/lib/x86_64-linux-gnu",
+    "/usr/lib64",
+    "/usr/lib",
+];
+
+impl Peer {
+    fn library(&self) -> Option<PathBuf> {
+        let within = |folder| {
+            self.files
+                .iter()
+                .map(move |file| Path::new(folder).join(file))
+        };
+        LIBRARY_FOLDERS
+            .into_iter()
+            .flat_map(within)
+            .find(|path| path.is_file())
+    }
+
+    fn environment(&self) -> Option<Vec<(OsString, OsString)>> {
+        let mut preload = self.library()?.into_os_string();
+        if let Some(users) = std::env::var_os("LD_PRELOAD") {
+            preload.extend([":".into(), users]);
+        }
+        let huge_pages = self
+            .huge_pages
+            .map(|(name, value)| (name.into(), value.into()));
+        Some(
+            [("LD_PRELOAD".into(), preload)]
+                .into_iter()
+                .chain(huge_pages)
+                .collect(),
+        )
+    }
+}
