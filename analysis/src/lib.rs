@@ -1,1 +1,6 @@
 //! Allocation sites, DS Graphs, layouts and plans for ptrpress.
+
+pub mod layout;
+pub mod reason;
+pub mod site;
+pub mod wrapper;

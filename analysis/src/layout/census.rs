@@ -1,0 +1,457 @@
+//! Chooses one word's fields from the values that it must hold.
+//!
+//! A first layout counts the pool's objects. Widening counts the extremes of the old encodings
+//! and the misfit instead, so it needs no pass over the pool and can never get narrower.
+
+use rustc_hash::FxHashSet;
+
+use super::{Encoding, Field, WINDOW_BITS, low_bytes, sign_extend};
+
+/// Windows that a field may spend on values that are not addresses.
+const STRAY_WINDOWS: usize = 16;
+/// More distinct windows than this in one census are numbers, not pointers.
+const MAX_WINDOWS: usize = 2048;
+/// An index field may have one outlier in this many values; with more, a window is faster.
+const OUTLIER_SHARE: u64 = 16;
+/// After this many widenings a word stops betting on constants and small fields.
+const WARY_AFTER: u8 = 3;
+const RAW_AFTER: u8 = 8;
+
+/// What a census asks about the process that it runs in.
+pub trait Heap {
+    /// The pool whose object starts at `address`, if any.
+    fn pool_at(&self, address: u64) -> Option<u16>;
+    /// The bytes that an index into `pool` needs today.
+    fn index_bytes(&self, pool: u16) -> u8;
+    /// Whether `pool` is large enough for pointers into it to be common.
+    fn is_large(&self, pool: u16) -> bool;
+    fn is_mapped(&self, address: u64) -> bool;
+}
+
+/// What an instruction needs of the bytes that it accesses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Demand {
+    /// It writes part of a word, which a coded field cannot take.
+    Split,
+    /// It must be a single access, so its bytes may not be in several fields.
+    Join,
+    /// It is locked, so it must run on the record itself.
+    Raw,
+}
+
+/// What a word has learned from the program, kept across its layouts. Bit `n` of a mask is byte
+/// `n`, or the boundary before it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Hints {
+    splits: u8,
+    joins: u8,
+    raw: u8,
+    widenings: u8,
+    /// Outliers have turned out to be common.
+    pub no_index: bool,
+    /// The process has run out of windows for it.
+    pub no_window: bool,
+}
+
+fn inner_boundaries(at: usize, size: usize) -> u8 {
+    byte_mask(at, size) & !(1 << at)
+}
+
+fn byte_mask(at: usize, size: usize) -> u8 {
+    (((1u16 << size) - 1) << at) as u8
+}
+
+impl Hints {
+    /// Records a demand on `size` bytes from byte `at` of the word.
+    pub fn demand(&mut self, demand: Demand, at: usize, size: usize) {
+        match demand {
+            Demand::Split => self.splits |= ((1u16 << at) | (1 << (at + size))) as u8 & !1,
+            Demand::Join => self.joins |= inner_boundaries(at, size),
+            Demand::Raw => {
+                self.joins |= inner_boundaries(at, size);
+                self.raw |= byte_mask(at, size);
+            }
+        }
+    }
+
+    pub fn count_widening(&mut self) {
+        self.widenings = self.widenings.saturating_add(1);
+    }
+
+    pub fn is_atomic(&self) -> bool {
+        self.raw != 0
+    }
+}
+
+/// A summary of the values of one word.
+#[derive(Clone, Debug)]
+pub struct Census {
+    ever_set: u64,
+    always_set: u64,
+    /// The bits that differ from the sign, in the whole word and in each half.
+    magnitude: u64,
+    half_magnitudes: [u64; 2],
+    /// Values that start an object, by pool.
+    targets: Vec<(u16, u64)>,
+    /// Other values but null.
+    others: u64,
+    /// One value from each window, or `None` once the word is known to be no pointer.
+    windows: Option<(FxHashSet<u64>, Vec<u64>)>,
+    last_window: u64,
+    /// The word is an index field already, so the counts above say nothing of frequencies.
+    was_index: Option<(u16, bool)>,
+}
+
+impl Default for Census {
+    fn default() -> Self {
+        Self {
+            ever_set: 0,
+            always_set: !0,
+            magnitude: 0,
+            half_magnitudes: [0; 2],
+            targets: Vec::new(),
+            others: 0,
+            windows: Some(Default::default()),
+            last_window: 0,
+            was_index: None,
+        }
+    }
+}
+
+fn magnitude(value: u64, size: usize) -> u64 {
+    let signed = sign_extend(value, size);
+    (signed ^ (signed >> 63)) as u64
+}
+
+impl Census {
+    /// A census of everything that one word's `fields` can hold.
+    pub fn of_fields(fields: &[Field], heap: &impl Heap) -> Self {
+        let mut census = Self::default();
+        if fields.iter().all(|field| field.bytes() == 0) {
+            let shifted = |field: &Field| field.constant() << (field.start() % 8 * 8);
+            census.add(fields.iter().map(shifted).sum(), heap);
+            return census;
+        }
+        for field in fields {
+            let (size, most) = (usize::from(field.size), low_bytes(field.bytes()));
+            let extremes = match field.encoding {
+                Encoding::Constant { value } => [value, value],
+                Encoding::Narrow { signed: true, .. } => {
+                    [most >> 1, !(most >> 1) & low_bytes(size)]
+                }
+                Encoding::Narrow { .. } | Encoding::Raw => [0, most],
+                Encoding::Index { .. } | Encoding::Window => [0, !0],
+            };
+            for value in extremes {
+                census.add_part(field.start() % 8, size, value, heap);
+            }
+            match field.encoding {
+                Encoding::Index {
+                    target, outliers, ..
+                } => {
+                    census = Self {
+                        was_index: Some((target, outliers)),
+                        ..Self::default()
+                    };
+                    census.saturate();
+                }
+                Encoding::Window => {
+                    census.saturate();
+                    census.windows = None;
+                }
+                Encoding::Raw if size > 2 => {
+                    census.add_part(field.start() % 8, size, most >> 1, heap);
+                    census.add_part(field.start() % 8, size, !(most >> 1) & most, heap);
+                    census.windows = None;
+                }
+                // Two extremes stand for every window between them only when those are few.
+                _ if field.bytes() > 2 => census.windows = None,
+                _ => {}
+            }
+        }
+        census
+    }
+
+    fn saturate(&mut self) {
+        (self.ever_set, self.always_set) = (!0, 0);
+        (self.magnitude, self.half_magnitudes) = (!0, [!0; 2]);
+    }
+
+    pub fn add(&mut self, value: u64, heap: &impl Heap) {
+        self.ever_set |= value;
+        self.always_set &= value;
+        self.magnitude |= magnitude(value, 8);
+        self.half_magnitudes[0] |= magnitude(value, 4);
+        self.half_magnitudes[1] |= magnitude(value >> 32, 4);
+        let Some((seen, examples)) = self.windows.as_mut().filter(|_| value != 0) else {
+            return;
+        };
+        match heap.pool_at(value) {
+            None => self.others += 1,
+            Some(pool) => match self.targets.iter_mut().find(|target| target.0 == pool) {
+                Some(target) => target.1 += 1,
+                None => self.targets.push((pool, 1)),
+            },
+        }
+        let window = value >> WINDOW_BITS;
+        if window != self.last_window && window != 0 && seen.insert(window) {
+            examples.push(value);
+        }
+        self.last_window = window;
+        if seen.len() > MAX_WINDOWS && self.others > MAX_WINDOWS as u64 {
+            self.windows = None;
+        }
+    }
+
+    /// Adds a value for `size` bytes from byte `at`, whatever the other bytes hold.
+    pub fn add_part(&mut self, at: usize, size: usize, value: u64, heap: &impl Heap) {
+        if size == 8 {
+            return self.add(value, heap);
+        }
+        let mask = low_bytes(size) << (8 * at);
+        let placed = (value << (8 * at)) & mask;
+        self.ever_set |= placed;
+        self.always_set &= placed | !mask;
+        (self.magnitude, self.windows) = (!0, None);
+        for half in at / 4..=(at + size - 1) / 4 {
+            self.half_magnitudes[half] |= if (at, size) == (4 * half, 4) {
+                magnitude(value, 4)
+            } else {
+                !0
+            };
+        }
+    }
+
+    /// One value from each window that the counted values are in.
+    pub fn window_examples(&self) -> &[u64] {
+        self.windows.as_ref().map_or(&[], |(_, examples)| examples)
+    }
+
+    /// The smallest fields that hold every counted value, for the word at `offset`.
+    pub fn choose(&self, offset: usize, hints: Hints, heap: &impl Heap) -> Vec<Field> {
+        let raw = Field::new(0, 8, Encoding::Raw);
+        let mut fields = if hints.widenings >= RAW_AFTER {
+            vec![raw]
+        } else {
+            self.integers(0, 8, hints)
+        };
+        let may_code = hints.splits == 0 && hints.raw == 0 && hints.widenings < RAW_AFTER;
+        if may_code && cost(&fields) > 0 {
+            // Below 4 bytes an integer reading wins, unless the word holds addresses that merely
+            // lie close together so far.
+            let small = fields.len() == 1 && cost(&fields) <= 4;
+            if let Some(pointer) = self.pointer(hints, small, heap) {
+                fields = vec![Field::new(0, 8, pointer)];
+            }
+        }
+        for field in &mut fields {
+            field.offset += offset as u16;
+        }
+        fields
+    }
+
+    fn pointer(&self, hints: Hints, small: bool, heap: &impl Heap) -> Option<Encoding> {
+        self.windows.as_ref()?;
+        let examples = self.window_examples();
+        let strays = examples
+            .iter()
+            .filter(|&&value| !heap.is_mapped(value))
+            .take(STRAY_WINDOWS + 1)
+            .count();
+        let addresses = examples.len() > strays || self.was_index.is_some();
+        if !addresses || strays > if small { 0 } else { STRAY_WINDOWS } {
+            return None;
+        }
+        let total = self.others + self.targets.iter().map(|target| target.1).sum::<u64>();
+        let main = match self.was_index {
+            Some((target, had_outliers)) => {
+                let mut foreign = self.targets.iter().filter(|other| other.0 != target);
+                let outliers = had_outliers || self.others > 0 || foreign.clone().next().is_some();
+                (!foreign.any(|other| heap.is_large(other.0))).then_some((target, outliers))
+            }
+            None => (self.targets.iter().max_by_key(|target| target.1))
+                .filter(|(_, count)| (total - count) * OUTLIER_SHARE <= total)
+                .map(|&(target, count)| (target, count < total)),
+        };
+        match main.filter(|_| !hints.no_index) {
+            Some((target, false)) => Some(Encoding::Index {
+                target,
+                bytes: heap.index_bytes(target),
+                outliers: false,
+            }),
+            _ if hints.no_window => None,
+            Some((target, true)) => Some(Encoding::Index {
+                target,
+                bytes: 4,
+                outliers: true,
+            }),
+            None => Some(Encoding::Window),
+        }
+    }
+
+    fn integers(&self, at: usize, size: usize, hints: Hints) -> Vec<Field> {
+        let whole = vec![Field::new(at, size, self.integer(at, size, hints))];
+        let (half, smallest) = (size / 2, if hints.widenings >= WARY_AFTER { 4 } else { 1 });
+        if half < smallest || cost(&whole) == 0 || hints.joins & (1 << (at + half)) != 0 {
+            return whole;
+        }
+        let halves = [
+            self.integers(at, half, hints),
+            self.integers(at + half, half, hints),
+        ]
+        .concat();
+        // Saving one byte of four would cut up every counter that is passing through three.
+        let gain = if size == 2 || cost(&whole) < size {
+            1
+        } else {
+            2
+        };
+        if cost(&halves) + gain <= cost(&whole) {
+            halves
+        } else {
+            whole
+        }
+    }
+
+    fn integer(&self, at: usize, size: usize, hints: Hints) -> Encoding {
+        if hints.raw & byte_mask(at, size) != 0 {
+            return Encoding::Raw;
+        }
+        let part = |bits: u64| (bits >> (8 * at)) & low_bytes(size);
+        let value = part(self.ever_set);
+        if value == 0 || value == part(self.always_set) && hints.widenings < WARY_AFTER {
+            return Encoding::Constant { value };
+        }
+        let magnitude = match size {
+            _ if hints.splits & inner_boundaries(at, size) != 0 => !0,
+            8 => self.magnitude,
+            4 => self.half_magnitudes[at / 4],
+            _ => !0,
+        };
+        for bytes in [1, 2, 4]
+            .into_iter()
+            .filter(|&bytes| usize::from(bytes) < size)
+        {
+            let most = low_bytes(bytes.into());
+            if value <= most || magnitude <= most >> 1 {
+                return Encoding::Narrow {
+                    bytes,
+                    signed: value > most,
+                };
+            }
+        }
+        Encoding::Raw
+    }
+}
+
+fn cost(fields: &[Field]) -> usize {
+    fields.iter().map(Field::bytes).sum()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Pool `n` is the 16-byte objects from `n << 40`; pool 9 is large.
+    struct Model;
+
+    impl Heap for Model {
+        fn pool_at(&self, address: u64) -> Option<u16> {
+            (self.is_mapped(address) && address.is_multiple_of(16))
+                .then_some((address >> 40) as u16)
+        }
+        fn index_bytes(&self, _: u16) -> u8 {
+            4
+        }
+        fn is_large(&self, pool: u16) -> bool {
+            pool == 9
+        }
+        fn is_mapped(&self, address: u64) -> bool {
+            (1..10).contains(&(address >> 40)) && address & 0xff_0000_0000 == 0
+        }
+    }
+
+    fn choose(values: impl IntoIterator<Item = u64>) -> Vec<Field> {
+        let mut census = Census::default();
+        values
+            .into_iter()
+            .for_each(|value| census.add(value, &Model));
+        census.choose(0, Hints::default(), &Model)
+    }
+
+    fn widen(fields: &[Field], misfit: u64) -> Vec<Field> {
+        let mut census = Census::of_fields(fields, &Model);
+        census.add(misfit, &Model);
+        census.choose(0, Hints::default(), &Model)
+    }
+
+    fn whole(encoding: Encoding) -> Vec<Field> {
+        vec![Field::new(0, 8, encoding)]
+    }
+
+    #[test]
+    fn a_pointer_field_widens_through_outliers_to_a_window() {
+        let index = choose((0..100).map(|n| (1 << 40) + 16 * n).chain([0]));
+        assert_eq!(
+            index,
+            whole(Encoding::Index {
+                target: 1,
+                bytes: 4,
+                outliers: false
+            })
+        );
+        let outliers = widen(&index, !0);
+        assert_eq!(
+            outliers,
+            whole(Encoding::Index {
+                target: 1,
+                bytes: 4,
+                outliers: true
+            })
+        );
+        assert_eq!(widen(&outliers, 9 << 40), whole(Encoding::Window));
+        assert_eq!(
+            widen(&whole(Encoding::Window), 1 << 63),
+            whole(Encoding::Raw)
+        );
+    }
+
+    #[test]
+    fn integers_take_the_bytes_that_they_need() {
+        assert_eq!(choose([7, 7]), whole(Encoding::Constant { value: 7 }));
+        assert_eq!(
+            choose(0..300),
+            whole(Encoding::Narrow {
+                bytes: 2,
+                signed: false
+            })
+        );
+        assert_eq!(cost(&choose((0..200).map(|n| n << 32 | (200 - n)))), 2);
+        let negative = widen(&choose(0..200), !0);
+        assert_eq!(
+            negative,
+            whole(Encoding::Narrow {
+                bytes: 2,
+                signed: true
+            })
+        );
+        assert_eq!(
+            choose((1..5000u64).map(|n| n.wrapping_mul(0x9e37_79b9_7f4a_7c15))),
+            whole(Encoding::Raw)
+        );
+    }
+
+    #[test]
+    fn demands_are_met() {
+        let mut census = Census::default();
+        (0..200).for_each(|n| census.add(n << 32 | n, &Model));
+        let mut hints = Hints::default();
+        hints.demand(Demand::Raw, 4, 4);
+        assert_eq!(
+            census.choose(8, hints, &Model)[1],
+            Field::new(12, 4, Encoding::Raw)
+        );
+        hints.demand(Demand::Join, 0, 8);
+        assert_eq!(census.choose(0, hints, &Model), whole(Encoding::Raw));
+    }
+}

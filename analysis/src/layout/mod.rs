@@ -1,0 +1,304 @@
+//! Layouts: how an object's bytes map to its record's.
+//!
+//! Fields tile the whole stride. Each is 1, 2, 4 or 8 bytes and naturally aligned, so none
+//! crosses a word (8 aligned bytes), and each word's fields are chosen independently.
+
+mod census;
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+pub use census::{Census, Demand, Heap, Hints};
+
+/// The largest object that goes to a pool.
+pub const MAX_OBJECT_BYTES: usize = 1024;
+/// A window covers `1 << WINDOW_BITS` addresses.
+pub const WINDOW_BITS: u32 = 20;
+
+/// The distance between objects in the wide view, which keeps malloc's alignment.
+pub const fn stride_of(object_bytes: usize) -> usize {
+    object_bytes.next_multiple_of(16)
+}
+
+/// The low `bytes` bytes, for 0 to 8 of them.
+pub const fn low_bytes(bytes: usize) -> u64 {
+    if bytes >= 8 {
+        !0
+    } else {
+        (1 << (8 * bytes)) - 1
+    }
+}
+
+/// The low `bytes` bytes of `value`, read as a signed integer.
+pub const fn sign_extend(value: u64, bytes: usize) -> i64 {
+    let spare = 64 - 8 * bytes;
+    ((value << spare) as i64) >> spare
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(tag = "encoding", rename_all = "kebab-case")]
+pub enum Encoding {
+    /// Not stored.
+    Constant {
+        value: u64,
+    },
+    /// The low `bytes` bytes; the rest are zeros, or copies of the sign.
+    Narrow {
+        bytes: u8,
+        signed: bool,
+    },
+    /// Null or an object's start in pool `target`. With `outliers`, a code with its top bit set
+    /// is a window code instead.
+    Index {
+        target: u16,
+        bytes: u8,
+        outliers: bool,
+    },
+    /// A window's number and an offset into it.
+    Window,
+    Raw,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Field {
+    pub offset: u16,
+    pub size: u8,
+    #[serde(flatten)]
+    pub encoding: Encoding,
+    /// Set by [`Layout::new`].
+    #[serde(skip)]
+    pub record_offset: u16,
+}
+
+impl Field {
+    pub fn new(offset: usize, size: usize, encoding: Encoding) -> Self {
+        Self {
+            offset: offset as u16,
+            size: size as u8,
+            encoding,
+            record_offset: 0,
+        }
+    }
+
+    pub fn start(&self) -> usize {
+        self.offset.into()
+    }
+
+    pub fn end(&self) -> usize {
+        self.start() + usize::from(self.size)
+    }
+
+    /// Its size in the record.
+    pub fn bytes(&self) -> usize {
+        usize::from(match self.encoding {
+            Encoding::Constant { .. } => 0,
+            Encoding::Narrow { bytes, .. } | Encoding::Index { bytes, .. } => bytes,
+            Encoding::Window => 4,
+            Encoding::Raw => self.size,
+        })
+    }
+
+    pub fn is_pointer(&self) -> bool {
+        matches!(self.encoding, Encoding::Index { .. } | Encoding::Window)
+    }
+
+    /// Whether it can only be written whole. In any other field, each byte is either stored as
+    /// it is or constant.
+    pub fn is_coded(&self) -> bool {
+        self.is_pointer() || matches!(self.encoding, Encoding::Narrow { signed: true, .. })
+    }
+
+    /// The value of the bytes that a field which is not coded leaves out.
+    pub fn constant(&self) -> u64 {
+        if let Encoding::Constant { value } = self.encoding {
+            value
+        } else {
+            0
+        }
+    }
+
+    fn is_valid(&self) -> bool {
+        let size = usize::from(self.size);
+        matches!(size, 1 | 2 | 4 | 8)
+            && self.start().is_multiple_of(size)
+            && match self.encoding {
+                Encoding::Constant { value } => value <= low_bytes(size),
+                Encoding::Narrow { bytes, .. } => matches!(bytes, 1 | 2 | 4) && bytes < self.size,
+                Encoding::Index {
+                    bytes, outliers, ..
+                } => size == 8 && (bytes == 4 || bytes == 2 && !outliers),
+                Encoding::Window => size == 8,
+                Encoding::Raw => true,
+            }
+    }
+}
+
+impl fmt::Display for Encoding {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Constant { value } => write!(out, "constant {value:#x}"),
+            Self::Narrow { signed: false, .. } => write!(out, "narrow"),
+            Self::Narrow { signed: true, .. } => write!(out, "narrow, signed"),
+            Self::Index {
+                target,
+                outliers: false,
+                ..
+            } => write!(out, "index into pool {target}"),
+            Self::Index { target, .. } => write!(out, "index into pool {target}, with outliers"),
+            Self::Window => write!(out, "window"),
+            Self::Raw => write!(out, "raw"),
+        }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "the field at offset {0} is misaligned, overlaps another, lies outside the object or has an impossible encoding"
+)]
+pub struct BadField(pub u16);
+
+/// Whether record fields must be naturally aligned. That costs padding, and is needed only for
+/// accesses to be atomic, so a program pays for it once it has threads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Packing {
+    Tight,
+    Aligned,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Layout {
+    fields: Vec<Field>,
+    record_bytes: usize,
+}
+
+impl Layout {
+    /// Places `fields` in a record. Bytes of the stride that they leave out are constant zero.
+    pub fn new(stride: usize, fields: &[Field], packing: Packing) -> Result<Self, BadField> {
+        let mut given = fields.to_vec();
+        given.sort_by_key(|field| field.offset);
+        let mut fields = Vec::new();
+        for field in given {
+            let end = fields.last().map_or(0, Field::end);
+            if !field.is_valid() || field.start() < end || field.end() > stride {
+                return Err(BadField(field.offset));
+            }
+            pad(&mut fields, field.start());
+            fields.push(field);
+        }
+        pad(&mut fields, stride);
+
+        // Largest first needs no padding inside, and keeps arrays and inline text contiguous.
+        let mut used = 0;
+        for bytes in [8, 4, 2, 1] {
+            for field in fields.iter_mut().filter(|field| field.bytes() == bytes) {
+                field.record_offset = used as u16;
+                used += bytes;
+            }
+        }
+        let largest = fields.iter().map(Field::bytes).max().unwrap_or(0).max(1);
+        // Never empty: an access to a constant field touches its record to notice a switch.
+        let used = used.max(1);
+        let aligned = used.next_multiple_of(largest);
+        // A power of two never straddles a cache line and indexes without a multiplication.
+        let nearly_free = aligned.is_power_of_two() && (aligned - used) * 8 <= aligned;
+        let record_bytes = if packing == Packing::Aligned || nearly_free {
+            aligned
+        } else {
+            used
+        };
+        Ok(Self {
+            fields,
+            record_bytes,
+        })
+    }
+
+    pub fn fields(&self) -> &[Field] {
+        &self.fields
+    }
+
+    pub fn record_bytes(&self) -> usize {
+        self.record_bytes
+    }
+
+    pub fn stride(&self) -> usize {
+        self.fields.last().map_or(0, Field::end)
+    }
+
+    /// The fields that hold any of the `len` bytes at `offset`.
+    pub fn overlapping(&self, offset: usize, len: usize) -> &[Field] {
+        let rest = &self.fields[self.fields.partition_point(|field| field.end() <= offset)..];
+        &rest[..rest
+            .iter()
+            .take_while(|field| field.start() < offset + len)
+            .count()]
+    }
+
+    /// Whether it saves enough to pay for translating every access.
+    pub fn is_worthwhile(&self) -> bool {
+        self.record_bytes * 8 <= self.stride() * 7
+    }
+}
+
+/// Extends `fields` to `end` with constant zeros.
+fn pad(fields: &mut Vec<Field>, end: usize) {
+    let mut at = fields.last().map_or(0, Field::end);
+    while at < end {
+        let size = 1 << (at | 8).trailing_zeros().min((end - at).ilog2());
+        fields.push(Field::new(at, size, Encoding::Constant { value: 0 }));
+        at += size;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn packs_largest_first_and_pads_gaps() {
+        let fields = [
+            Field::new(
+                0,
+                4,
+                Encoding::Narrow {
+                    bytes: 1,
+                    signed: false,
+                },
+            ),
+            Field::new(8, 8, Encoding::Window),
+            Field::new(16, 8, Encoding::Raw),
+        ];
+        let tight = Layout::new(32, &fields, Packing::Tight).unwrap();
+        let placed: Vec<_> = tight
+            .fields()
+            .iter()
+            .map(|f| (f.offset, f.record_offset))
+            .collect();
+        assert_eq!(placed, [(0, 12), (4, 0), (8, 8), (16, 0), (24, 0)]);
+        assert_eq!(tight.record_bytes(), 13);
+        assert_eq!(tight.overlapping(2, 7).len(), 3);
+        assert_eq!(
+            Layout::new(32, &fields, Packing::Aligned)
+                .unwrap()
+                .record_bytes(),
+            16
+        );
+    }
+
+    #[test]
+    fn refuses_impossible_fields() {
+        let raw = Field::new(0, 8, Encoding::Raw);
+        for bad in [
+            Field::new(4, 4, Encoding::Raw),
+            Field::new(12, 8, Encoding::Raw),
+            Field::new(16, 8, Encoding::Raw),
+            Field::new(8, 4, Encoding::Window),
+            Field::new(8, 1, Encoding::Constant { value: 256 }),
+        ] {
+            assert!(
+                Layout::new(16, &[raw, bad], Packing::Tight).is_err(),
+                "{bad:?}"
+            );
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! Why a pool, or a whole process, is wide at run time.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Reason {
+    BelowThreshold,
+    PoolMode,
+    Excluded,
+    NotPlanned,
+    Shared,
+    Merged,
+    VariableSize,
+    LittleSaved,
+    SystemCall,
+    Instruction,
+    SlowAccesses,
+    OutOfSpace,
+    Stress,
+    AsyncIo,
+    GeneratedCode,
+    UnpatchableSystemCall,
+    Seccomp,
+    ForeignThread,
+    FixedMapping,
+    NoProcMaps,
+}
+
+impl Reason {
+    pub fn explanation(self) -> &'static str {
+        match self {
+            Self::BelowThreshold => "it never grew past the threshold",
+            Self::PoolMode => "--mode pool does not compress",
+            Self::Excluded => "its site is excluded",
+            Self::NotPlanned => "the DS Graph gives it no layout",
+            Self::Shared => "it holds the objects of many rarely used sites",
+            Self::Merged => "its sites moved to a pool that feeds the same structure",
+            Self::VariableSize => "it holds blocks of varying size with no pointers, such as text",
+            Self::LittleSaved => "its values need nearly all of their bytes",
+            Self::SystemCall => "an address in it was handed to the kernel",
+            Self::Instruction => "an instruction that touches it cannot be translated",
+            Self::SlowAccesses => "its accesses cost more time than its memory is worth",
+            Self::OutOfSpace => "there is no address space or memory for its records or code",
+            Self::Stress => "--stress expanded it",
+            Self::AsyncIo => "the program uses io_uring or AIO, which hide addresses from ptrpress",
+            Self::GeneratedCode => "the program generates or changes code",
+            Self::UnpatchableSystemCall => "a system call instruction cannot be watched",
+            Self::Seccomp => "the program restricts its own system calls",
+            Self::ForeignThread => "the program starts a thread without pthreads",
+            Self::FixedMapping => "the program maps memory where ptrpress keeps its own",
+            Self::NoProcMaps => "/proc/self/maps cannot be read",
+        }
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(out)
+    }
+}

@@ -1,0 +1,154 @@
+//! Tells an allocator's wrapper from an allocation site, by the code around one call.
+//!
+//! The runtime asks this on a site's first allocation, so it looks at a few dozen instructions
+//! and needs no graph. A wrong answer only groups objects into pools less well.
+
+use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind, Register};
+
+/// Wrappers do little after the call: a null test and some accounting.
+const BUDGET: usize = 96;
+
+/// Whether the function with this `code` passes on the block that the call before
+/// `return_offset` gives it, untouched, without having chosen its size.
+pub fn is_wrapper(code: &[u8], return_offset: usize) -> bool {
+    returns_untouched(code, return_offset) && !chooses_size(&code[..return_offset])
+}
+
+/// Whether the last write to an argument register that could be the size is a constant.
+fn chooses_size(before: &[u8]) -> bool {
+    let mut constant = [false; 2];
+    let mut at_last_call = constant;
+    for instruction in Decoder::new(64, before, DecoderOptions::NONE) {
+        if matches!(
+            instruction.flow_control(),
+            FlowControl::Call | FlowControl::IndirectCall
+        ) {
+            at_last_call = std::mem::take(&mut constant);
+        }
+        let written = instruction.op0_register().full_register();
+        if let Some(argument) = [Register::RDI, Register::RSI]
+            .iter()
+            .position(|&r| r == written)
+        {
+            // calloc(1, size) chooses only the count.
+            constant[argument] = instruction.mnemonic() == Mnemonic::Mov
+                && instruction.try_immediate(1).is_ok_and(|size| size >= 8);
+        }
+    }
+    at_last_call.contains(&true)
+}
+
+/// Where the new block's address is: registers, and one stack slot for unoptimised code.
+#[derive(Clone, Copy)]
+struct Holders {
+    registers: u16,
+    slot: Option<(Register, u64)>,
+}
+
+impl Holders {
+    const CALLEE_SAVED: u16 = 0b1111_0000_0010_1000;
+
+    fn bit(register: Register) -> u16 {
+        if register.is_gpr() {
+            1 << register.full_register().number()
+        } else {
+            0
+        }
+    }
+
+    fn has(self, register: Register) -> bool {
+        self.registers & Self::bit(register) != 0
+    }
+
+    /// Follows one instruction, and says whether the block is still untouched.
+    fn step(&mut self, instruction: &Instruction) -> bool {
+        let base = instruction.memory_base();
+        let slot = Some((base, instruction.memory_displacement64()));
+        let (target, source) = (instruction.op0_register(), instruction.op1_register());
+        if self.has(base) || self.has(instruction.memory_index()) {
+            return false;
+        }
+        match (instruction.mnemonic(), instruction.op0_kind()) {
+            (Mnemonic::Test | Mnemonic::Cmp | Mnemonic::Push, _) => {}
+            (Mnemonic::Mov, OpKind::Memory) if self.has(source) => {
+                self.slot = slot;
+                return matches!(base, Register::RSP | Register::RBP);
+            }
+            (Mnemonic::Mov, _)
+                if self.has(source)
+                    || instruction.op1_kind() == OpKind::Memory && self.slot == slot =>
+            {
+                self.registers |= Self::bit(target);
+            }
+            (Mnemonic::Call, _) => {
+                if self.has(Register::RDI) {
+                    return false;
+                }
+                self.registers &= Self::CALLEE_SAVED;
+            }
+            _ => self.registers &= !Self::bit(target),
+        }
+        true
+    }
+}
+
+fn returns_untouched(code: &[u8], return_offset: usize) -> bool {
+    let mut decoder = Decoder::new(64, code, DecoderOptions::NONE);
+    let start = Holders {
+        registers: Holders::bit(Register::RAX),
+        slot: None,
+    };
+    // Breadth first, so that a long failure path cannot use up the budget.
+    let mut paths = std::collections::VecDeque::from([(return_offset as u64, start)]);
+    for _ in 0..BUDGET {
+        let Some((at, mut holders)) = paths.pop_front() else {
+            break;
+        };
+        decoder.set_ip(at);
+        if decoder.set_position(at as usize).is_err() {
+            continue;
+        }
+        let instruction = decoder.decode();
+        if !holders.step(&instruction) {
+            return false;
+        }
+        let (next, target) = (instruction.next_ip(), instruction.near_branch_target());
+        match instruction.flow_control() {
+            FlowControl::Return if holders.has(Register::RAX) => return true,
+            FlowControl::Next | FlowControl::Call | FlowControl::IndirectCall => {
+                paths.push_back((next, holders))
+            }
+            FlowControl::UnconditionalBranch => paths.push_back((target, holders)),
+            FlowControl::ConditionalBranch => paths.extend([(next, holders), (target, holders)]),
+            _ => {}
+        }
+    }
+    false
+}
+
+#[cfg(test)]
+mod tests {
+    use super::is_wrapper;
+
+    const CALL: &[u8] = &[0xe8, 0, 0, 0, 0];
+    const POP_RET: &[u8] = &[0x5a, 0xc3];
+
+    fn check(before: &[u8], after: &[u8]) -> bool {
+        is_wrapper(
+            &[&[0x50], before, CALL, after, POP_RET].concat(),
+            1 + before.len() + CALL.len(),
+        )
+    }
+
+    #[test]
+    fn a_null_test_makes_a_wrapper() {
+        // test rax,rax; jnz over; call die
+        assert!(check(&[], &[&[0x48, 0x85, 0xc0, 0x75, 5], CALL].concat()));
+    }
+
+    #[test]
+    fn a_store_or_a_constant_size_makes_a_site() {
+        assert!(!check(&[], &[0x48, 0x89, 0x18])); // mov [rax],rbx
+        assert!(!check(&[0xbf, 24, 0, 0, 0], &[])); // mov edi,24
+    }
+}
