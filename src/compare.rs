@@ -13,6 +13,7 @@ mod output;
 mod report;
 mod rounds;
 mod scan;
+mod spawn;
 mod spread;
 mod stats;
 mod table;

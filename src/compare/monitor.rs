@@ -1,8 +1,7 @@
 //! Measures one run, from a process of its own: the hidden command `ptrpress monitor`.
 //!
-//! The kernel's peak RSS for a process includes what it held between `fork` and `exec`, which is
-//! its parent's private memory (or all of the parent's, under `posix_spawn`). A fresh monitor holds
-//! less than any dynamically linked program does, as GNU time does, however large `compare` grows.
+//! A child's peak RSS starts from its parent's private memory (see [`super::spawn`]). A fresh
+//! monitor keeps that below any dynamically linked program's, however large `compare` grows.
 //!
 //! The two share a scratch directory, which holds the job, its outcome and any stats. The monitor
 //! has its own session and gets SIGTERM when `compare` dies, of whatever cause; it then kills the
@@ -24,6 +23,8 @@ use nix::sys::time::TimeSpec;
 use nix::sys::{prctl, stat};
 use nix::unistd::{self, Pid};
 use serde::{Deserialize, Serialize};
+
+use super::spawn::Program;
 
 /// Output goes to temporary files, so a program that never stops printing must be stopped.
 pub const MOST_OUTPUT_BYTES: u64 = 8 << 30;
@@ -113,21 +114,13 @@ pub fn main(Args { scratch }: Args) -> anyhow::Result<()> {
 fn watch(job: &Job, scratch: &Path) -> anyhow::Result<Outcome> {
     let wakeups = Signal::SIGCHLD | Signal::SIGTERM;
     let inherited_mask = wakeups.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
-    let (program, arguments) = job.command.split_first().context("no program to run")?;
-    let mut command = Command::new(program);
-    command
-        .args(arguments)
-        .envs(job.environment.iter().cloned())
-        .process_group(0);
-    // SAFETY: a bare system call, which is safe between fork and exec. Having a hook at all makes
-    // the standard library fork, where it would otherwise use posix_spawn.
-    unsafe { command.pre_exec(move || Ok(inherited_mask.thread_set_mask()?)) };
+    let program = Program::new(&job.command, &job.environment);
     let counter = cache_miss_counter();
     let mut timeline = Timeline::new();
 
     let start = Instant::now();
-    let child = match command.spawn() {
-        Ok(child) => Pid::from_raw(child.id() as i32),
+    let child = match program.and_then(|program| program.spawn(&inherited_mask)) {
+        Ok(child) => child,
         Err(error) => {
             return Ok(Outcome::NotStarted {
                 errno: error.raw_os_error().ok_or(error)?,
@@ -218,7 +211,10 @@ struct Timeline {
 impl Timeline {
     fn new() -> Self {
         Self {
-            samples: Vec::new(),
+            samples: vec![Sample {
+                seconds: 0.0,
+                rss_bytes: 0,
+            }],
             interval: Duration::from_millis(2),
             due: Duration::ZERO,
         }
@@ -229,6 +225,9 @@ impl Timeline {
             return;
         }
         let rss_bytes = largest_resident_pages(&child.to_string()) * PAGE_BYTES;
+        if rss_bytes == 0 {
+            return; // it is exiting
+        }
         self.samples.push(Sample {
             seconds: elapsed.as_secs_f64(),
             rss_bytes,

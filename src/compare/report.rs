@@ -1,6 +1,8 @@
 //! The results, which every format renders. Serialised, they are the JSON format.
 
 use std::ffi::OsString;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
 
 use serde::Serialize;
 
@@ -47,6 +49,8 @@ pub struct Row {
     pub wall_spread: Spread,
     pub cpu_spread: Spread,
     pub rss_spread: Spread,
+    /// Of the last run; none if a signal ended it.
+    pub exit_code: Option<i32>,
     pub differences: Vec<Difference>,
     /// What ptrpress printed as it started the program.
     pub notice: Option<String>,
@@ -84,6 +88,9 @@ impl Row {
             wall_spread,
             cpu_spread,
             rss_spread,
+            exit_code: runs
+                .last()
+                .and_then(|run| ExitStatus::from_raw(run.wait_status).code()),
             differences: Vec::new(),
             notice: None,
             stats: None,

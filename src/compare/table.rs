@@ -275,7 +275,7 @@ mod tests {
             "{text}"
         );
         assert!(text.contains(r"\u{1b}[31m"), "{text}");
-        assert!(text.ends_with("with 2 pools compressed.\n"), "{text}");
+        assert!(text.ends_with("by compressing 2 pools.\n"), "{text}");
     }
 
     #[test]

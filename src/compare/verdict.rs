@@ -33,11 +33,11 @@ pub fn sentence(comparison: &Comparison) -> String {
     let compressed = pools.filter(|pool| pool.is_compressed()).count();
     match (changed && change < 0.0, compressed) {
         (true, 0) => format!(
-            "With ptrpress {needs}, though no pool ends compressed, because {}.",
+            "Under ptrpress, {needs}, though no pool ends compressed, because {}.",
             obstacle(comparison)
         ),
-        (true, 1) => format!("With ptrpress {needs}, with 1 pool compressed."),
-        (true, _) => format!("With ptrpress {needs}, with {compressed} pools compressed."),
+        (true, 1) => format!("Under ptrpress, {needs}, by compressing 1 pool."),
+        (true, _) => format!("Under ptrpress, {needs}, by compressing {compressed} pools."),
         (false, _) => format!(
             "No memory is gained: {needs}, because {}.",
             obstacle(comparison)
@@ -48,7 +48,7 @@ pub fn sentence(comparison: &Comparison) -> String {
 fn time(row: &Row) -> String {
     let percent = ((row.time_ratio - 1.0) * 100.0).round();
     if row.time_within_noise == Some(true) {
-        "the same time, within the noise".to_owned()
+        "a time within the noise of native's".to_owned()
     } else if percent == 0.0 {
         "the same time".to_owned()
     } else if percent < 100.0 {
@@ -66,8 +66,7 @@ fn time(row: &Row) -> String {
 fn obstacle(comparison: &Comparison) -> String {
     let row = comparison.compressed();
     let Some(stats) = &row.stats else {
-        let silent =
-            "the run left no stats, as when a program is killed or replaces itself with another";
+        let silent = "the run left no stats, as when a program is killed, or executes another without --follow-exec";
         return row
             .notice
             .as_deref()
@@ -82,7 +81,7 @@ fn obstacle(comparison: &Comparison) -> String {
     let pools = stats.large_pools();
     let Some(largest) = pools.first().filter(|_| pooled >= peak / 10) else {
         return format!(
-            "only {} of its {} is in small objects from malloc",
+            "only {} of its {} is in small objects from malloc (child processes count only with --follow-exec)",
             units::bytes(pooled),
             units::bytes(peak)
         );
@@ -193,8 +192,8 @@ mod tests {
     fn a_gain_has_its_figures() {
         assert_eq!(
             example::comparison().verdict,
-            "With ptrpress the program needs 60% less memory (110.0 MiB to 44.0 MiB) and 20% less time, \
-             with 2 pools compressed."
+            "Under ptrpress, the program needs 60% less memory (110.0 MiB to 44.0 MiB) and 20% less time, \
+             by compressing 2 pools."
         );
     }
 

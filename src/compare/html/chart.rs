@@ -90,7 +90,7 @@ fn legend(rows: &[Row]) -> Markup {
 
 pub fn timeline(comparison: &Comparison) -> Markup {
     let rows = &comparison.rows;
-    if rows.iter().all(|row| row.timeline.len() < 2) {
+    if rows.iter().all(|row| row.timeline.len() < 3) {
         return html! { p.note { "The runs were too short to sample." } };
     }
     let events = comparison
@@ -132,8 +132,8 @@ pub fn timeline(comparison: &Comparison) -> Markup {
         (plot.draw("RSS over time", &x_ticks, &y_ticks, marks))
         p.legend.note {
             span { "The last run of each variant." }
-            @for (kind, meaning) in [("compress", "compressed"), ("widen", "widened"), ("expand", "expanded")] {
-                @if events.iter().any(|event| event.kind == kind) { span { i.dot.(kind) {} "a pool is " (meaning) } }
+            @for (kind, meaning) in [("compress", "a pool is compressed"), ("widen", "a field is widened"), ("expand", "a pool is expanded")] {
+                @if events.iter().any(|event| event.kind == kind) { span { i.dot.(kind) {} (meaning) } }
             }
         }
     }

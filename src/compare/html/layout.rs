@@ -19,7 +19,7 @@ const ENCODINGS: [(&str, &str); 5] = [
 pub fn pools(pools: &[&Pool]) -> Markup {
     html! {
         p.legend { @for (encoding, meaning) in ENCODINGS { span { i.(encoding) {} (encoding) ": " (meaning) } } }
-        p.note { "Each cell is a byte. Fields are labelled with their offset in the object." }
+        p.note { "Each notch is a byte. Fields are labelled with their offset in the object." }
         @for pool in pools { (section(pool)) }
     }
 }
