@@ -1,0 +1,363 @@
+#!/usr/bin/env python3
+"""Make the docs' figures with `ptrpress compare`, as Markdown tables on stdout.
+
+sections:
+  samples  every sample beside pool-only, each allocator and a -m32 rebuild
+  static   the samples in static mode
+  passes   what each of the emitter's passes contributes
+  sizes    time and memory against the size of the heap
+  debian   Debian's own programs, on seeded inputs
+"""
+
+import argparse
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+from workloads import WORKLOADS, Source
+
+SAMPLES = Path(__file__).resolve().parent
+COMPILERS = {
+    ".c": ["gcc", "-O2", "-s", "-pthread"],
+    ".cpp": ["g++", "-O2", "-s", "-pthread"],
+    ".rs": ["rustc", "--edition=2021", "-O", "-Cstrip=symbols"],
+}
+SOURCES = sorted(path for path in SAMPLES.iterdir() if path.suffix in COMPILERS)
+PEERS = ["mimalloc", "jemalloc", "tcmalloc"]
+OTHER_PACKAGES = [
+    "libmimalloc2.0",
+    "libjemalloc2",
+    "libtcmalloc-minimal4",
+    "gcc-multilib",
+]
+# With x87 arithmetic, the default for -m32, the samples would print other digits.
+M32 = ["-m32", "-msse2", "-mfpmath=sse"]
+SCAN_SIZES = [1 << 14, 1 << 16, 1 << 18, 1 << 20]
+
+
+@dataclass(frozen=True)
+class Result:
+    """One variant of one comparison. `time` and `memory` are ratios to native."""
+
+    time: float
+    memory: float
+    seconds: float
+    mebibytes: float
+    stats: dict[str, Any] | None
+
+
+Comparison = dict[str, Result]
+Cell = Result | str
+
+
+@dataclass
+class Bench:
+    ptrpress: Path
+    folder: Path
+    runs: int
+    scale: float
+    only: list[str]
+    failures: list[str] = field(default_factory=list)
+
+    def wants(self, name: str) -> bool:
+        return not self.only or name in self.only
+
+    def sources(self) -> list[Path]:
+        return [source for source in SOURCES if self.wants(source.stem)]
+
+    def build(self, source: Path, flags: Sequence[str] = ()) -> str:
+        binary = self.folder / (source.stem + "".join(flags))
+        if not binary.exists():
+            libraries = ["-lm"] if source.suffix == ".c" else []
+            compiler = [*COMPILERS[source.suffix], *flags]
+            subprocess.run([*compiler, "-o", binary, source, *libraries], check=True)
+        return str(binary)
+
+    def sample(
+        self, source: Path, size: int | None = None, flags: Sequence[str] = ()
+    ) -> list[str]:
+        """The command that runs a sample. A scaled run takes a million as every default size."""
+        if size is None and self.scale == 1:
+            return [self.build(source, flags)]
+        return [self.build(source, flags), str(self.scaled(size or 1_000_000))]
+
+    def scaled(self, count: int) -> int:
+        return max(1, round(count * self.scale))
+
+    def compare(
+        self,
+        command: list[str],
+        options: Sequence[str] = (),
+        also: dict[str, list[str]] | None = None,
+    ) -> Comparison:
+        """Each variant's result by name, or none if the comparison failed."""
+        print("measuring", shlex.join(command), file=sys.stderr)
+        names = {shlex.join(words): name for name, words in (also or {}).items()}
+        compare = [
+            str(self.ptrpress),
+            "compare",
+            "--format=json",
+            "--timeout=10m",
+            f"--runs={self.runs}",
+        ]
+        finished = subprocess.run(
+            [*compare, *options, *(f"--also={text}" for text in names), "--", *command],
+            stdout=subprocess.PIPE,
+            env={**os.environ, "LC_ALL": "C"},
+            check=False,
+        )
+        report = json.loads(finished.stdout) if finished.returncode == 0 else None
+        if report is None or report["variants"][0]["exit_code"] != 0:
+            self.failures.append(shlex.join(command))
+            return {}
+        return {
+            names.get(variant["name"], variant["name"]): Result(
+                variant["time_ratio"],
+                variant["memory_ratio"],
+                variant["seconds"],
+                variant["peak_rss_bytes"] / 2**20,
+                variant["stats"],
+            )
+            for variant in report["variants"]
+        }
+
+
+def print_table(
+    title: str, heading: Sequence[str], rows: Sequence[Sequence[Cell]]
+) -> None:
+    """Results show as time / memory, and each column of them ends with its geometric means."""
+
+    def show(cell: Cell) -> str:
+        return cell if isinstance(cell, str) else f"{cell.time:.2f} / {cell.memory:.2f}"
+
+    def mean(column: Iterable[Cell]) -> str:
+        results = [cell for cell in column if isinstance(cell, Result)]
+        if not results:
+            return ""
+        time = geometric_mean(result.time for result in results)
+        memory = geometric_mean(result.memory for result in results)
+        some = f" (of {len(results)})" if len(results) < len(rows) else ""
+        return f"**{time:.2f} / {memory:.2f}**{some}"
+
+    if not rows:
+        return
+    means = ["**geometric mean**", *map(mean, list(zip(*rows, strict=True))[1:])]
+    print(f"\n## {title}\n")
+    for cells in [heading, ["---"] * len(heading), *rows, means]:
+        print("|", " | ".join(map(show, cells)), "|", flush=True)
+
+
+def row(name: str, comparison: Comparison, variants: Sequence[str]) -> list[Cell]:
+    """A name, the native figures, and a cell for each variant."""
+    native = comparison.get("native")
+    figures = (
+        f"{native.seconds:.2f} s, {native.mebibytes:.0f} MiB" if native else "failed"
+    )
+    return [name, figures, *(comparison.get(variant, "") for variant in variants)]
+
+
+def samples(bench: Bench) -> None:
+    variants = ["compressed", "pool-only", *PEERS, "-m32"]
+    rows = []
+    for source in bench.sources():
+        also = (
+            {"-m32": bench.sample(source, flags=M32)} if source.suffix == ".c" else {}
+        )
+        rows.append(
+            row(
+                source.stem,
+                bench.compare(bench.sample(source), ["--peers"], also),
+                variants,
+            )
+        )
+    print_table("Samples", ["sample", "native", *variants], rows)
+
+
+def static(bench: Bench) -> None:
+    rows = []
+    for source in bench.sources():
+        comparison = bench.compare(bench.sample(source), ["--mode=static"])
+        stats = comparison["compressed"].stats if comparison else None
+        rows.append(
+            [
+                *row(source.stem, comparison, ["compressed"]),
+                str(stats["faults"]) if stats else "",
+            ]
+        )
+    print_table("Static mode", ["sample", "native", "compressed", "faults"], rows)
+
+
+def pass_names(ptrpress: Path) -> list[str]:
+    usage = subprocess.check_output([ptrpress, "run", "-h"], text=True)
+    listed = re.search(
+        r"--disable-pass(?:(?!\n\s*-).)*?\[possible\s+values:([^]]*)\]",
+        usage,
+        re.DOTALL,
+    )
+    if not listed:
+        sys.exit("`ptrpress run -h` lists no values for --disable-pass")
+    return listed[1].replace(",", " ").split()
+
+
+def passes(bench: Bench) -> None:
+    names = pass_names(bench.ptrpress)
+    disabled = {f"without {name}": [name] for name in names} | {"no passes": names}
+    variants = ["compressed", *disabled]
+    rows = []
+    for source in bench.sources():
+        command = bench.sample(source)
+        also = {
+            label: [
+                str(bench.ptrpress),
+                "run",
+                *(f"--disable-pass={name}" for name in off),
+                "--",
+                *command,
+            ]
+            for label, off in disabled.items()
+        }
+        rows.append(row(source.stem, bench.compare(command, also=also), variants))
+    print_table("Passes", ["sample", "native", *variants], rows)
+
+
+def sizes(bench: Bench) -> None:
+    heading = ["sample"]
+    for size in SCAN_SIZES:
+        heading += [f"native at {bench.scaled(size):,}", "compressed"]
+    rows = []
+    for source in bench.sources():
+        cells: list[Cell] = [source.stem]
+        for size in SCAN_SIZES:
+            cells += row("", bench.compare(bench.sample(source, size)), ["compressed"])[
+                1:
+            ]
+        rows.append(cells)
+    print_table("Heap size", heading, rows)
+
+
+def largest_pool(comparison: Comparison) -> str:
+    stats = comparison["compressed"].stats if comparison else None
+    if not stats:
+        return ""
+    if not stats["pools"]:
+        return stats["reason"] or "none"
+    pool = max(
+        stats["pools"], key=lambda pool: pool["peak_objects"] * pool["object_bytes"]
+    )
+    if pool["state"] == "compressed":
+        return f"{pool['object_bytes']} to {pool['record_bytes']} bytes"
+    return f"wide: {stats['reason'] or pool['reason'] or 'below the threshold'}"
+
+
+def debian(bench: Bench) -> None:
+    variants = ["compressed", "pool-only", *PEERS]
+    rows = []
+    for workload in (workload for workload in WORKLOADS if bench.wants(workload.name)):
+        path = bench.folder / "input"
+        command = [
+            word.replace("{}", str(path)) for word in shlex.split(workload.command)
+        ]
+        # A version manager's shim further up the PATH would be measured in place of Debian's build.
+        program = shutil.which(command[0], path=os.defpath)
+        if not program:
+            bench.failures.append(
+                f"{workload.name}, which needs the package {workload.package}"
+            )
+            continue
+        with path.open("w") as file:
+            file.writelines(workload.generate(Source(), bench.scaled(workload.count)))
+        comparison = bench.compare(
+            [program, *command[1:]], ["--peers", f"--input={path}"]
+        )
+        rows.append(
+            [*row(workload.name, comparison, variants), largest_pool(comparison)]
+        )
+    print_table(
+        "Debian's programs", ["program", "native", *variants, "largest pool"], rows
+    )
+
+
+SECTIONS: dict[str, Callable[[Bench], None]] = {
+    section.__name__: section for section in [samples, static, passes, sizes, debian]
+}
+
+
+def machine() -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    processor = model[1] if model else "x86-64"
+    return f"{processor}, {os.cpu_count()} cores, Linux {os.uname().release}, {os.confstr('CS_GNU_LIBC_VERSION')}"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    names = [source.stem for source in SOURCES] + [
+        workload.name for workload in WORKLOADS
+    ]
+    built = SAMPLES.parent / "target/release/ptrpress"
+    parser.add_argument(
+        "sections", nargs="*", metavar="SECTION", help="default: all of them"
+    )
+    parser.add_argument(
+        "--ptrpress", type=Path, default=built, help="default: the release build"
+    )
+    parser.add_argument(
+        "--only",
+        action="append",
+        default=[],
+        choices=names,
+        metavar="NAME",
+        help="a sample or program; may be repeated",
+    )
+    parser.add_argument(
+        "--runs", type=int, default=5, help="measured rounds (default: 5)"
+    )
+    parser.add_argument(
+        "--scale", type=float, default=1, help="shrink every input, for a trial: 0.01"
+    )
+    parser.add_argument(
+        "--packages", action="store_true", help="list the Debian packages needed"
+    )
+    args = parser.parse_args()
+    if args.packages:
+        print(*OTHER_PACKAGES, *sorted({workload.package for workload in WORKLOADS}))
+        return 0
+    if unknown := set(args.sections) - set(SECTIONS):
+        parser.error(f"no section {min(unknown)}: choose from {', '.join(SECTIONS)}")
+    if args.runs < 1 or not 0 < args.scale <= 1000:
+        parser.error("--runs must be positive, and --scale above 0 and at most 1000")
+    if not args.ptrpress.is_file():
+        parser.error(f"{args.ptrpress} is missing: run `cargo build --release`")
+
+    print(
+        f"Time / peak RSS, as shares of the native run's. Medians of {args.runs} on {machine()}."
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        bench = Bench(
+            args.ptrpress.resolve(), Path(folder), args.runs, args.scale, args.only
+        )
+        try:
+            for name in args.sections or SECTIONS:
+                SECTIONS[name](bench)
+        except (subprocess.CalledProcessError, FileNotFoundError) as error:
+            sys.exit(
+                f"{error}\n--packages lists what is needed besides gcc, g++ and rustc"
+            )
+    for failure in bench.failures:
+        print("failed:", failure, file=sys.stderr)
+    return 1 if bench.failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
