@@ -102,12 +102,6 @@ def translations(source: Source, count: int) -> Iterator[str]:
         yield f'msgid "{source.words(6)} {index}"\nmsgstr "{source.words(7)}"\n\n'
 
 
-def c_functions(source: Source, count: int) -> Iterator[str]:
-    for index in range(count):
-        calls = "".join(f" f{source.randrange(count)}(x);" for _ in source.few(6))
-        yield f"void f{index}(int x) {{{calls} }}\n"
-
-
 def m4_macros(source: Source, count: int) -> Iterator[str]:
     yield "changequote([,])"
     for index in range(count):
@@ -201,11 +195,10 @@ WORKLOADS = [
         "hxnormalize", "html-xml-utils", "hxnormalize -x {}", article_html, 120_000
     ),
     Workload("jshon", "jshon", "jshon -l", events_json, 160_000),
-    Workload("gc", "graphviz", "gc -n -e", dot_graph, 500_000),
+    Workload("gc", "graphviz", "gc -n -e", dot_graph, 350_000),
     Workload("msgcat", "gettext", "msgcat --no-wrap {}", translations, 200_000),
-    Workload("cflow", "cflow", "cflow --xref {}", c_functions, 100_000),
     Workload("m4", "m4", "m4 -H 1000003 {}", m4_macros, 700_000),
-    Workload("nasm", "nasm", "nasm -o /dev/null {}", assembly, 300_000),
+    Workload("nasm", "nasm", "nasm -o /dev/null {}", assembly, 140_000),
     Workload("perl", "perl", "perl {}", script(PERL_RECORDS), 250_000),
     Workload("tclsh", "tcl", "tclsh {}", script(TCL_ARRAY), 500_000),
     Workload(
