@@ -8,6 +8,7 @@
 mod atomic;
 mod compare;
 mod exit;
+mod lift;
 mod manual;
 mod size;
 
@@ -33,6 +34,8 @@ struct Cli {
 enum Command {
     /// Measure a program's memory and time with and without compression
     Compare(Box<compare::Args>),
+    /// Print a file's functions in SSA form
+    Lift(lift::Args),
     /// Print a completion script for a shell
     Completions(manual::CompletionsArgs),
     /// Print the manual page, or write a page for each command
@@ -44,6 +47,7 @@ enum Command {
 fn dispatch(command: Command) -> anyhow::Result<()> {
     match command {
         Command::Compare(args) => compare::main(*args),
+        Command::Lift(args) => lift::main(args),
         Command::Completions(args) => manual::completions(args, Cli::command()),
         Command::Man(args) => manual::man(args, Cli::command()),
         Command::Monitor(args) => compare::monitor::main(args),

@@ -1,0 +1,153 @@
+//! Finds the table behind an indirect jump.
+//!
+//! A table's address is the same on every path to its jump, so one path back from the jump is
+//! enough to find it, however far its `lea` was hoisted. Its length is not read from the bounds
+//! check, which compilers drop or disguise: the table ends at the next address that anything refers
+//! to, or at the first entry that leads out of the function.
+
+use iced_x86::{Instruction, Mnemonic, OpKind, Register};
+
+use crate::{Pointer, Program};
+
+/// How many instructions back a register's definition is looked for.
+const REACH: usize = 2000;
+/// How many definitions deep an expression is followed.
+const DEPTH: u32 = 6;
+
+pub(crate) struct Table {
+    pub address: u64,
+    /// Entries are 32-bit distances from this address, or else whole addresses.
+    relative_to: Option<u64>,
+}
+
+/// What a register holds, as far as tables go.
+#[derive(Clone, Copy)]
+enum Holds {
+    Address(u64),
+    /// A 32-bit entry of the table at this address.
+    Distance(u64),
+    Target {
+        table: u64,
+        from: Option<u64>,
+    },
+    Other,
+}
+
+trait Path: Iterator<Item = Instruction> + Clone {}
+impl<T: Iterator<Item = Instruction> + Clone> Path for T {}
+
+/// `path` is the instructions that lead to `jump`, latest first.
+pub(crate) fn find(
+    jump: &Instruction,
+    path: impl Iterator<Item = Instruction> + Clone,
+) -> Option<Table> {
+    match operand(jump, 0, path.take(REACH), DEPTH) {
+        Holds::Target { table, from } => Some(Table {
+            address: table,
+            relative_to: from,
+        }),
+        _ => None,
+    }
+}
+
+fn operand(instruction: &Instruction, index: u32, path: impl Path, depth: u32) -> Holds {
+    match instruction.op_kind(index) {
+        OpKind::Register => register(instruction.op_register(index), path, depth),
+        OpKind::Immediate32 | OpKind::Immediate32to64 => {
+            Holds::Address(instruction.immediate(index))
+        }
+        OpKind::Memory => match (
+            indexed(instruction, path, depth),
+            instruction.memory_size().size(),
+        ) {
+            (Some(table), 4) => Holds::Distance(table),
+            (Some(table), 8) => Holds::Target { table, from: None },
+            _ => Holds::Other,
+        },
+        _ => Holds::Other,
+    }
+}
+
+/// The constant part of a memory operand that indexes a table.
+fn indexed(instruction: &Instruction, path: impl Path, depth: u32) -> Option<u64> {
+    if instruction.is_ip_rel_memory_operand() {
+        return None;
+    }
+    let displacement = instruction.memory_displacement64();
+    let unscaled_index =
+        (instruction.memory_index_scale() == 1).then(|| instruction.memory_index());
+    let base = [instruction.memory_base()]
+        .into_iter()
+        .chain(unscaled_index)
+        .find_map(|part| match register(part, path.clone(), depth) {
+            Holds::Address(address) => Some(address),
+            _ => None,
+        });
+    Some(displacement.wrapping_add(base.unwrap_or(0)))
+}
+
+fn register(wanted: Register, mut path: impl Path, depth: u32) -> Holds {
+    if !wanted.is_gpr() || depth == 0 {
+        return Holds::Other;
+    }
+    let wanted = wanted.full_register();
+    let writes = |it: &Instruction| match it.mnemonic() {
+        Mnemonic::Cmp | Mnemonic::Test | Mnemonic::Push | Mnemonic::Jmp | Mnemonic::Bt => false,
+        Mnemonic::Call => wanted == Register::RAX,
+        _ => it.op0_register().full_register() == wanted,
+    };
+    let Some(definition) = path.find(writes) else {
+        return Holds::Other;
+    };
+    let of = |source| register(source, path.clone(), depth - 1);
+    match definition.mnemonic() {
+        Mnemonic::Lea if definition.is_ip_rel_memory_operand() => {
+            Holds::Address(definition.ip_rel_memory_address())
+        }
+        Mnemonic::Lea => sum(of(definition.memory_base()), of(definition.memory_index())),
+        Mnemonic::Add => sum(of(wanted), operand(&definition, 1, path.clone(), depth - 1)),
+        Mnemonic::Mov | Mnemonic::Movsxd => operand(&definition, 1, path, depth - 1),
+        _ => Holds::Other,
+    }
+}
+
+fn sum(left: Holds, right: Holds) -> Holds {
+    match (left, right) {
+        (Holds::Distance(table), Holds::Address(from))
+        | (Holds::Address(from), Holds::Distance(table)) => Holds::Target {
+            table,
+            from: Some(from),
+        },
+        // Unoptimised code adds the table's address to the scaled index before the load.
+        (Holds::Other, Holds::Address(table)) => Holds::Address(table),
+        _ => Holds::Other,
+    }
+}
+
+impl Table {
+    /// The distinct targets of the jump at `jump`, in the function that starts at `entry`.
+    pub fn targets(&self, program: &Program, jump: u64, entry: u64) -> Vec<u64> {
+        let image = program.image();
+        let target = |slot| match self.relative_to {
+            Some(from) => {
+                let distance = i32::from_le_bytes(*image.bytes_at(slot).first_chunk()?);
+                Some(from.wrapping_add_signed(distance.into()))
+            }
+            None => match image.pointer_at(slot)? {
+                Pointer::Local(address) => Some(address),
+                Pointer::Import(_) => None,
+            },
+        };
+        let step = if self.relative_to.is_some() { 4 } else { 8 };
+        let mut targets: Vec<u64> = (self.address..program.next_referenced(self.address))
+            .step_by(step)
+            .map_while(target)
+            // An unreachable case points just past the function's last instruction.
+            .filter(|&target| target != program.end_of_code(jump))
+            .take_while(|&target| program.can_be_case(target, jump, entry))
+            .collect();
+        targets.sort_unstable();
+        targets.dedup();
+        targets
+    }
+}
