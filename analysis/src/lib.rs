@@ -1,6 +1,7 @@
 //! Allocation sites, DS Graphs, layouts and plans for ptrpress.
 
 pub mod layout;
+pub mod plan;
 pub mod reason;
 pub mod site;
 pub mod wrapper;

@@ -1,0 +1,261 @@
+//! Plans: which pools to make, their layouts, and the code to emit.
+//!
+//! A plan comes from the DS Graph or from a real run, and is stored as JSON that people edit. It is
+//! advice: the runtime checks every access and every value anyway, so a wrong plan costs time or
+//! memory and never a result. [`Plan::parse`] accepts only plans whose layouts can be built and
+//! whose pool numbers exist.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use crate::layout::{BadField, Encoding, Field, Layout, MAX_OBJECT_BYTES, Packing, stride_of};
+use crate::site::Site;
+
+pub const VERSION: u32 = 1;
+/// Far above the plan of the largest program. Check it before reading a file.
+pub const MAX_PLAN_BYTES: usize = 256 << 20;
+/// The most return addresses in a call path.
+pub const MAX_PATH: usize = 4;
+/// An index field names its target in 16 bits.
+pub const MAX_POOLS: usize = 1 << 16;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Plan {
+    pub version: u32,
+    pub modules: Vec<Module>,
+    pub pools: Vec<Pool>,
+    /// The instructions to emit code for without waiting for their faults.
+    #[serde(default)]
+    pub accesses: Vec<Access>,
+}
+
+/// The build of a file that the plan's addresses are in.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Module {
+    pub name: String,
+    /// What `sha256sum` prints for the file.
+    pub sha256: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Pool {
+    /// Call paths: a site, then as many of its callers' return addresses as it takes to tell this
+    /// pool from the others that the site feeds with objects of this size.
+    pub sites: Vec<Vec<Site>>,
+    pub object_bytes: usize,
+    /// Set by the user to keep the pool wide.
+    #[serde(default)]
+    pub exclude: bool,
+    /// Why the pool has no layout.
+    #[serde(default)]
+    pub reason: Option<String>,
+    /// The layout. Bytes left out are constant zero, and an index's target is a position in
+    /// [`Plan::pools`].
+    #[serde(default)]
+    pub fields: Vec<Field>,
+}
+
+/// An instruction that touches a pool. One that can touch several is listed once for each.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Access {
+    pub at: Site,
+    pub pool: usize,
+    /// Where in the object the memory operand starts, unless that varies.
+    pub offset: Option<u16>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum BadPlan {
+    #[error("it is larger than {} MiB", MAX_PLAN_BYTES >> 20)]
+    TooLarge,
+    #[error("it is not a plan: {0}")]
+    Syntax(serde_json::Error),
+    #[error("it has version {0}, and this ptrpress reads version {VERSION}")]
+    Version(u64),
+    #[error("it has more than {MAX_POOLS} pools")]
+    TooManyPools,
+    #[error("module {0:?} is listed twice, or its sha256 is not 64 hexadecimal digits")]
+    Module(String),
+    #[error("{0} is in a module that the plan does not list")]
+    UnlistedModule(Site),
+    #[error("pool {0}: object_bytes must be from 1 to {MAX_OBJECT_BYTES}")]
+    ObjectBytes(usize),
+    #[error("pool {0}: each call path must have from 1 to {MAX_PATH} addresses")]
+    Path(usize),
+    #[error("pools {0} and {1} have the same call path and object size")]
+    SamePath(usize, usize),
+    #[error("pool {0}: {1}")]
+    Field(usize, BadField),
+    #[error("pool {0}: the field at offset {1} is an index into a pool that is not in the plan")]
+    Target(usize, u16),
+    #[error("the access at {0} is to a pool that is not in the plan, or is outside its objects")]
+    Access(Site),
+    #[error(
+        "it was made for another build of {name}: its sha256 was {planned}, and is now {found}"
+    )]
+    OtherBuild {
+        name: String,
+        planned: String,
+        found: String,
+    },
+}
+
+impl Module {
+    pub fn of(name: &str, file: &[u8]) -> Module {
+        Module {
+            name: name.to_owned(),
+            sha256: format!("{:x}", Sha256::digest(file)),
+        }
+    }
+
+    /// Refuses a file that is not the build that was planned.
+    pub fn check(&self, file: &[u8]) -> Result<(), BadPlan> {
+        let found = Module::of(&self.name, file).sha256;
+        if found.eq_ignore_ascii_case(&self.sha256) {
+            return Ok(());
+        }
+        Err(BadPlan::OtherBuild {
+            name: self.name.clone(),
+            planned: self.sha256.clone(),
+            found,
+        })
+    }
+}
+
+impl Pool {
+    /// Whether the plan asks for the pool to be compressed.
+    pub fn is_compressed(&self) -> bool {
+        !self.exclude && self.reason.is_none()
+    }
+
+    pub fn layout(&self, packing: Packing) -> Result<Layout, BadField> {
+        Layout::new(stride_of(self.object_bytes), &self.fields, packing)
+    }
+}
+
+impl Plan {
+    pub fn new(modules: Vec<Module>, pools: Vec<Pool>, accesses: Vec<Access>) -> Plan {
+        Plan {
+            version: VERSION,
+            modules,
+            pools,
+            accesses,
+        }
+    }
+
+    /// Reads and validates a plan.
+    pub fn parse(text: &[u8]) -> Result<Plan, BadPlan> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u64,
+        }
+
+        if text.len() > MAX_PLAN_BYTES {
+            return Err(BadPlan::TooLarge);
+        }
+        let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
+        // Another version may have other fields, which would make a misleading message.
+        let Versioned { version } = serde_json::from_slice(text).map_err(BadPlan::Syntax)?;
+        if version != u64::from(VERSION) {
+            return Err(BadPlan::Version(version));
+        }
+        let plan: Plan = serde_json::from_slice(text).map_err(BadPlan::Syntax)?;
+        plan.validate()?;
+        Ok(plan)
+    }
+
+    /// JSON with a line for each call path, field and access.
+    pub fn to_json(&self) -> String {
+        fn compact(value: &impl Serialize) -> String {
+            serde_json::to_string(value).expect("a plan has no map whose keys could be refused")
+        }
+        fn lines(items: impl Iterator<Item = String>, indent: &str) -> String {
+            let items: Vec<String> = items.map(|item| format!("\n{indent}  {item}")).collect();
+            match items.is_empty() {
+                true => "[]".to_owned(),
+                false => format!("[{}\n{indent}]", items.join(",")),
+            }
+        }
+        let pools = self.pools.iter().map(|pool| {
+            format!(
+                "{{\n      \"sites\": {},\n      \"object_bytes\": {},\n      \"exclude\": {},\n      \
+                 \"reason\": {},\n      \"fields\": {}\n    }}",
+                lines(pool.sites.iter().map(compact), "      "),
+                pool.object_bytes,
+                pool.exclude,
+                compact(&pool.reason),
+                lines(pool.fields.iter().map(compact), "      "),
+            )
+        });
+        format!(
+            "{{\n  \"version\": {},\n  \"modules\": {},\n  \"pools\": {},\n  \"accesses\": {}\n}}\n",
+            self.version,
+            lines(self.modules.iter().map(compact), "  "),
+            lines(pools, "  "),
+            lines(self.accesses.iter().map(compact), "  "),
+        )
+    }
+
+    pub fn validate(&self) -> Result<(), BadPlan> {
+        if self.pools.len() > MAX_POOLS {
+            return Err(BadPlan::TooManyPools);
+        }
+        let mut modules = std::collections::BTreeSet::new();
+        for Module { name, sha256 } in &self.modules {
+            let is_digest = sha256.len() == 64 && sha256.bytes().all(|it| it.is_ascii_hexdigit());
+            if !modules.insert(name) || !is_digest {
+                return Err(BadPlan::Module(name.clone()));
+            }
+        }
+        let paths = self.pools.iter().flat_map(|pool| &pool.sites);
+        let mut sites = paths
+            .flatten()
+            .chain(self.accesses.iter().map(|access| &access.at));
+        if let Some(site) = sites.find(|site| !modules.contains(&site.module)) {
+            return Err(BadPlan::UnlistedModule(site.clone()));
+        }
+        let mut owners = BTreeMap::new();
+        for (position, pool) in self.pools.iter().enumerate() {
+            self.validate_pool(position, pool)?;
+            for path in &pool.sites {
+                let first = *owners.entry((path, pool.object_bytes)).or_insert(position);
+                if first != position {
+                    return Err(BadPlan::SamePath(first, position));
+                }
+            }
+        }
+        let is_inside = |access: &&Access| {
+            let offset = usize::from(access.offset.unwrap_or(0));
+            (self.pools.get(access.pool)).is_some_and(|it| offset < stride_of(it.object_bytes))
+        };
+        match self.accesses.iter().find(|access| !is_inside(access)) {
+            Some(access) => Err(BadPlan::Access(access.at.clone())),
+            None => Ok(()),
+        }
+    }
+
+    fn validate_pool(&self, position: usize, pool: &Pool) -> Result<(), BadPlan> {
+        if !(1..=MAX_OBJECT_BYTES).contains(&pool.object_bytes) {
+            return Err(BadPlan::ObjectBytes(position));
+        }
+        if !pool
+            .sites
+            .iter()
+            .all(|path| (1..=MAX_PATH).contains(&path.len()))
+        {
+            return Err(BadPlan::Path(position));
+        }
+        (pool.layout(Packing::Tight)).map_err(|field| BadPlan::Field(position, field))?;
+        let dangles = |field: &&Field| matches!(field.encoding, Encoding::Index { target, .. } if usize::from(target) >= self.pools.len());
+        match pool.fields.iter().find(dangles) {
+            Some(field) => Err(BadPlan::Target(position, field.offset)),
+            None => Ok(()),
+        }
+    }
+}
