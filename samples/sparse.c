@@ -65,7 +65,7 @@ int main(int argc, char **argv)
         add_cell(&matrix, row, column, next_random(&seed) % 8000 / 8.0);
     }
 
-    for (int round = 0; round < 8; round++) {
+    for (int round = 0; round < 4; round++) {
         multiply(&matrix, x, y);
         multiply_transposed(&matrix, y, x);
         uint64_t checksum = 0;

@@ -1,0 +1,29 @@
+// Contended locks reach the kernel as futexes, so the pool may go wide while threads hold them.
+// expect: either
+#define FIELDS pthread_mutex_t lock;
+#include "case.h"
+
+static void *work(void *number)
+{
+    for (int i = 0; i < 30000; i++) {
+        struct node *node = nodes[i < COUNT ? i : 5000];
+        CHECK(pthread_mutex_lock(&node->lock) == 0);
+        long value = node->value;
+        if (i % 2500 == 0)
+            usleep(200);
+        node->value = value + (long)number;
+        CHECK(pthread_mutex_unlock(&node->lock) == 0);
+    }
+    return NULL;
+}
+
+int main(void)
+{
+    build(NULL);
+    pthread_t threads[4];
+    for (int i = 0; i < 4; i++)
+        threads[i] = start_thread(work, i + 1);
+    for (int i = 0; i < 4; i++)
+        join_thread(threads[i]);
+    report("end");
+}

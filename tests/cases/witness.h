@@ -1,0 +1,48 @@
+/* Lets a program show that a pool is compressed at this very moment, which the stats cannot: they are
+ * written at exit, and not at all after a crash or an exec. A compressed pool's wide view is PROT_NONE. */
+#pragma once
+#ifndef _GNU_SOURCE
+#define _GNU_SOURCE
+#endif
+#include <errno.h>
+#include <fcntl.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define CHECK(condition) \
+    ((condition) ? (void)0 : (printf("line %d: failed: %s (errno %d)\n", __LINE__, #condition, errno), exit(1)))
+
+/* Keeps the compiler from knowing a value, or from moving memory accesses past this point. */
+#define OPAQUE(value) ({ __typeof__((value) + 0) opaque = (value); __asm__ volatile("" : "+r"(opaque) : : "memory"); opaque; })
+#define BARRIER() __asm__ volatile("" : : : "memory")
+#define NOINLINE __attribute__((noinline))
+
+/* A native run that ends this way lacks a feature of the CPU or the kernel, and the case is skipped. */
+#define REQUIRE(condition) ((condition) ? (void)0 : (printf("needs %s\n", #condition), exit(77)))
+
+static inline int is_hidden(uintptr_t address)
+{
+    FILE *maps = fopen("/proc/self/maps", "r");
+    CHECK(maps);
+    unsigned long start, end;
+    char readable;
+    int hidden = 0;
+    while (fscanf(maps, "%lx-%lx %c%*[^\n]", &start, &end, &readable) == 3)
+        if (start <= address && address < end)
+            hidden = readable == '-';
+    fclose(maps);
+    return hidden;
+}
+
+/* The harness requires every line of the file `witness` to say "compressed". */
+static inline void witness(const void *object, const char *moment)
+{
+    const char *state = is_hidden((uintptr_t)object) ? "compressed" : "wide";
+    FILE *file = fopen("witness", "a");
+    CHECK(file);
+    fprintf(file, "%s %s\n", state, moment);
+    fclose(file);
+}

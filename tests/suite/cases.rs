@@ -1,0 +1,111 @@
+//! The programs in `tests/cases/`: one hazard each, with directives in `// name: value` comments.
+
+use crate::harness::check::{Expectation, Fate, check};
+use crate::harness::compile::{Build, Family, files_in, is_rust, sources_in, stem};
+use crate::harness::launch::Job;
+use crate::harness::{repository, setting, test, words};
+use anyhow::{Context, Result, bail};
+use libtest_mimic::Trial;
+use nix::sys::signal::Signal;
+use std::path::{Path, PathBuf};
+
+const BUILDS: [Build; 3] = [
+    Build::USUAL,
+    Build::new(Family::Gcc, 0, false),
+    Build::new(Family::Clang, 3, true),
+];
+
+pub fn tests() -> Vec<Trial> {
+    let mut tests = Vec::new();
+    for group in files_in(&repository().join("tests/cases"), &[""]) {
+        for source in sources_in(&group) {
+            let case = Case::read(&source)
+                .unwrap_or_else(|error| panic!("{}: {error:#}", source.display()));
+            let name = format!("cases::{}::{}", stem(&group), stem(&source));
+            for build in BUILDS {
+                if build.family == Family::Gcc || !(case.gcc_only || is_rust(&source)) {
+                    let case = case.clone();
+                    let name = format!("{name}::{}", build.name(&source));
+                    tests.push(test(name, move |directory| case.run(directory, build)));
+                }
+            }
+            let mut case = case;
+            case.options.extend([
+                "--stress".into(),
+                setting("PTRPRESS_SEED", 1u64).to_string(),
+            ]);
+            tests.push(test(format!("{name}::stress"), move |directory| {
+                case.run(directory, Build::USUAL)
+            }));
+        }
+    }
+    tests
+}
+
+#[derive(Clone, Default)]
+struct Case {
+    source: PathBuf,
+    gcc_only: bool,
+    flags: Vec<String>,
+    /// A file name, then the flags that make that library from the case's own source.
+    libraries: Vec<Vec<String>>,
+    job: Job,
+    options: Vec<String>,
+    expected: Expectation,
+}
+
+impl Case {
+    fn read(source: &Path) -> Result<Case> {
+        let mut case = Case {
+            source: source.into(),
+            options: words("--threshold 64K"),
+            ..Case::default()
+        };
+        for line in std::fs::read_to_string(source)?.lines() {
+            if let Some((name, value)) = line
+                .strip_prefix("// ")
+                .and_then(|text| text.split_once(": "))
+                && name
+                    .chars()
+                    .all(|letter| letter.is_ascii_lowercase() || letter == '-')
+            {
+                case.apply(name, value).with_context(|| line.to_owned())?;
+            }
+        }
+        Ok(case)
+    }
+
+    fn apply(&mut self, directive: &str, value: &str) -> Result<()> {
+        match (directive, value) {
+            ("compiler", "gcc") => self.gcc_only = true,
+            ("flags", _) => self.flags.extend(words(value)),
+            ("library", _) => self.libraries.push(words(value)),
+            ("env", _) => self.job.environment.push(value.into()),
+            ("address-space", _) => self.job.address_space = Some(value.parse()?),
+            ("options", _) => self.options.extend(words(value)),
+            ("expect", "compressed") => self.expected.fate = Fate::Compressed,
+            ("expect", "widened") => self.expected.fate = Fate::Widened,
+            ("expect", "wide") => self.expected.fate = Fate::Wide,
+            ("expect", "either") => self.expected.fate = Fate::Either,
+            ("expect", "no-stats") => self.expected.fate = Fate::NoStats,
+            ("expect", "untouched") => self.expected.fate = Fate::Untouched,
+            ("pools", _) => self.expected.pools = value.parse()?,
+            ("max-faults", _) => self.expected.max_faults = Some(value.parse()?),
+            ("signal", _) => self.expected.signal = Some(value.parse::<Signal>()? as i32),
+            ("peak", "native") => self.expected.peak_at_most_native = true,
+            _ => bail!("unknown directive"),
+        }
+        Ok(())
+    }
+
+    fn run(mut self, directory: &Path, build: Build) -> Result<()> {
+        self.job.program = build.cached(&self.source, &self.flags, &stem(&self.source))?;
+        for library in &self.libraries {
+            let flags = [&self.flags[..], &library[1..], &["-shared".into()]].concat();
+            self.job
+                .files
+                .push(build.cached(&self.source, &flags, &library[0])?);
+        }
+        check(directory, &self.job, &self.options, &self.expected).map(drop)
+    }
+}

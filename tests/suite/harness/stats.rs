@@ -1,0 +1,60 @@
+//! The stats file as a user's script would read it. These types are kept apart from the product's
+//! own, so that renaming a field there fails here.
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+use std::path::Path;
+
+#[derive(Debug, Deserialize)]
+pub struct Stats {
+    version: u32,
+    pub faults: u64,
+    pub functions_emitted: u64,
+    pub reason: Option<String>,
+    /// Sorted by `read`, most objects first.
+    pub pools: Vec<Pool>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Pool {
+    pub sites: Vec<String>,
+    pub object_bytes: u64,
+    pub record_bytes: u64,
+    pub peak_objects: u64,
+    pub state: State,
+    pub compressions: u64,
+    pub expansions: u64,
+    pub widenings: u64,
+    pub reason: Option<String>,
+}
+
+#[derive(Debug, Deserialize, PartialEq)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    Compressed,
+    Wide,
+}
+
+impl Stats {
+    pub fn read(path: &Path) -> Result<Stats> {
+        let text = std::fs::read(path).context("no stats were written")?;
+        let mut stats: Stats = serde_json::from_slice(&text).context("the stats do not parse")?;
+        ensure!(
+            stats.version == 1,
+            "the stats have version {}",
+            stats.version
+        );
+        stats
+            .pools
+            .sort_by_key(|pool| std::cmp::Reverse(pool.peak_objects));
+        Ok(stats)
+    }
+
+    pub fn largest(&self) -> Result<&Pool> {
+        self.pools.first().context("the stats list no pool")
+    }
+
+    pub fn compressions(&self) -> u64 {
+        self.pools.iter().map(|pool| pool.compressions).sum()
+    }
+}

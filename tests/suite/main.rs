@@ -1,0 +1,24 @@
+//! The behaviour suite: programs run natively and under ptrpress, and must not be told apart.
+//!
+//! The native run is the reference, so no expected output is stored. Doing nothing would match it
+//! too, so each test also says what must have become of the program's pools. `tests/README.md`
+//! explains how to run and add tests.
+
+mod cases;
+mod command_line;
+mod debian;
+mod harness;
+mod random;
+mod samples;
+
+fn main() -> std::process::ExitCode {
+    let tests = [
+        samples::tests(),
+        cases::tests(),
+        command_line::tests(),
+        debian::tests(),
+        random::tests(),
+    ];
+    let arguments = libtest_mimic::Arguments::from_args();
+    libtest_mimic::run(&arguments, tests.into_iter().flatten().collect()).exit_code()
+}

@@ -1,0 +1,148 @@
+//! Every program in `samples/`, at a small size, from each compiler at each level.
+
+use crate::harness::check::{Differs, Expectation, Fate, check, stats_of};
+use crate::harness::compile::{Build, Family, is_rust, sources_in, stem};
+use crate::harness::launch::Job;
+use crate::harness::{repository, setting, test, words};
+use anyhow::{Result, bail, ensure};
+use libtest_mimic::Trial;
+use std::path::Path;
+
+const SIZE: u32 = 20_000;
+pub const OPTIONS: &str = "--threshold 64K";
+
+pub fn tests() -> Vec<Trial> {
+    let mut tests = vec![test(
+        "samples::wrong_offset_is_noticed".into(),
+        wrong_offset_is_noticed,
+    )];
+    for source in sources_in(&repository().join("samples")) {
+        let name = stem(&source);
+        for build in builds(&source) {
+            let source = source.clone();
+            tests.push(test(
+                format!("samples::{name}::{}", build.name(&source)),
+                move |directory| {
+                    compresses(directory, &job(&source, build, SIZE)?, OPTIONS).map(drop)
+                },
+            ));
+        }
+        type Body = fn(&Path, &Path) -> Result<()>;
+        let variants: [(&str, Body); 3] = [
+            ("steady_state", faults_do_not_grow),
+            ("threshold_0", compresses_from_the_start),
+            ("stress", survives_stress),
+        ];
+        for (variant, body) in variants {
+            let source = source.clone();
+            tests.push(test(
+                format!("samples::{name}::{variant}"),
+                move |directory| body(directory, &source),
+            ));
+        }
+    }
+    tests
+}
+
+/// C gets the whole matrix. The slower compilers get each level once, and each setting twice.
+fn builds(source: &Path) -> Vec<Build> {
+    let is_c = source.extension().is_some_and(|end| end == "c");
+    let mut builds = Vec::new();
+    for family in [Family::Gcc, Family::Clang] {
+        for level in 0..4 {
+            for pie in [true, false] {
+                if is_c || pie == ((level % 2 == 0) == (family == Family::Gcc)) {
+                    builds.push(Build::new(family, level, pie));
+                }
+            }
+        }
+    }
+    builds.retain(|build| build.family == Family::Gcc || !is_rust(source));
+    builds
+}
+
+fn job(source: &Path, build: Build, size: u32) -> Result<Job> {
+    let flags = words(if is_rust(source) { "" } else { "-lm" });
+    let program = build.cached(source, &flags, &stem(source))?;
+    Ok(Job::new(program, &size.to_string()))
+}
+
+/// A sample for the tests that need any program with a large pool.
+pub fn tree() -> Result<Job> {
+    job(&repository().join("samples/tree.c"), Build::USUAL, SIZE)
+}
+
+/// Returns the number of faults.
+fn compresses(directory: &Path, job: &Job, options: &str) -> Result<u64> {
+    let expected = Expectation {
+        // The samples with two kinds of node in like numbers.
+        pools: if ["mst", "octree", "expression"].contains(&&*stem(&job.program)) {
+            2
+        } else {
+            1
+        },
+        max_faults: Some(300),
+        ..Fate::Compressed.into()
+    };
+    Ok(stats_of(&check(directory, job, &words(options), &expected)?)?.faults)
+}
+
+fn faults_do_not_grow(directory: &Path, source: &Path) -> Result<()> {
+    let faults = |size: u32| {
+        compresses(
+            &directory.join(size.to_string()),
+            &job(source, Build::USUAL, size)?,
+            OPTIONS,
+        )
+    };
+    let (small, large) = (faults(SIZE)?, faults(10 * SIZE)?);
+    // A larger run widens a few more fields, and each new layout rediscovers its code.
+    ensure!(
+        large <= 2 * small + 40,
+        "{small} faults, then {large} at ten times the size"
+    );
+    Ok(())
+}
+
+fn compresses_from_the_start(directory: &Path, source: &Path) -> Result<()> {
+    let job = job(source, Build::USUAL, SIZE)?;
+    check(
+        directory,
+        &job,
+        &words("--threshold 0"),
+        &Fate::Compressed.into(),
+    )
+    .map(drop)
+}
+
+fn survives_stress(directory: &Path, source: &Path) -> Result<()> {
+    let options = words(&format!(
+        "{OPTIONS} --stress {}",
+        setting("PTRPRESS_SEED", 1u64)
+    ));
+    check(
+        directory,
+        &job(source, Build::USUAL, SIZE)?,
+        &options,
+        &Expectation::default(),
+    )
+    .map(drop)
+}
+
+/// Tests the tests: a planted fault in the emitter must show as changed behaviour.
+fn wrong_offset_is_noticed(directory: &Path) -> Result<()> {
+    compresses(&directory.join("sound"), &tree()?, OPTIONS)?;
+    let options = format!("{OPTIONS} --malfunction wrong-offset");
+    match compresses(&directory.join("planted"), &tree()?, &options) {
+        Ok(_) => bail!("the check passed with a wrong offset"),
+        Err(error) if !error.is::<Differs>() => Err(error),
+        Err(_) => {
+            let errors = std::fs::read_to_string(directory.join("planted/ptrpress/stderr"))?;
+            ensure!(
+                !errors.contains("--malfunction"),
+                "the option was refused: {errors}"
+            );
+            Ok(())
+        }
+    }
+}
