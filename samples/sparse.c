@@ -1,5 +1,6 @@
 /* Multiplies vectors by a sparse matrix of SIZE cells, each linked along its row and its column. */
 #include "sample.h"
+#include <string.h>
 
 #define CELLS_PER_ROW 16
 #define MODULUS 1000003
@@ -52,10 +53,10 @@ int main(int argc, char **argv)
     int order = size / CELLS_PER_ROW + 1;
     struct matrix matrix = {order, xmalloc(order * sizeof(struct cell *)), xmalloc(order * sizeof(struct cell *))};
     int *x = xmalloc(order * sizeof *x), *y = xmalloc(order * sizeof *y);
-    for (int i = 0; i < order; i++) {
-        matrix.rows[i] = matrix.columns[i] = NULL;
+    memset(matrix.rows, 0, order * sizeof *matrix.rows);
+    memset(matrix.columns, 0, order * sizeof *matrix.columns);
+    for (int i = 0; i < order; i++)
         x[i] = i % 100 + 1;
-    }
 
     /* A band around the diagonal. Eighths add up exactly, so every FPU gives the same sums. */
     uint64_t seed = 5;
