@@ -47,13 +47,17 @@ fn height(tree: &Tree) -> u32 {
         .map_or(0, |node| 1 + height(&node.left).max(height(&node.right)))
 }
 
+/// Keys come in bursts from one range at a time.
 fn keys() -> impl Iterator<Item = u32> {
-    let mut state = 13u64;
-    std::iter::repeat_with(move || {
+    let (mut state, mut range) = (13u64, 0);
+    (0u64..).map(move |i| {
         state = state
             .wrapping_mul(6364136223846793005)
             .wrapping_add(1442695040888963407);
-        (state >> 36) as u32
+        if i % 64 == 0 {
+            range = (state >> 36) as u32;
+        }
+        range + (state >> 24) as u32 % 4096
     })
 }
 

@@ -7,8 +7,12 @@ int main(int argc, char **argv)
     int size = size_argument(argc, argv, 2300000);
     std::map<int, long> counts;
     uint64_t seed = 9;
-    for (int i = 0; i < size; i++)
-        counts[next_random(&seed) >> 4] += i % 100;
+    // Keys come in bursts from one range at a time.
+    for (int i = 0, range = 0; i < size; i++) {
+        if (i % 64 == 0)
+            range = next_random(&seed) >> 4;
+        counts[range + next_random(&seed) % 4096] += i % 100;
+    }
 
     uint64_t checksum = 0;
     for (int i = 0; i < size / 8; i++) {
