@@ -5,6 +5,7 @@
 //! closed standard descriptor, so the entry point is a C `main`.
 #![cfg_attr(not(test), no_main)]
 
+mod analyze;
 mod atomic;
 mod compare;
 mod exit;
@@ -34,6 +35,8 @@ struct Cli {
 enum Command {
     /// Measure a program's memory and time with and without compression
     Compare(Box<compare::Args>),
+    /// Print a file's heap structures, and what compressing them would save
+    Analyze(analyze::Args),
     /// Print a file's functions in SSA form
     Lift(lift::Args),
     /// Print a completion script for a shell
@@ -47,6 +50,7 @@ enum Command {
 fn dispatch(command: Command) -> anyhow::Result<()> {
     match command {
         Command::Compare(args) => compare::main(*args),
+        Command::Analyze(args) => analyze::main(args),
         Command::Lift(args) => lift::main(args),
         Command::Completions(args) => manual::completions(args, Cli::command()),
         Command::Man(args) => manual::man(args, Cli::command()),

@@ -286,6 +286,14 @@ impl<'a> Image<'a> {
         (self.aliases.iter()).filter_map(move |alias| (alias.1 == name).then_some(alias.0))
     }
 
+    /// The symbols of other modules that the file refers to, in no order and with repeats.
+    pub fn imports(&self) -> impl Iterator<Item = &'a str> {
+        self.relocations.values().filter_map(|it| match it {
+            Pointer::Import(name) => Some(*name),
+            Pointer::Local(_) => None,
+        })
+    }
+
     pub(crate) fn named_addresses(&self) -> impl Iterator<Item = u64> {
         self.symbols.keys().copied()
     }

@@ -8,8 +8,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use iced_x86::{
-    Decoder, DecoderOptions, Instruction, InstructionInfoFactory, InstructionInfoOptions, Mnemonic,
-    OpAccess, OpKind,
+    Decoder, DecoderOptions, Formatter, Instruction, InstructionInfoFactory,
+    InstructionInfoOptions, IntelFormatter, Mnemonic, OpAccess, OpKind,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -99,6 +99,24 @@ impl<'a> Program<'a> {
     pub fn instructions(&self, code: Range<u64>) -> impl Iterator<Item = Instruction> + use<'a> {
         let decoder = self.decoder(code.start).into_iter();
         decoder.take_while(move |instruction| instruction.ip() < code.end)
+    }
+
+    /// The instruction at `address`, in Intel syntax, with the name of what it calls.
+    pub fn disassemble(&self, address: u64) -> String {
+        let instruction = self.decoder(address).decode();
+        let mut formatter = IntelFormatter::new();
+        let options = formatter.options_mut();
+        options.set_hex_prefix("0x");
+        options.set_hex_suffix("");
+        options.set_uppercase_hex(false);
+        options.set_branch_leading_zeros(false);
+        options.set_space_after_operand_separator(true);
+        let mut text = String::new();
+        formatter.format(&instruction, &mut text);
+        match self.name(self.callee(&instruction)) {
+            Some(name) => format!("{text} <{}>", name.escape_debug()),
+            None => text,
+        }
     }
 
     pub(crate) fn decoder(&self, address: u64) -> Decoder<'a> {

@@ -5,6 +5,8 @@
 //! memory and never a result. [`Plan::parse`] accepts only plans whose layouts can be built and
 //! whose pool numbers exist.
 
+mod from_graph;
+
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
@@ -12,6 +14,9 @@ use sha2::{Digest, Sha256};
 
 use crate::layout::{BadField, Encoding, Field, Layout, MAX_OBJECT_BYTES, Packing, stride_of};
 use crate::site::Site;
+
+pub(crate) use from_graph::saves_enough;
+pub use from_graph::{object_bytes, static_layout};
 
 pub const VERSION: u32 = 1;
 /// Far above the plan of the largest program. Check it before reading a file.

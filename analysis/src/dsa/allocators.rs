@@ -1,0 +1,88 @@
+//! Which calls allocate.
+//!
+//! A wrapper allocates as its callee does, so a call to it is a site and the call inside it is not.
+//! The test is the runtime's own, so that both name the same sites.
+
+use super::local::Root;
+use super::local::{Call, Target, UNTRACEABLE, Unit};
+use super::models::{self, Allocator, Model};
+use crate::wrapper::is_wrapper;
+
+/// How many wrappers deep an allocator is followed.
+const DEPTH: usize = 8;
+
+/// For each function, what it allocates if it is a wrapper.
+pub struct Wrappers(Vec<Option<Allocator>>);
+
+pub fn wrappers(unit: &Unit) -> Wrappers {
+    let mut wrappers = Wrappers(vec![None; unit.functions.len()]);
+    for _ in 0..DEPTH {
+        let next: Vec<_> = (0..unit.functions.len())
+            .map(|it| wrappers.classify(unit, it))
+            .collect();
+        if next == wrappers.0 {
+            break;
+        }
+        wrappers.0 = next;
+    }
+    wrappers
+}
+
+impl Wrappers {
+    pub fn of(&self, target: Target) -> Option<Allocator> {
+        match target {
+            Target::Function(function) => self.0[function],
+            Target::Import(name) => match models::model(name)? {
+                Model::Allocate(allocator) | Model::AllocateInto(allocator) => Some(allocator),
+                _ => None,
+            },
+        }
+    }
+
+    /// What the call allocates, with its size in terms of the calling function's arguments.
+    pub fn at(&self, call: &Call) -> Option<Allocator> {
+        let allocator = call.targets.iter().find_map(|&target| self.of(target))?;
+        Some(Allocator {
+            size: allocator.size.substitute(&call.sizes),
+            ..allocator
+        })
+    }
+
+    /// Whether the function hands on what this allocating call gives it.
+    pub fn passes_on(unit: &Unit, function: usize, call: &Call) -> bool {
+        let entry = unit.functions[function].entry;
+        let code = unit.program.image().bytes_at(entry);
+        // After a tail call, the allocator sees the return address of this function's caller.
+        call.returns_to.is_none_or(|returns_to| {
+            let offset = returns_to.wrapping_sub(entry) as usize;
+            returns_to != UNTRACEABLE && offset < code.len() && is_wrapper(code, offset)
+        })
+    }
+
+    fn classify(&self, unit: &Unit, function: usize) -> Option<Allocator> {
+        let facts = &unit.functions[function];
+        let passed_on = facts.calls.iter().filter_map(|call| {
+            let allocator = self
+                .at(call)
+                .filter(|_| Self::passes_on(unit, function, call))?;
+            let resizes = allocator.resizes.and_then(|resized| {
+                let (_, block) = call.arguments.iter().find(|it| it.0 == resized)?;
+                let is_block = |it: &Option<_>| it.map(Root::Local) == Some(block.root);
+                facts
+                    .formals
+                    .iter()
+                    .position(is_block)
+                    .map(|position| position as u8)
+            });
+            Some(Allocator {
+                resizes,
+                ..allocator
+            })
+        });
+        passed_on.reduce(|first, next| Allocator {
+            name: first.name,
+            size: first.size.either(next.size),
+            resizes: first.resizes.or(next.resizes),
+        })
+    }
+}

@@ -1,0 +1,510 @@
+//! The bottom-up phase: builds each function's graph with its callees' graphs cloned in.
+//!
+//! A call clones what the callee's arguments and results reach, heap objects included, so two lists
+//! built by one function are two nodes. Functions that call each other share one graph instead.
+
+use lifter::ssa::ARGUMENTS;
+use petgraph::graph::{DiGraph, NodeIndex};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::allocators::Wrappers;
+use super::local::{self, Call, Facts, Pointer, Root, Target, UNTRACEABLE, Unit};
+use super::models::{self, Allocator};
+use super::solver::{DATA, FOREIGN, Field, Flow, Id, Kind, Solver, Uses};
+
+/// A callee's graph with more nodes or fields than these is shared among its callers, which bounds
+/// the cost of a call.
+const MAX_CLONED_NODES: usize = 64;
+const MAX_CLONED_FIELDS: usize = 256;
+
+/// `copy` is `original` as one caller sees it.
+#[derive(Clone, Copy)]
+pub struct Cloning {
+    pub original: Id,
+    pub copy: Id,
+    /// `None` for a tail call.
+    pub returns_to: Option<u64>,
+}
+
+pub struct Site {
+    pub at: u64,
+    pub returns_to: u64,
+    pub allocator: &'static str,
+    pub function: u64,
+    pub object: Id,
+}
+
+/// A memory operand, at `node + offset + n * stride`.
+pub struct Operand {
+    pub at: u64,
+    pub function: u64,
+    pub node: Id,
+    pub offset: i64,
+    pub stride: u32,
+}
+
+pub struct IndirectCall {
+    pub function: usize,
+    pub call: usize,
+    pub through: Id,
+}
+
+pub struct Built<'u> {
+    pub unit: &'u Unit<'u, 'u>,
+    pub solver: Solver<'u>,
+    pub clonings: Vec<Cloning>,
+    pub sites: Vec<Site>,
+    pub operands: Vec<Operand>,
+    pub indirect_calls: Vec<IndirectCall>,
+}
+
+/// A function's place in the graph.
+#[derive(Clone, Copy, Default)]
+struct Scope {
+    /// Its locals are the classes from here, and its frame comes after them.
+    first: u32,
+    frame: u32,
+    /// The classes that calls from outside its component bind.
+    formals: [Option<Id>; ARGUMENTS],
+    component: usize,
+    is_recursive: bool,
+}
+
+impl Scope {
+    fn class(&self, local: local::Local) -> Id {
+        Id(self.first + local)
+    }
+
+    fn node(&self, root: Root) -> Id {
+        match root {
+            Root::Local(local) => self.class(local),
+            Root::Frame => Id(self.frame),
+            Root::Data => DATA,
+            Root::Foreign => FOREIGN,
+        }
+    }
+
+    fn flow(&self, pointer: Pointer) -> Flow {
+        Flow {
+            source: self.node(pointer.root),
+            offset: pointer.offset,
+            stride: pointer.stride,
+            sure: true,
+        }
+    }
+}
+
+struct Builder<'u, 'w> {
+    built: Built<'u>,
+    wrappers: &'w Wrappers,
+    scopes: Vec<Scope>,
+    /// The objects of the current function's sites, by the local that the site returns.
+    fresh: FxHashMap<Id, Id>,
+}
+
+pub fn build<'u>(
+    unit: &'u Unit<'u, 'u>,
+    wrappers: &Wrappers,
+    progress: &mut dyn FnMut(usize),
+) -> Built<'u> {
+    let mut builder = Builder {
+        built: Built {
+            unit,
+            solver: Solver::new(unit),
+            clonings: Vec::new(),
+            sites: Vec::new(),
+            operands: Vec::new(),
+            indirect_calls: Vec::new(),
+        },
+        wrappers,
+        scopes: vec![Scope::default(); unit.functions.len()],
+        fresh: FxHashMap::default(),
+    };
+    let mut calls = DiGraph::<(), ()>::new();
+    let functions: Vec<NodeIndex> = unit.functions.iter().map(|_| calls.add_node(())).collect();
+    for (facts, &caller) in unit.functions.iter().zip(&functions) {
+        for target in facts.calls.iter().flat_map(|call| &call.targets) {
+            if let Target::Function(callee) = *target {
+                calls.add_edge(caller, functions[callee], ());
+            }
+        }
+    }
+    let mut done = 0;
+    // Callees come before their callers.
+    for (component, members) in petgraph::algo::kosaraju_scc(&calls).iter().enumerate() {
+        let is_recursive = members.len() > 1 || calls.contains_edge(members[0], members[0]);
+        for member in members {
+            builder.declare(member.index(), component, is_recursive);
+        }
+        for member in members {
+            progress(done);
+            builder.define(member.index());
+            done += 1;
+        }
+    }
+    builder.built
+}
+
+impl Builder<'_, '_> {
+    fn declare(&mut self, function: usize, component: usize, is_recursive: bool) {
+        let facts = &self.built.unit.functions[function];
+        let solver = &mut self.built.solver;
+        let first = solver.len() as u32;
+        for _ in 0..facts.locals {
+            solver.add(Kind::Class);
+        }
+        let frame = solver.add(Kind::Frame).0;
+        let formals = facts.formals.map(|formal| {
+            let inner = Id(first + formal?);
+            if !is_recursive {
+                return Some(inner);
+            }
+            // What the recursive calls pass must not flow to the outer caller's argument.
+            let source = solver.add(Kind::Class);
+            solver.flow(
+                inner,
+                Flow {
+                    source,
+                    offset: 0,
+                    stride: 0,
+                    sure: true,
+                },
+            );
+            Some(source)
+        });
+        self.scopes[function] = Scope {
+            first,
+            frame,
+            formals,
+            component,
+            is_recursive,
+        };
+    }
+
+    fn define(&mut self, function: usize) {
+        let (facts, scope) = (&self.built.unit.functions[function], self.scopes[function]);
+        self.fresh.clear();
+        for (position, call) in facts.calls.iter().enumerate() {
+            self.call(function, call);
+            if let Some(pointer) = call.through {
+                let through = self.class_of(&scope, pointer);
+                self.mark(&scope, pointer, Uses::SURE, call.at);
+                self.built.indirect_calls.push(IndirectCall {
+                    function,
+                    call: position,
+                    through,
+                });
+            }
+        }
+        for flow in &facts.flows {
+            self.built.solver.flow(
+                scope.class(flow.local),
+                Flow {
+                    sure: flow.sure,
+                    ..scope.flow(flow.source)
+                },
+            );
+        }
+        for access in &facts.accesses {
+            self.access(facts, &scope, access);
+        }
+        self.built.solver.settle();
+    }
+
+    /// A class that holds just this pointer.
+    fn class_of(&mut self, scope: &Scope, pointer: Pointer) -> Id {
+        match pointer {
+            Pointer {
+                root: Root::Local(local),
+                offset: 0,
+                stride: 0,
+            } => scope.class(local),
+            _ => self.view_of(scope, pointer),
+        }
+    }
+
+    /// A new class that the pointer flows into.
+    fn view_of(&mut self, scope: &Scope, pointer: Pointer) -> Id {
+        let class = self.built.solver.add(Kind::Class);
+        self.built.solver.flow(class, scope.flow(pointer));
+        class
+    }
+
+    fn access(&mut self, facts: &Facts, scope: &Scope, access: &local::Access) {
+        let Pointer {
+            root,
+            offset,
+            stride,
+        } = access.address;
+        // A constructor's stores say what this object is, not what its class's other objects are.
+        let node = scope.node(root);
+        let node = self.fresh.get(&node).copied().unwrap_or(node);
+        let target = access.value.map(|value| match root {
+            // A variable that stays in the frame merges its values no more than a phi does.
+            Root::Frame if !access.uses.any(Uses::READ) => self.view_of(scope, value),
+            Root::Frame => self.class_of(scope, value),
+            _ => {
+                let class = self.class_of(scope, value);
+                self.built.solver.hold(class);
+                class
+            }
+        });
+        let local::Access { size, uses, at, .. } = *access;
+        self.built.solver.field(
+            node,
+            Field {
+                offset,
+                stride,
+                size,
+                hops: 0,
+                uses,
+                target,
+                at,
+            },
+        );
+        if access.is_operand && matches!(root, Root::Local(_)) {
+            self.built.operands.push(Operand {
+                at,
+                function: facts.entry,
+                node,
+                offset,
+                stride,
+            });
+        }
+    }
+
+    /// Notes a use of a pointer that touches no particular bytes.
+    fn mark(&mut self, scope: &Scope, pointer: Pointer, uses: Uses, at: u64) {
+        let field = Field {
+            offset: pointer.offset,
+            stride: 0,
+            size: 0,
+            hops: 0,
+            uses,
+            target: None,
+            at,
+        };
+        self.built.solver.field(scope.node(pointer.root), field);
+    }
+
+    fn call(&mut self, function: usize, call: &Call) {
+        let scope = self.scopes[function];
+        let allocator = self.wrappers.at(call);
+        if let Some(allocator) =
+            allocator.filter(|_| !Wrappers::passes_on(self.built.unit, function, call))
+        {
+            self.allocate(function, call, allocator);
+        }
+        let mut is_unknown = call.targets.is_empty();
+        for &target in &call.targets {
+            // A wrapper's result is the site's new object, whatever else its body could return.
+            let results = if self.wrappers.of(target).is_some() {
+                [None; 2]
+            } else {
+                call.results
+            };
+            match target {
+                Target::Function(callee) if self.scopes[callee].component == scope.component => {
+                    self.recurse(&scope, call, callee, results);
+                }
+                Target::Function(callee) => self.inline(&scope, call, callee, results),
+                Target::Import(name) => is_unknown |= models::model(name).is_none(),
+            }
+        }
+        if is_unknown {
+            for &(_, pointer) in call.arguments.iter().filter(|it| it.0 < call.prepared) {
+                self.mark(&scope, pointer, Uses::UNKNOWN_CODE, call.at);
+            }
+        }
+    }
+
+    fn allocate(&mut self, function: usize, call: &Call, allocator: Allocator) {
+        let Some(returns_to) = call.returns_to.filter(|&it| it != UNTRACEABLE) else {
+            return;
+        };
+        let scope = self.scopes[function];
+        let size = if scope.is_recursive {
+            allocator.size.without_arguments()
+        } else {
+            allocator.size
+        };
+        let object = self.built.solver.add(Kind::Heap(size));
+        let function = self.built.unit.functions[function].entry;
+        self.built.sites.push(Site {
+            at: call.at,
+            returns_to,
+            allocator: allocator.name,
+            function,
+            object,
+        });
+        let Some(result) = call.results[0].map(|local| scope.class(local)) else {
+            return;
+        };
+        self.built.solver.flow(
+            result,
+            Flow {
+                source: object,
+                offset: 0,
+                stride: 0,
+                sure: true,
+            },
+        );
+        match call
+            .arguments
+            .iter()
+            .find(|it| Some(it.0) == allocator.resizes)
+        {
+            Some(&(_, old)) => self.built.solver.flow(result, scope.flow(old)),
+            None => _ = self.fresh.insert(result, object),
+        }
+    }
+
+    fn recurse(
+        &mut self,
+        scope: &Scope,
+        call: &Call,
+        callee: usize,
+        results: [Option<local::Local>; 2],
+    ) {
+        let (facts, inner) = (&self.built.unit.functions[callee], self.scopes[callee]);
+        for &(position, pointer) in &call.arguments {
+            if let Some(formal) = facts.formals[usize::from(position)] {
+                self.built
+                    .solver
+                    .flow(inner.class(formal), scope.flow(pointer));
+            }
+        }
+        for (result, returned) in results.into_iter().zip(facts.returns) {
+            if let (Some(result), Some(returned)) = (result, returned) {
+                let flow = inner.flow(Pointer::to(Root::Local(returned)));
+                self.built.solver.flow(scope.class(result), flow);
+            }
+        }
+    }
+
+    fn inline(
+        &mut self,
+        scope: &Scope,
+        call: &Call,
+        callee: usize,
+        results: [Option<local::Local>; 2],
+    ) {
+        let (facts, inner) = (&self.built.unit.functions[callee], self.scopes[callee]);
+        let solver = &self.built.solver;
+        let formal = |position: u8| Some(solver.find(inner.formals[usize::from(position)]?));
+        let arguments: Vec<(Id, Pointer)> = (call.arguments.iter())
+            .filter_map(|&(position, pointer)| Some((formal(position)?, pointer)))
+            .collect();
+        let results: Vec<(Id, Id)> = (results.into_iter().zip(facts.returns))
+            .filter_map(|(result, returned)| {
+                Some((solver.find(inner.class(returned?)), scope.class(result?)))
+            })
+            .collect();
+        // An argument that the callee neither uses nor stores matters only if it is returned.
+        let matters =
+            |&formal: &Id| solver.node(formal).held || !solver.node(formal).fields.is_empty();
+        let roots = arguments
+            .iter()
+            .map(|it| it.0)
+            .filter(matters)
+            .chain(results.iter().map(|it| it.0));
+        let roots: Vec<Id> = roots.collect();
+
+        let returns_to = if inner.is_recursive {
+            Some(UNTRACEABLE)
+        } else {
+            call.returns_to
+        };
+        let copies = self.clone_graph(&roots, call, returns_to, scope.is_recursive);
+        for (formal, pointer) in arguments {
+            let is_shared = self.built.solver.node(formal).shared;
+            match copies.get(&formal) {
+                Some(&copy) => {
+                    let actual = self.class_of(scope, pointer);
+                    self.built.solver.unify(copy, actual);
+                }
+                None if is_shared => self.built.solver.flow(formal, scope.flow(pointer)),
+                None => {}
+            }
+        }
+        for (returned, result) in results {
+            match copies.get(&returned) {
+                Some(&copy) => self.built.solver.unify(copy, result),
+                None => self.built.solver.flow(
+                    result,
+                    Flow {
+                        source: returned,
+                        offset: 0,
+                        stride: 0,
+                        sure: true,
+                    },
+                ),
+            }
+        }
+    }
+
+    /// The unshared nodes that `roots` reach, unless there are too many.
+    fn reachable(&self, roots: &[Id]) -> Option<Vec<Id>> {
+        let solver = &self.built.solver;
+        let (mut pending, mut order, mut fields) = (roots.to_vec(), Vec::new(), 0);
+        let mut seen = FxHashSet::default();
+        while let Some(id) = pending.pop() {
+            let (id, node) = (solver.find(id), solver.node(id));
+            if node.shared || !seen.insert(id) {
+                continue;
+            }
+            order.push(id);
+            fields += node.fields.len() + node.flows.len();
+            if order.len() > MAX_CLONED_NODES || fields > MAX_CLONED_FIELDS {
+                return None;
+            }
+            pending.extend(node.fields.iter().filter_map(|field| field.target));
+            pending.extend(node.flows.iter().map(|flow| flow.source));
+        }
+        Some(order)
+    }
+
+    /// Clones what `roots` reach, and returns each original's copy.
+    fn clone_graph(
+        &mut self,
+        roots: &[Id],
+        call: &Call,
+        returns_to: Option<u64>,
+        into_recursion: bool,
+    ) -> FxHashMap<Id, Id> {
+        let Some(originals) = self.reachable(roots) else {
+            roots.iter().for_each(|&root| self.built.solver.share(root));
+            self.built.solver.settle();
+            return FxHashMap::default();
+        };
+        let solver = &mut self.built.solver;
+        let copies: FxHashMap<Id, Id> = originals
+            .iter()
+            .copied()
+            .zip((solver.len() as u32..).map(Id))
+            .collect();
+        for original in originals {
+            let mut node = solver.node(original).clone();
+            let targets = node
+                .fields
+                .iter_mut()
+                .filter_map(|field| field.target.as_mut());
+            for id in targets.chain(node.flows.iter_mut().map(|flow| &mut flow.source)) {
+                *id = copies.get(&solver.find(*id)).copied().unwrap_or(*id);
+            }
+            if let Kind::Heap(size) = &mut node.kind {
+                *size = size.substitute(&call.sizes);
+                if into_recursion {
+                    *size = size.without_arguments();
+                }
+            }
+            let copy = solver.add_node(node);
+            self.built.clonings.push(Cloning {
+                original,
+                copy,
+                returns_to,
+            });
+        }
+        copies
+    }
+}

@@ -1,0 +1,216 @@
+//! What the common functions of libc and libstdc++ do with pointers.
+
+use super::size::Size;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Allocator {
+    pub name: &'static str,
+    pub size: Size,
+    /// The argument whose contents move to the new block.
+    pub resizes: Option<u8>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Model {
+    Allocate(Allocator),
+    /// `posix_memalign`, which stores the block through its first argument.
+    AllocateInto(Allocator),
+    /// One letter for each argument: the function `r`eads or `w`rites bytes there, hands it to the
+    /// `k`ernel, uses it only as a `p`ointer, stores an `e`nd pointer or a block of its `o`wn
+    /// there, treats it as a `s`td::string, or `-` does nothing that matters.
+    Uses(&'static str, Returns),
+    Copy,
+    Fill,
+    /// Calls the function in one argument with elements of the array in another, whose size is in
+    /// the argument before the function.
+    Compare {
+        array: usize,
+        function: usize,
+    },
+    /// `pthread_create`.
+    Spawn,
+    /// Links the nodes in these arguments, and the one that it returns, through these offsets.
+    Links {
+        arguments: &'static [usize],
+        offsets: &'static [i64],
+    },
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Returns {
+    Nothing,
+    First,
+    IntoFirst,
+    /// Memory of the library's own.
+    Foreign,
+}
+
+pub const TREE_LINKS: &[i64] = &[8, 16, 24];
+const LIST_LINKS: &[i64] = &[0, 8];
+
+const ALLOCATORS: &[(&str, Size, Option<u8>)] = &[
+    ("malloc", Size::argument(0), None),
+    ("valloc", Size::argument(0), None),
+    ("calloc", Size::product(0, 1), None),
+    ("realloc", Size::argument(1), Some(0)),
+    ("reallocarray", Size::product(1, 2), Some(0)),
+    ("aligned_alloc", Size::argument(1), None),
+    ("memalign", Size::argument(1), None),
+    ("strdup", Size::UNKNOWN, None),
+    ("strndup", Size::UNKNOWN, None),
+];
+
+pub fn model(symbol: &str) -> Option<Model> {
+    use Returns::{First, Foreign, IntoFirst, Nothing};
+    let allocator = |name, size, resizes| Allocator {
+        name,
+        size,
+        resizes,
+    };
+    if symbol.starts_with("_Z") {
+        return standard_library(symbol);
+    }
+    let name = plain_name(symbol);
+    if let Some(&(name, size, resizes)) = ALLOCATORS.iter().find(|it| it.0 == name) {
+        return Some(Model::Allocate(allocator(name, size, resizes)));
+    }
+    let (arguments, returns) =
+        match name {
+            "posix_memalign" => {
+                return Some(Model::AllocateInto(allocator(
+                    "posix_memalign",
+                    Size::argument(2),
+                    None,
+                )));
+            }
+            "memcpy" | "memmove" | "mempcpy" => return Some(Model::Copy),
+            "memset" => return Some(Model::Fill),
+            "qsort" | "qsort_r" => {
+                return Some(Model::Compare {
+                    array: 0,
+                    function: 3,
+                });
+            }
+            "bsearch" => {
+                return Some(Model::Compare {
+                    array: 1,
+                    function: 4,
+                });
+            }
+            "pthread_create" => return Some(Model::Spawn),
+            "free" | "malloc_usable_size" => ("p", Nothing),
+            "strlen" | "strnlen" | "atoi" | "atol" | "atoll" | "atof" | "puts" | "fputs"
+            | "perror" | "wcslen" => ("r", Nothing),
+            "strcmp" | "strncmp" | "strcasecmp" | "strncasecmp" | "strcoll" | "strverscmp"
+            | "memcmp" | "bcmp" | "strspn" | "strcspn" => ("rr", Nothing),
+            "strchr" | "strrchr" | "strchrnul" | "memchr" | "memrchr" | "rawmemchr"
+            | "basename" => ("r", IntoFirst),
+            "strstr" | "strcasestr" | "strpbrk" | "strtok" => ("rr", IntoFirst),
+            "strcpy" | "strncpy" | "strcat" | "strncat" => ("wr", First),
+            "stpcpy" | "stpncpy" => ("wr", IntoFirst),
+            "fgets" => ("w", First),
+            "sprintf" | "snprintf" | "vsprintf" | "vsnprintf" | "strftime" | "bzero"
+            | "explicit_bzero" => ("w", Nothing),
+            "strtol" | "strtoul" | "strtoll" | "strtoull" | "strtod" | "strtof" | "strtoimax"
+            | "strtoumax" => ("re", Nothing),
+            "getline" | "getdelim" | "asprintf" | "vasprintf" => ("o", Nothing),
+            "read" | "write" | "pread" | "pwrite" | "recv" | "send" | "recvfrom" | "sendto"
+            | "recvmsg" | "sendmsg" | "readv" | "writev" | "fstat" | "openat" | "connect"
+            | "bind" | "accept" | "clock_gettime" | "epoll_wait" => ("-k", Nothing),
+            "stat" | "lstat" | "rename" | "readlink" | "execv" | "execvp" => ("kk", Nothing),
+            "fread" | "fwrite" | "open" | "access" | "unlink" | "mkdir" | "chdir" | "poll"
+            | "pipe" | "nanosleep" | "gettimeofday" => ("k", Nothing),
+            // A contended lock is a futex.
+            _ if ["pthread_mutex_", "pthread_cond_", "pthread_rwlock_", "sem_"]
+                .iter()
+                .any(|it| name.starts_with(it)) =>
+            {
+                ("k", Nothing)
+            }
+            "fopen" | "opendir" | "popen" => ("k", Foreign),
+            "getenv" | "gettext" => ("r", Foreign),
+            "fdopen"
+            | "tmpfile"
+            | "readdir"
+            | "strerror"
+            | "setlocale"
+            | "dcgettext"
+            | "nl_langinfo"
+            | "mmap"
+            | "errno_location"
+            | "ctype_b_loc"
+            | "ctype_tolower_loc"
+            | "ctype_toupper_loc"
+            | "tls_get_addr"
+            | "cxa_allocate_exception" => ("", Foreign),
+            "printf" | "fprintf" | "dprintf" | "vprintf" | "vfprintf" | "error" | "warn"
+            | "warnx" | "err" | "errx" | "syslog" | "putchar" | "putc" | "fputc" | "getchar"
+            | "getc" | "fgetc" | "ungetc" | "uflow" | "overflow" | "fflush" | "fclose" | "feof"
+            | "ferror" | "fileno" | "close" | "exit" | "abort" | "assert_fail"
+            | "stack_chk_fail" | "Unwind_Resume" | "rand" | "srand" | "random" | "srandom"
+            | "drand48" | "lrand48" | "clock" | "time" | "toupper" | "tolower" | "abs" | "labs"
+            | "pthread_join" | "pthread_self" | "sched_yield" | "sleep" | "usleep" | "getpid"
+            | "cxa_atexit" => ("", Nothing),
+            _ if is_math(name) || is_math(name.strip_suffix('f').unwrap_or(name)) => ("", Nothing),
+            _ => return None,
+        };
+    Some(Model::Uses(arguments, returns))
+}
+
+/// The name without glibc's decorations: `__memcpy_chk`, `fputs_unlocked`, `fopen64`.
+fn plain_name(symbol: &str) -> &str {
+    let name = symbol.trim_start_matches('_');
+    let name = name.strip_prefix("isoc23_").unwrap_or(name);
+    let plain = ["_chk", "_unlocked", "64"]
+        .iter()
+        .find_map(|suffix| name.strip_suffix(suffix));
+    plain.unwrap_or(name)
+}
+
+fn is_math(name: &str) -> bool {
+    const NAMES: &str = "sqrt cbrt pow exp exp2 log log2 log10 sin cos tan asin acos atan atan2 \
+                         sinh cosh tanh floor ceil round trunc fmod fmin fmax hypot ldexp";
+    NAMES.split(' ').any(|known| known == name)
+}
+
+/// libstdc++, by mangled name.
+fn standard_library(symbol: &str) -> Option<Model> {
+    let starts = |prefix| symbol.starts_with(prefix);
+    let links = |arguments, offsets| Model::Links { arguments, offsets };
+    let new = |name| {
+        Model::Allocate(Allocator {
+            name,
+            size: Size::argument(0),
+            resizes: None,
+        })
+    };
+    Some(match () {
+        _ if starts("_Znwm") => new("new"),
+        _ if starts("_Znam") => new("new[]"),
+        _ if starts("_ZdlPv") || starts("_ZdaPv") => Model::Uses("p", Returns::Nothing),
+        _ if starts("_ZSt18_Rb_tree_") => links(&[0], TREE_LINKS),
+        _ if starts("_ZSt28_Rb_tree_rebalance_for_erase") => links(&[0, 1], TREE_LINKS),
+        _ if starts("_ZSt29_Rb_tree_insert_and_rebalance") => links(&[1, 2, 3], TREE_LINKS),
+        _ if starts("_ZNSt8__detail15_List_node_base7_M_hook") => links(&[0, 1], LIST_LINKS),
+        _ if starts("_ZNSt8__detail15_List_node_base4swap") => links(&[0, 1], LIST_LINKS),
+        _ if starts("_ZNSt8__detail15_List_node_base11_M_transfer") => {
+            links(&[0, 1, 2], LIST_LINKS)
+        }
+        _ if starts("_ZNSt8__detail15_List_node_base") => links(&[0], LIST_LINKS),
+        _ if starts("_ZNSt7__cxx1112basic_string") && symbol.contains("9_M_create") => {
+            Model::Uses("", Returns::Foreign)
+        }
+        _ if starts("_ZNSt7__cxx1112basic_string") || starts("_ZNKSt7__cxx1112basic_string") => {
+            Model::Uses("s", Returns::Nothing)
+        }
+        _ if starts("_ZSt11_Hash_bytes") => Model::Uses("r", Returns::Nothing),
+        _ if starts("_ZSt16__ostream_insert") || starts("_ZStlsI") => {
+            Model::Uses("-r", Returns::First)
+        }
+        _ if starts("_ZNSo") => Model::Uses("", Returns::First),
+        _ if starts("_ZNKSt8__detail20_Prime_rehash_policy") || symbol.contains("__throw_") => {
+            Model::Uses("", Returns::Nothing)
+        }
+        _ => return None,
+    })
+}

@@ -1,0 +1,198 @@
+//! Turns the final heap objects into the nodes of a [`Graph`].
+
+use rustc_hash::FxHashMap;
+
+use super::bottom_up::Built;
+use super::paths::Path;
+use super::shape::{Piece, Shape};
+use super::size::Size;
+use super::solver::{self, Id, Uses};
+use super::top_down::{Place, Reach};
+use crate::graph::{Access, Allocation, Extent, Field, Flags, Graph, Kind, Node, Obstacle};
+use crate::layout::MAX_OBJECT_BYTES;
+
+struct Reporter<'r> {
+    built: &'r Built<'r>,
+    reach: &'r Reach,
+    graph: Graph,
+    positions: FxHashMap<Id, usize>,
+    /// The nodes that stand for memory outside the heap.
+    outside: FxHashMap<Flags, usize>,
+}
+
+pub fn graph(built: &Built, reach: &Reach, paths: Vec<Path>) -> Graph {
+    let mut reporter = Reporter {
+        built,
+        reach,
+        graph: Graph::default(),
+        positions: FxHashMap::default(),
+        outside: FxHashMap::default(),
+    };
+    let mut objects = Vec::new();
+    for Path {
+        site,
+        addresses,
+        object,
+    } in paths
+    {
+        let site = &built.sites[site];
+        let node = *reporter.positions.entry(object).or_insert_with(|| {
+            objects.push((object, site.at));
+            objects.len() - 1
+        });
+        reporter.graph.sites.push(Allocation {
+            path: addresses,
+            allocator: site.allocator,
+            function: site.function,
+            node,
+        });
+    }
+    reporter.graph.nodes.resize(objects.len(), Node::default());
+    for (position, &(object, site)) in objects.iter().enumerate() {
+        reporter.describe(position, object, site);
+    }
+    reporter.list_accesses();
+    reporter.graph
+}
+
+impl Reporter<'_> {
+    fn describe(&mut self, position: usize, object: Id, site: u64) {
+        let accesses = &self.built.solver.node(object).fields;
+        let solver::Kind::Heap(size) = self.built.solver.node(object).kind else {
+            return;
+        };
+        let shape = Shape::of(&self.built.solver, self.reach, object);
+        let extent = extent(size, &shape);
+        let pieces = shape.pieces.iter().filter(|_| shape.conflict.is_none());
+        let fields: Vec<Field> = pieces.map(|piece| self.field(object, piece)).collect();
+        let first = |uses| accesses.iter().find(|it| it.uses.any(uses)).map(|it| it.at);
+        let whole = match extent {
+            Extent::Fixed(bytes) if bytes > MAX_OBJECT_BYTES as u64 => Some(Obstacle::TooLarge),
+            Extent::Fixed(_) => fields.is_empty().then_some(Obstacle::NoFields),
+            _ => Some(Obstacle::VariableSize),
+        };
+        let node = &mut self.graph.nodes[position];
+        node.obstacle = (shape.conflict.map(|at| (Obstacle::Collapsed, at)))
+            .or(first(Uses::KERNEL).map(|at| (Obstacle::SystemCall, at)))
+            .or(first(Uses::UNKNOWN_CODE).map(|at| (Obstacle::UnknownCode, at)))
+            .or(whole.map(|obstacle| (obstacle, site)));
+        node.flags.heap = true;
+        node.flags.array = shape.has_array || size.fixed().is_none();
+        node.flags.modified = first(Uses::CLEAR | Uses::WRITE).is_some();
+        node.flags.read = first(Uses::READ).is_some();
+        (node.extent, node.fields) = (extent, fields);
+        if node.obstacle.is_none() && !crate::plan::saves_enough(node) {
+            node.obstacle = Some((Obstacle::LittleSaved, site));
+        }
+    }
+
+    fn field(&mut self, object: Id, piece: &Piece) -> Field {
+        let kind = match piece.pointer {
+            Some(class) => self.pointer(object, class),
+            None if piece.uses.any(Uses::TEXT) || piece.stride == 1 => Kind::Bytes,
+            None if piece.uses.any(Uses::FLOAT) => Kind::Float,
+            None => Kind::Integer,
+        };
+        let stride = (piece.stride != 0).then_some(piece.stride as u64);
+        Field {
+            offset: piece.offset as u64,
+            size: piece.size as u64,
+            kind,
+            stride,
+        }
+    }
+
+    /// The one edge of a field whose values are in `class`.
+    fn pointer(&mut self, from: Id, class: Id) -> Kind {
+        let places = self.reach.places(class);
+        let has = |wanted: fn(&Place) -> bool| places.iter().any(wanted);
+        let flags = Flags {
+            stack: has(|it| *it == Place::Stack),
+            global: has(|it| matches!(it, Place::Global | Place::Code(_))),
+            unknown: has(|it| *it == Place::Foreign) || places.is_empty(),
+            ..Flags::default()
+        };
+        let heap = places.iter().filter_map(|place| match *place {
+            Place::Heap(object, offset) => Some((
+                offset != Some(0),
+                object != from,
+                *self.positions.get(&object)?,
+            )),
+            _ => None,
+        });
+        let node = heap.min().map(|it| it.2).unwrap_or_else(|| {
+            *self.outside.entry(flags).or_insert_with(|| {
+                let obstacle = Some((Obstacle::NotHeap, 0));
+                self.graph.nodes.push(Node {
+                    obstacle,
+                    ..Node::default()
+                });
+                self.graph.nodes.len() - 1
+            })
+        });
+        let known = &mut self.graph.nodes[node].flags;
+        known.stack |= flags.stack;
+        known.global |= flags.global;
+        known.unknown |= flags.unknown;
+        Kind::Pointer {
+            node,
+            to_starts: matches!(places, [Place::Heap(_, Some(0))]),
+        }
+    }
+
+    fn list_accesses(&mut self) {
+        for operand in &self.built.operands {
+            for &place in self.reach.places(self.built.solver.find(operand.node)) {
+                let Place::Heap(object, start) = place else {
+                    continue;
+                };
+                let Some(&position) = self.positions.get(&object) else {
+                    continue;
+                };
+                let node = &mut self.graph.nodes[position];
+                let offset = start
+                    .filter(|_| operand.stride == 0)
+                    .map(|it| operand.offset.wrapping_add(it.into()) as u64);
+                if offset.is_none_or(|offset| offset < node.size().unwrap_or(i32::MAX as u64)) {
+                    node.accesses.push(Access {
+                        at: operand.at,
+                        offset,
+                        function: operand.function,
+                    });
+                }
+            }
+        }
+        for node in &mut self.graph.nodes {
+            node.accesses.sort_unstable();
+            node.accesses.dedup_by(|next, kept| {
+                if next.at == kept.at && next.offset != kept.offset {
+                    kept.offset = None;
+                }
+                next.at == kept.at
+            });
+        }
+    }
+}
+
+fn extent(size: Size, shape: &Shape) -> Extent {
+    if let Some(bytes) = size.fixed() {
+        return Extent::Fixed(bytes);
+    }
+    // The accesses know better than the size, which may count a spare element in its constant.
+    let tail = shape
+        .pieces
+        .iter()
+        .find(|piece| piece.stride != 0 && piece.end == i64::from(i32::MAX));
+    match tail {
+        Some(tail) => Extent::Growing {
+            header: (tail.offset - (tail.offset - i64::from(size.constant)).max(0) % tail.stride)
+                as u64,
+            element: tail.stride as u64,
+        },
+        None if size.scale > 1 => Extent::Growing {
+            header: size.constant.max(0) as u64,
+            element: size.scale.into(),
+        },
+        None => Extent::Unknown,
+    }
+}

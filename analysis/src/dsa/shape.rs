@@ -1,0 +1,396 @@
+//! From the accesses to a heap object, which overlap, to its fields, which do not.
+//!
+//! An indexed access says where an array starts and not where it ends. The array is taken to run
+//! until it meets an access that cannot be to one of its elements. Accesses *disagree*, and the
+//! node collapses, when a part of a pointer is overwritten or a wider field is indexed by bytes.
+
+use super::gcd;
+use super::size::Size;
+use super::solver::{self, Id, Kind, Solver, Uses, same_shape};
+use super::top_down::{Place, Reach};
+use crate::layout::MAX_OBJECT_BYTES;
+
+/// An array is looked for this many elements past where an access seems to start it, because
+/// compilers fold the constant part of an index into the displacement.
+const MAX_SLIDE: usize = 8;
+
+/// `size` bytes at `offset`, repeated every `stride` bytes up to `end` if that is not 0.
+#[derive(Clone, Copy, Debug)]
+pub struct Piece {
+    pub offset: i64,
+    pub size: i64,
+    pub stride: i64,
+    pub end: i64,
+    pub uses: Uses,
+    /// The class of its values, if they are pointers.
+    pub pointer: Option<Id>,
+    target: Option<Id>,
+    at: u64,
+}
+
+#[derive(Default)]
+pub struct Shape {
+    /// Sorted and disjoint.
+    pub pieces: Vec<Piece>,
+    /// Where accesses disagree.
+    pub conflict: Option<u64>,
+    pub has_array: bool,
+    /// Classes that turn out to be held in one array.
+    merges: Vec<(Id, Id)>,
+}
+
+/// The nodes that the shapes show to be one: the targets of an array's elements, and the objects
+/// of one size that a field points to.
+pub fn merges(solver: &Solver, reach: &Reach) -> Vec<(Id, Id)> {
+    let mut merges = Vec::new();
+    for object in reach.objects() {
+        let shape = Shape::of(solver, reach, object);
+        merges.extend(shape.merges);
+        for class in shape.pieces.iter().filter_map(|piece| piece.pointer) {
+            let places = reach.places(class);
+            for (position, &place) in places.iter().enumerate() {
+                let Place::Heap(object, offset @ Some(_)) = place else {
+                    continue;
+                };
+                merges.extend(
+                    places[..position]
+                        .iter()
+                        .find_map(|&earlier| match earlier {
+                            Place::Heap(other, at)
+                                if at == offset
+                                    && same_shape(
+                                        solver.node(other).kind,
+                                        solver.node(object).kind,
+                                    ) =>
+                            {
+                                Some((other, object))
+                            }
+                            _ => None,
+                        }),
+                );
+            }
+        }
+    }
+    merges.retain(|(first, second)| first != second);
+    merges
+}
+
+impl Piece {
+    fn overlaps(&self, offset: i64, size: i64) -> bool {
+        self.offset < offset + size && offset < self.offset + self.size
+    }
+
+    /// Whether its size and type are known, as opposed to its being copied with its neighbours.
+    fn is_definite(&self) -> bool {
+        self.pointer.is_some() || self.uses.any(Uses::EXACT | Uses::TEXT)
+    }
+
+    fn is_number(&self) -> bool {
+        self.pointer.is_none() && self.uses.any(Uses::INTEGER | Uses::FLOAT | Uses::TEXT)
+    }
+
+    /// Which piece gets the bytes that several cover. A read can be of part of a field, and a
+    /// vector move of several.
+    fn precedence(&self) -> (u8, i64) {
+        let rank = match () {
+            _ if self.pointer.is_some() => 0,
+            _ if self.uses.any(Uses::EXACT_WRITE) => 1,
+            _ if self.uses.any(Uses::EXACT_READ) => 2,
+            _ => 3,
+        };
+        (rank, self.size)
+    }
+}
+
+struct Finder<'f> {
+    solver: &'f Solver<'f>,
+    reach: &'f Reach,
+    size: Size,
+    shape: Shape,
+}
+
+impl Shape {
+    pub fn of(solver: &Solver, reach: &Reach, object: Id) -> Shape {
+        let node = solver.node(object);
+        let Kind::Heap(size) = node.kind else {
+            return Shape::default();
+        };
+        if node.is_collapsed() {
+            return Shape {
+                conflict: Some(node.fields[0].at),
+                ..Shape::default()
+            };
+        }
+        let mut finder = Finder {
+            solver,
+            reach,
+            size,
+            shape: Shape::default(),
+        };
+        let used = node
+            .fields
+            .iter()
+            .filter(|it| it.size > 0 && it.uses.any(Uses::READ | Uses::WRITE));
+        let mut pieces: Vec<Piece> = used.filter_map(|field| finder.piece(field)).collect();
+        finder.place_arrays(&mut pieces);
+        let pieces = finder.extend_arrays(pieces);
+        finder.partition(pieces);
+        finder.shape
+    }
+}
+
+impl Finder<'_> {
+    fn end(&self) -> i64 {
+        self.size
+            .fixed()
+            .map_or(i32::MAX.into(), |bytes| bytes as i64)
+    }
+
+    fn is_pointer(&self, class: Id) -> bool {
+        let fields = &self.solver.node(class).fields;
+        !self.reach.places(class).is_empty() || fields.iter().any(|it| it.uses.any(Uses::SURE))
+    }
+
+    fn piece(&self, field: &solver::Field) -> Option<Piece> {
+        let (mut size, mut stride) = (i64::from(field.size), i64::from(field.stride));
+        let mut target = field.target.map(|it| self.solver.find(it));
+        if field.uses.any(Uses::BULK)
+            && self
+                .size
+                .fixed()
+                .is_some_and(|it| it <= MAX_OBJECT_BYTES as u64)
+        {
+            // In a small object, a run of unknown length is text.
+            (size, stride, target) = (1, 1, None);
+        } else if stride != 0 {
+            // An unrolled loop steps over several elements, and an unscaled index by whole ones.
+            let element = Some(self.size.scale).filter(|&it| i64::from(it) >= size && it > 1);
+            stride = (gcd(stride as u64, element.unwrap_or(0).into()) as i64).max(size);
+        }
+        let offset = if field.offset < 0 && stride != 0 {
+            field.offset.rem_euclid(stride)
+        } else {
+            field.offset
+        };
+        let pointer = target.filter(|&class| self.is_pointer(class));
+        let piece = Piece {
+            offset,
+            size,
+            stride,
+            end: self.end(),
+            uses: field.uses,
+            pointer,
+            target,
+            at: field.at,
+        };
+        (0..=self.end() - size).contains(&offset).then_some(piece)
+    }
+
+    /// Whether `other` can be an element of `array`.
+    fn fits(&self, array: &Piece, other: &Piece) -> bool {
+        let is_aligned =
+            other.size == array.size && (other.offset - array.offset) % array.stride == 0;
+        let is_float = |piece: &Piece| piece.uses.any(Uses::FLOAT);
+        match (array.pointer, other.pointer) {
+            _ if !other.is_definite() => true,
+            // Inlined string functions move text by words.
+            _ if array.uses.any(Uses::BULK) && array.size == 1 => {
+                other.size == 1 || other.uses.any(Uses::TEXT)
+            }
+            _ if !is_aligned => false,
+            (Some(first), Some(second)) => self.may_share_objects(first, second),
+            // A value that is stored, and is never seen to point anywhere, is a number.
+            (Some(_), None) => !other.is_number() && !other.uses.any(Uses::EXACT_WRITE),
+            (None, Some(_)) => {
+                !array.is_number() && (other.offset == array.offset || !array.is_definite())
+            }
+            (None, None) => {
+                !array.is_number() || !other.is_number() || is_float(array) == is_float(other)
+            }
+        }
+    }
+
+    fn may_share_objects(&self, first: Id, second: Id) -> bool {
+        let kinds = |class| {
+            self.reach
+                .places(class)
+                .iter()
+                .filter_map(|place| match place {
+                    Place::Heap(object, _) => Some(self.solver.node(*object).kind),
+                    _ => None,
+                })
+        };
+        let is_open = |class| self.reach.places(class).is_empty();
+        is_open(first)
+            || is_open(second)
+            || kinds(first).chain(kinds(second)).next().is_none()
+            || kinds(first).any(|one| kinds(second).any(|other| same_shape(one, other)))
+    }
+
+    /// Moves each array to its first possible element.
+    fn place_arrays(&mut self, pieces: &mut Vec<Piece>) {
+        let single: Vec<Piece> = pieces.iter().filter(|it| it.stride == 0).copied().collect();
+        pieces.retain_mut(|array| {
+            if array.stride == 0 {
+                return true;
+            }
+            for _ in 0..=MAX_SLIDE {
+                let mut under = single
+                    .iter()
+                    .filter(|it| it.overlaps(array.offset, array.size));
+                let Some(other) = under.find(|other| !self.fits(array, other)) else {
+                    return array.offset + array.size <= array.end;
+                };
+                if array.size == 1 && other.offset == array.offset && other.size > 1 {
+                    // Library calls on a whole object, such as `memcmp`, say nothing of its type.
+                    if !array.uses.any(Uses::BULK)
+                        && (other.pointer.is_some()
+                            || other.is_number()
+                            || other.uses.any(Uses::EXACT_WRITE))
+                        && array.uses.any(Uses::WRITE)
+                    {
+                        self.shape.conflict.get_or_insert(array.at);
+                    }
+                    return false;
+                }
+                array.offset += array.stride;
+            }
+            false
+        });
+        // An array comes before its first element, and before coarser ones at the same place.
+        pieces.sort_by_key(|it| {
+            (
+                it.offset,
+                it.stride == 0,
+                it.pointer.is_none(),
+                !it.is_definite(),
+                it.stride,
+            )
+        });
+    }
+
+    /// Finds where each array ends, and takes its elements' accesses into it.
+    fn extend_arrays(&mut self, pieces: Vec<Piece>) -> Vec<Piece> {
+        let mut rest = std::collections::VecDeque::from(pieces);
+        let mut done = Vec::new();
+        while let Some(mut array) = rest.pop_front() {
+            if array.stride != 0 {
+                self.shape.has_array = true;
+                rest.retain(|other| !self.absorb(&mut array, other));
+            }
+            done.push(array);
+        }
+        done
+    }
+
+    /// Says whether `other` is an element of `array`, and ends the array if it is in the way.
+    fn absorb(&mut self, array: &mut Piece, other: &Piece) -> bool {
+        let phase = (other.offset - array.offset) % array.stride;
+        let touches = phase < array.size || phase + other.size > array.stride;
+        if !touches || other.offset >= array.end {
+            return false;
+        }
+        if !self.fits(array, other) {
+            array.end = other.offset;
+            return false;
+        }
+        if phase != 0 || other.size != array.size {
+            return false;
+        }
+        array.uses |= other.uses;
+        if let (Some(first), Some(second)) = (array.target, other.target)
+            && !array.is_number()
+        {
+            self.shape.merges.push((first, second));
+        }
+        array.target = array.target.or(other.target);
+        array.pointer = array.pointer.or(other.pointer);
+        // An array that starts inside another, with a finer stride, is the same array.
+        other.stride % array.stride == 0
+    }
+
+    /// The pieces that stand for an array: its elements if they are few, or else itself.
+    fn elements(&self, array: Piece) -> Vec<Piece> {
+        let is_small = self
+            .size
+            .fixed()
+            .is_some_and(|it| it <= MAX_OBJECT_BYTES as u64);
+        match array.stride {
+            0 => vec![array],
+            1 if array.end < i32::MAX.into() => {
+                let text = Piece {
+                    size: array.end - array.offset,
+                    stride: 0,
+                    uses: Uses::TEXT,
+                    ..array
+                };
+                (text.size > 0).then_some(text).into_iter().collect()
+            }
+            stride if is_small => (array.offset..=array.end - array.size)
+                .step_by(stride as usize)
+                .map(|offset| Piece {
+                    offset,
+                    stride: 0,
+                    ..array
+                })
+                .collect(),
+            _ => vec![array],
+        }
+    }
+
+    fn partition(&mut self, pieces: Vec<Piece>) {
+        let mut pieces: Vec<Piece> = pieces
+            .into_iter()
+            .flat_map(|it| self.elements(it))
+            .collect();
+        pieces.sort_by_key(|it| {
+            if it.uses == Uses::TEXT {
+                (2, 0)
+            } else {
+                it.precedence()
+            }
+        });
+        let placed = &mut self.shape.pieces;
+        for piece in pieces {
+            let first = placed.partition_point(|it| it.offset + it.size <= piece.offset);
+            let count = placed[first..]
+                .iter()
+                .take_while(|it| it.overlaps(piece.offset, piece.size))
+                .count();
+            let mut gaps = Vec::new();
+            let mut free = piece.offset;
+            for other in &mut placed[first..first + count] {
+                if (other.offset, other.size) == (piece.offset, piece.size) {
+                    other.uses |= piece.uses;
+                    self.shape.merges.extend(other.pointer.zip(piece.target));
+                } else if other.pointer.is_some()
+                    && (piece.pointer.is_some() || piece.uses.any(Uses::EXACT_WRITE))
+                {
+                    self.shape.conflict.get_or_insert(piece.at);
+                } else if other.pointer.is_none() && piece.size < other.size {
+                    // Its parts are used by themselves.
+                    other.uses |= Uses::TEXT
+                        .when(piece.offset != other.offset || piece.uses.any(Uses::FLOAT));
+                }
+                gaps.push((free, other.offset));
+                free = other.offset + other.size;
+            }
+            gaps.push((free, piece.offset + piece.size));
+            for (start, end) in gaps.into_iter().filter(|(start, end)| start < end) {
+                let uses = if count == 0 { piece.uses } else { Uses::TEXT };
+                let pointer = piece.pointer.filter(|_| count == 0);
+                let position = placed.partition_point(|it| it.offset < start);
+                placed.insert(
+                    position,
+                    Piece {
+                        offset: start,
+                        size: end - start,
+                        uses,
+                        pointer,
+                        ..piece
+                    },
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,541 @@
+//! The graph while it is being built, and unification on it.
+//!
+//! A *class* is a set of pointer values, and an *object* is memory: heap blocks, a stack frame, or
+//! the file's data. Both have fields, and a field that holds pointers has one target class, so
+//! everything stored in one field is unified.
+//!
+//! The paper gives an edge an offset, and unifies at every merge of pointers. In machine code that
+//! would collapse any node walked by `link = &node->next`, and fuse a frame with the heap. Here a
+//! class instead has *flows*, `class ⊇ source + offset + n * stride`, and its fields are copied to
+//! each source, never back. Once a class is *held* in memory, its flows from other classes at
+//! offset 0 turn into unification after all.
+//!
+//! Invariants, once [`Solver::settle`] returns:
+//! - each field of a class is also on its sources, with the same target;
+//! - the heap objects of one size that a class points to at one offset are one object;
+//! - whatever a *shared* node reaches is shared. Globals are; shared nodes are never cloned.
+
+use std::ops::{BitOr, BitOrAssign};
+
+use rustc_hash::FxHashMap;
+
+use super::gcd;
+use super::local::Unit;
+use super::size::Size;
+
+/// A node with more fields collapses.
+const MAX_FIELDS: usize = 384;
+/// A class forgets the flows past this many.
+const MAX_FLOWS: usize = 96;
+/// A field that has been copied across this many offsets is going round a loop.
+const MAX_HOPS: u8 = 4;
+/// How many entries of a table of pointers in the file's data are followed.
+const MAX_TABLE: i64 = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Id(pub u32);
+
+pub const DATA: Id = Id(0);
+pub const FOREIGN: Id = Id(1);
+
+/// What the accesses to a field say about it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Uses(u16);
+
+impl Uses {
+    pub const NONE: Uses = Uses(0);
+    pub const READ: Uses = Uses(1);
+    /// Written, if only with zero.
+    pub const CLEAR: Uses = Uses(1 << 1);
+    /// Written with something that may not be zero.
+    pub const WRITE: Uses = Uses(1 << 2);
+    /// Read or written by an instruction whose size is the field's, unlike a vector move's.
+    pub const EXACT_READ: Uses = Uses(1 << 3);
+    pub const EXACT_WRITE: Uses = Uses(1 << 4);
+    pub const INTEGER: Uses = Uses(1 << 5);
+    pub const FLOAT: Uses = Uses(1 << 6);
+    pub const TEXT: Uses = Uses(1 << 7);
+    /// Part of a run of unknown length, as for `strlen` or `memcpy`.
+    pub const BULK: Uses = Uses(1 << 8);
+    /// Accessed through a value that is certainly the pointer.
+    pub const SURE: Uses = Uses(1 << 9);
+    pub const KERNEL: Uses = Uses(1 << 10);
+    pub const UNKNOWN_CODE: Uses = Uses(1 << 11);
+    /// The one field of a collapsed node.
+    pub const COLLAPSED: Uses = Uses(1 << 12);
+    pub const EXACT: Uses = Uses(Self::EXACT_READ.0 | Self::EXACT_WRITE.0);
+
+    pub fn when(self, condition: bool) -> Uses {
+        if condition { self } else { Uses::NONE }
+    }
+
+    pub fn any(self, of: Uses) -> bool {
+        self.0 & of.0 != 0
+    }
+
+    fn without(self, these: Uses) -> Uses {
+        Uses(self.0 & !these.0)
+    }
+}
+
+impl BitOr for Uses {
+    type Output = Uses;
+
+    fn bitor(self, other: Uses) -> Uses {
+        Uses(self.0 | other.0)
+    }
+}
+
+impl BitOrAssign for Uses {
+    fn bitor_assign(&mut self, other: Uses) {
+        self.0 |= other.0;
+    }
+}
+
+/// The accesses of one size at `offset + n * stride`. They may overlap those of other fields.
+#[derive(Clone, Copy, Debug)]
+pub struct Field {
+    pub offset: i64,
+    pub stride: u32,
+    pub size: u8,
+    pub hops: u8,
+    pub uses: Uses,
+    pub target: Option<Id>,
+    /// One instruction that makes the access.
+    pub at: u64,
+}
+
+impl Field {
+    fn key(&self) -> (i64, u32, u8, bool, bool) {
+        // Keeping these apart keeps the instruction to blame for each.
+        let escape = self.uses.any(Uses::KERNEL | Uses::UNKNOWN_CODE);
+        (
+            self.offset,
+            self.stride,
+            self.size,
+            self.uses.any(Uses::BULK),
+            escape,
+        )
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Flow {
+    pub source: Id,
+    pub offset: i64,
+    pub stride: u32,
+    pub sure: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Class,
+    Heap(Size),
+    Frame,
+    Data,
+    Foreign,
+}
+
+#[derive(Clone)]
+pub struct Node {
+    pub kind: Kind,
+    pub held: bool,
+    pub shared: bool,
+    /// Sorted by key.
+    pub fields: Vec<Field>,
+    pub flows: Vec<Flow>,
+}
+
+impl Node {
+    pub fn is_collapsed(&self) -> bool {
+        self.fields
+            .first()
+            .is_some_and(|it| it.uses.any(Uses::COLLAPSED))
+    }
+}
+
+enum Work {
+    Field(Id, Field),
+    Flow(Id, Flow),
+    Share(Id),
+}
+
+pub struct Solver<'u> {
+    unit: &'u Unit<'u, 'u>,
+    parents: Vec<Id>,
+    nodes: Vec<Node>,
+    /// The targets of the writable words of the file's data, by address.
+    globals: FxHashMap<i64, Id>,
+    /// Done before other work, which they often make needless.
+    unifications: Vec<(Id, Id)>,
+    work: Vec<Work>,
+}
+
+impl<'u> Solver<'u> {
+    pub fn new(unit: &'u Unit<'u, 'u>) -> Self {
+        let mut solver = Solver {
+            unit,
+            parents: Vec::new(),
+            nodes: Vec::new(),
+            globals: FxHashMap::default(),
+            unifications: Vec::new(),
+            work: Vec::new(),
+        };
+        for kind in [Kind::Data, Kind::Foreign] {
+            let id = solver.add(kind);
+            solver.nodes[id.0 as usize].shared = true;
+        }
+        solver
+    }
+
+    pub fn len(&self) -> usize {
+        self.nodes.len()
+    }
+
+    pub fn add(&mut self, kind: Kind) -> Id {
+        self.add_node(Node {
+            kind,
+            held: false,
+            shared: false,
+            fields: Vec::new(),
+            flows: Vec::new(),
+        })
+    }
+
+    /// Adds a node that already meets the invariants, such as a clone.
+    pub fn add_node(&mut self, node: Node) -> Id {
+        let id = Id(self.nodes.len() as u32);
+        self.nodes.push(node);
+        self.parents.push(id);
+        id
+    }
+
+    /// The node that `id` has been unified into. Unifying by size keeps the way short.
+    pub fn find(&self, mut id: Id) -> Id {
+        while self.parents[id.0 as usize] != id {
+            id = self.parents[id.0 as usize];
+        }
+        id
+    }
+
+    pub fn node(&self, id: Id) -> &Node {
+        &self.nodes[self.find(id).0 as usize]
+    }
+
+    /// The nodes that have not been unified into others.
+    pub fn roots(&self) -> impl Iterator<Item = (Id, &Node)> {
+        let ids = (0..).map(Id).zip(&self.nodes);
+        ids.filter(|(id, _)| self.parents[id.0 as usize] == *id)
+    }
+
+    pub fn field(&mut self, id: Id, field: Field) {
+        self.work.push(Work::Field(id, field));
+    }
+
+    pub fn flow(&mut self, class: Id, flow: Flow) {
+        self.work.push(Work::Flow(class, flow));
+    }
+
+    pub fn share(&mut self, id: Id) {
+        self.work.push(Work::Share(id));
+    }
+
+    pub fn unify(&mut self, first: Id, second: Id) {
+        self.unifications.push((first, second));
+    }
+
+    pub fn unify_all(&mut self, pairs: Vec<(Id, Id)>) {
+        self.unifications.extend(pairs);
+        self.settle();
+    }
+
+    pub fn hold(&mut self, class: Id) {
+        let class = self.compress(class);
+        if std::mem::replace(&mut self.nodes[class.0 as usize].held, true) {
+            return;
+        }
+        let mut flows = std::mem::take(&mut self.nodes[class.0 as usize].flows);
+        for flow in flows
+            .extract_if(.., |flow| self.is_plain(flow))
+            .collect::<Vec<_>>()
+        {
+            self.unify(class, flow.source);
+        }
+        self.nodes[class.0 as usize].flows = flows;
+    }
+
+    pub fn settle(&mut self) {
+        loop {
+            while let Some((first, second)) = self.unifications.pop() {
+                self.merge(first, second);
+            }
+            match self.work.pop() {
+                Some(Work::Field(id, field)) => self.add_field(id, field),
+                Some(Work::Flow(class, flow)) => self.add_flow(class, flow),
+                Some(Work::Share(id)) => self.mark_shared(id),
+                None => return,
+            }
+        }
+    }
+
+    fn compress(&mut self, mut id: Id) -> Id {
+        let root = self.find(id);
+        while id != root {
+            id = std::mem::replace(&mut self.parents[id.0 as usize], root);
+        }
+        root
+    }
+
+    fn is_plain(&self, flow: &Flow) -> bool {
+        flow.sure
+            && flow.offset == 0
+            && flow.stride == 0
+            && self.node(flow.source).kind == Kind::Class
+    }
+
+    fn merge(&mut self, first: Id, second: Id) {
+        let mut pair = [self.compress(first), self.compress(second)];
+        if pair[0] == pair[1] {
+            return;
+        }
+        pair.sort_by_key(|id| {
+            let node = &self.nodes[id.0 as usize];
+            (
+                node.shared,
+                node.fields.len() + node.flows.len(),
+                std::cmp::Reverse(*id),
+            )
+        });
+        let [gone, kept] = pair;
+        self.parents[gone.0 as usize] = kept;
+        let node = &mut self.nodes[gone.0 as usize];
+        self.work.extend(
+            std::mem::take(&mut node.fields)
+                .into_iter()
+                .map(|it| Work::Field(kept, it)),
+        );
+        self.work.extend(
+            std::mem::take(&mut node.flows)
+                .into_iter()
+                .map(|it| Work::Flow(kept, it)),
+        );
+        let (kind, held) = (node.kind, node.held);
+        if let (Kind::Heap(size), Kind::Heap(other)) = (&mut self.nodes[kept.0 as usize].kind, kind)
+        {
+            *size = size.either(other);
+        }
+        if held {
+            self.hold(kept);
+        }
+    }
+
+    fn mark_shared(&mut self, id: Id) {
+        let id = self.compress(id);
+        let node = &mut self.nodes[id.0 as usize];
+        if !std::mem::replace(&mut node.shared, true) {
+            let targets = node.fields.iter().filter_map(|field| field.target);
+            self.work.extend(
+                targets
+                    .chain(node.flows.iter().map(|it| it.source))
+                    .map(Work::Share),
+            );
+        }
+    }
+
+    fn add_flow(&mut self, class: Id, mut flow: Flow) {
+        let class = self.compress(class);
+        flow.source = self.compress(flow.source);
+        let node = &self.nodes[class.0 as usize];
+        if self.is_plain(&flow) && (node.held || flow.source == class) {
+            return self.unify(class, flow.source);
+        }
+        let kind = self.nodes[flow.source.0 as usize].kind;
+        for known in node
+            .flows
+            .iter()
+            .filter(|it| (it.offset, it.stride, it.sure) == (flow.offset, flow.stride, flow.sure))
+        {
+            let source = self.find(known.source);
+            if source == flow.source {
+                return;
+            }
+            if flow.sure && same_shape(kind, self.nodes[source.0 as usize].kind) {
+                return self.unify(source, flow.source);
+            }
+        }
+        // String literals must not crowd out the heap.
+        let limit = if flow.source == DATA {
+            MAX_FLOWS / 2
+        } else {
+            MAX_FLOWS
+        };
+        if node.flows.len() >= limit {
+            return;
+        }
+        let node = &mut self.nodes[class.0 as usize];
+        node.flows.push(flow);
+        self.work
+            .extend(node.shared.then_some(Work::Share(flow.source)));
+        let is_loop = flow.source == class;
+        self.work.extend(
+            node.fields
+                .iter()
+                .map(|&it| Work::Field(flow.source, across(it, &flow, is_loop))),
+        );
+    }
+
+    fn add_field(&mut self, id: Id, mut field: Field) {
+        let id = self.compress(id);
+        let node = &mut self.nodes[id.0 as usize];
+        let collapses = field.uses.any(Uses::COLLAPSED);
+        match node.kind {
+            Kind::Foreign => return self.load_foreign(field),
+            Kind::Data | Kind::Frame if collapses || field.target.is_none() => return,
+            Kind::Data => return self.add_global(field),
+            // Where a local ends is unknown, so an array is just its first element.
+            Kind::Frame => (field.stride, field.uses) = (0, Uses::NONE),
+            Kind::Heap(size) => {
+                let end = size.fixed().map_or(i64::MAX, |bytes| bytes as i64);
+                let before = field.offset < 0 && field.stride == 0;
+                if !collapses && (before || field.offset >= end) {
+                    return;
+                }
+            }
+            Kind::Class => {}
+        }
+        let was_collapsed = node.is_collapsed();
+        if was_collapsed || collapses || node.fields.len() == MAX_FIELDS && node.kind != Kind::Frame
+        {
+            field = Field {
+                offset: 0,
+                stride: 1,
+                size: 8,
+                uses: field.uses | Uses::COLLAPSED,
+                ..field
+            };
+            if !was_collapsed {
+                self.work
+                    .extend(node.fields.drain(..).map(|it| Work::Field(id, it)));
+            }
+        }
+        let position = match was_collapsed {
+            true => Ok(0),
+            false => node.fields.binary_search_by_key(&field.key(), Field::key),
+        };
+        match position {
+            Err(position) => node.fields.insert(position, field),
+            Ok(position) => {
+                let known = &mut node.fields[position];
+                if let (Some(first), Some(second)) = (known.target, field.target)
+                    && first != second
+                {
+                    self.unifications.push((first, second));
+                }
+                let (uses, target) = (known.uses | field.uses, known.target.or(field.target));
+                if (uses, target) == (known.uses, known.target) {
+                    return;
+                }
+                *known = Field {
+                    uses,
+                    target,
+                    hops: known.hops.min(field.hops),
+                    ..*known
+                };
+                field = *known;
+            }
+        }
+        let node = &self.nodes[id.0 as usize];
+        self.work
+            .extend(field.target.filter(|_| node.shared).map(Work::Share));
+        for flow in &node.flows {
+            let is_loop = self.find(flow.source) == id;
+            self.work
+                .push(Work::Field(flow.source, across(field, flow, is_loop)));
+        }
+    }
+
+    fn load_foreign(&mut self, field: Field) {
+        // Only a pointer that is used as one: most of what libraries keep is not.
+        let is_used = |&it: &Id| {
+            self.node(it)
+                .fields
+                .iter()
+                .any(|it| it.uses.any(Uses::SURE))
+        };
+        if let Some(target) = field
+            .target
+            .filter(is_used)
+            .filter(|_| field.uses.any(Uses::READ))
+        {
+            self.flow(
+                target,
+                Flow {
+                    source: FOREIGN,
+                    offset: 0,
+                    stride: 0,
+                    sure: true,
+                },
+            );
+        }
+    }
+
+    fn add_global(&mut self, field: Field) {
+        let Some(target) = field.target else { return };
+        let image = self.unit.program.image();
+        // Those who read constant data learn nothing about each other.
+        if image.is_writable(field.offset as u64) {
+            if let Some(&known) = self.globals.get(&field.offset) {
+                return self.unify(known, target);
+            }
+            self.globals.insert(field.offset, target);
+            self.share(target);
+        }
+        let entries = if field.stride < 8 { 1 } else { MAX_TABLE };
+        for entry in 0..entries {
+            let slot = field.offset.wrapping_add(entry * i64::from(field.stride));
+            let offset = match image.pointer_at(slot as u64) {
+                Some(lifter::Pointer::Local(address)) => address as i64,
+                Some(lifter::Pointer::Import(name)) => self.unit.import_address(name),
+                None => break,
+            };
+            self.flow(
+                target,
+                Flow {
+                    source: DATA,
+                    offset,
+                    stride: 0,
+                    sure: true,
+                },
+            );
+        }
+    }
+}
+
+/// Whether two heap objects can be of one type.
+pub fn same_shape(first: Kind, second: Kind) -> bool {
+    match (first, second) {
+        (Kind::Heap(first), Kind::Heap(second)) => first.fixed() == second.fixed(),
+        _ => false,
+    }
+}
+
+/// A class's field as the source of one of its flows has it.
+fn across(field: Field, flow: &Flow, is_loop: bool) -> Field {
+    let uses = field.uses.without(Uses::SURE.when(!flow.sure));
+    let mut stride = gcd(field.stride.into(), flow.stride.into());
+    let (mut offset, mut hops) = (field.offset, field.hops);
+    let is_address = flow.source == DATA;
+    if is_address || !is_loop && hops < MAX_HOPS {
+        offset = offset.wrapping_add(flow.offset);
+        hops = hops.saturating_add((flow.offset != 0).into());
+    } else {
+        stride = gcd(stride, flow.offset.unsigned_abs());
+    }
+    Field {
+        offset,
+        stride: u32::try_from(stride).unwrap_or(1),
+        hops,
+        uses,
+        ..field
+    }
+}

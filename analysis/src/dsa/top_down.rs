@@ -1,0 +1,203 @@
+//! The top-down phase: what each function's classes stand for in the whole program.
+//!
+//! A heap object that callers have cloned is a template; one that none has is *final*, and becomes
+//! a node of the result. Final objects are handed down from each copy to its original, and along
+//! flows, until every class knows the objects that it can point to.
+
+use std::collections::VecDeque;
+
+use super::bottom_up::Built;
+use super::local::{Target, Unit};
+use super::solver::{DATA, Id, Kind};
+
+/// A class forgets the places past this many. Code that serves more pools is found by its faults.
+const MAX_PLACES: usize = 24;
+/// An indirect call with more targets than this is left unresolved.
+const MAX_TARGETS: usize = 16;
+
+/// Somewhere that a pointer can point.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    /// A final object, at a known offset or at varying ones.
+    Heap(Id, Option<i32>),
+    /// A function, by its real or made-up address.
+    Code(i64),
+    Stack,
+    Global,
+    Foreign,
+}
+
+pub struct Reach {
+    places: Vec<Vec<Place>>,
+    /// The clonings, between current roots, sorted by original.
+    copies: Vec<(Id, Id, Option<u64>)>,
+}
+
+/// How places move from one node to another.
+#[derive(Clone, Copy)]
+struct Edge {
+    from: Id,
+    to: Id,
+    offset: Option<i32>,
+}
+
+impl Reach {
+    pub fn of(built: &Built) -> Reach {
+        let solver = &built.solver;
+        let copies = built.clonings.iter().map(|it| {
+            (
+                solver.find(it.original),
+                solver.find(it.copy),
+                it.returns_to,
+            )
+        });
+        let mut copies: Vec<_> = copies.filter(|it| it.0 != it.1).collect();
+        copies.sort_unstable();
+        copies.dedup();
+        let mut reach = Reach {
+            places: vec![Vec::new(); solver.len()],
+            copies,
+        };
+
+        let mut edges: Vec<Edge> = (reach.copies.iter())
+            .map(|&(to, from, _)| Edge {
+                from,
+                to,
+                offset: Some(0),
+            })
+            .collect();
+        let mut pending = VecDeque::new();
+        for (id, node) in solver.roots() {
+            pending.extend(match node.kind {
+                Kind::Heap(_) if reach.is_final(built, id) => Some((id, Place::Heap(id, Some(0)))),
+                Kind::Frame => Some((id, Place::Stack)),
+                Kind::Foreign => Some((id, Place::Foreign)),
+                _ => None,
+            });
+            for flow in &node.flows {
+                if flow.source == DATA {
+                    let is_code = built.unit.target_at(flow.offset).is_some();
+                    pending.push_back((
+                        id,
+                        if is_code {
+                            Place::Code(flow.offset)
+                        } else {
+                            Place::Global
+                        },
+                    ));
+                } else {
+                    let offset = i32::try_from(flow.offset).ok().filter(|_| flow.stride == 0);
+                    edges.push(Edge {
+                        from: solver.find(flow.source),
+                        to: id,
+                        offset,
+                    });
+                }
+            }
+        }
+        edges.sort_unstable_by_key(|edge| edge.from);
+        let mut starts = vec![0u32; solver.len() + 1];
+        edges
+            .iter()
+            .for_each(|edge| starts[edge.from.0 as usize + 1] += 1);
+        (1..starts.len()).for_each(|it| starts[it] += starts[it - 1]);
+
+        pending.retain_mut(|(id, place)| reach.insert(*id, place));
+        while let Some((from, place)) = pending.pop_front() {
+            let range = starts[from.0 as usize] as usize..starts[from.0 as usize + 1] as usize;
+            for edge in &edges[range] {
+                let mut moved = match place {
+                    Place::Heap(object, offset) => Place::Heap(
+                        object,
+                        offset.zip(edge.offset).and_then(|(a, b)| a.checked_add(b)),
+                    ),
+                    Place::Code(_) if edge.offset != Some(0) => Place::Global,
+                    other => other,
+                };
+                if reach.insert(edge.to, &mut moved) {
+                    pending.push_back((edge.to, moved));
+                }
+            }
+        }
+        reach
+    }
+
+    /// Says whether the place is new. A third offset in one object becomes "varying".
+    fn insert(&mut self, id: Id, place: &mut Place) -> bool {
+        let places = &mut self.places[id.0 as usize];
+        if places.len() >= MAX_PLACES || places.contains(place) {
+            return false;
+        }
+        if let Place::Heap(object, offset) = place {
+            let others = places
+                .iter()
+                .filter(|it| matches!(it, Place::Heap(other, _) if other == object));
+            if others.count() >= 2 {
+                *offset = None;
+            }
+        }
+        let is_new = !places.contains(place);
+        places.extend(is_new.then_some(*place));
+        is_new
+    }
+
+    /// `root` must not have been unified into another node.
+    pub fn places(&self, root: Id) -> &[Place] {
+        &self.places[root.0 as usize]
+    }
+
+    /// The copies of a node, each with the return address of the call that made it.
+    pub fn copies(&self, root: Id) -> impl Iterator<Item = (Id, Option<u64>)> {
+        let first = self.copies.partition_point(|it| it.0 < root);
+        self.copies[first..]
+            .iter()
+            .take_while(move |it| it.0 == root)
+            .map(|it| (it.1, it.2))
+    }
+
+    pub fn is_final(&self, built: &Built, root: Id) -> bool {
+        built.solver.node(root).shared || self.copies(root).next().is_none()
+    }
+
+    /// The final heap objects.
+    pub fn objects(&self) -> impl Iterator<Item = Id> {
+        let is_object =
+            |(id, places): &(Id, &Vec<Place>)| places.contains(&Place::Heap(*id, Some(0)));
+        (0..)
+            .map(Id)
+            .zip(&self.places)
+            .filter(is_object)
+            .map(|it| it.0)
+    }
+}
+
+/// The targets that indirect calls turn out to have and that the unit does not list yet, each with
+/// its call's function and position.
+pub fn new_targets<'a>(
+    unit: &Unit<'_, 'a>,
+    built: &Built,
+    reach: &Reach,
+) -> Vec<(usize, usize, Target<'a>)> {
+    let mut found = Vec::new();
+    for indirect in &built.indirect_calls {
+        let known = &unit.functions[indirect.function].calls[indirect.call].targets;
+        let places = reach.places(built.solver.find(indirect.through));
+        let mut targets: Vec<Target> = (places.iter())
+            .filter_map(|place| match place {
+                Place::Code(address) => unit.target_at(*address),
+                _ => None,
+            })
+            .filter(|target| !known.contains(target))
+            .collect();
+        targets.sort_unstable();
+        targets.dedup();
+        if places.len() < MAX_PLACES && known.len() + targets.len() <= MAX_TARGETS {
+            found.extend(
+                targets
+                    .into_iter()
+                    .map(|it| (indirect.function, indirect.call, it)),
+            );
+        }
+    }
+    found
+}

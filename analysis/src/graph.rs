@@ -1,0 +1,166 @@
+//! The whole program's DS Graph, which is what the analysis hands on.
+//!
+//! A node is a set of objects, and a pointer field has one outgoing edge. Heap nodes come first.
+//! What lies outside the heap is drawn as one node for each mix of stack, global and unknown memory
+//! that some field points to. Addresses are link-time addresses in the analysed file.
+
+use std::fmt;
+
+use serde::Serialize;
+
+#[derive(Clone, Debug, Default)]
+pub struct Graph {
+    /// In address order. A site that feeds several nodes is listed for each of its call paths.
+    pub sites: Vec<Allocation>,
+    pub nodes: Vec<Node>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Allocation {
+    /// The site, then the callers' return addresses that select this node.
+    pub path: Vec<u64>,
+    /// The library function that the site reaches through any wrappers.
+    pub allocator: &'static str,
+    /// The entry of the function that holds the site.
+    pub function: u64,
+    pub node: usize,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Node {
+    pub extent: Extent,
+    pub flags: Flags,
+    /// Sorted and disjoint. Bytes that no field covers only ever hold zero or go unused.
+    pub fields: Vec<Field>,
+    /// What keeps the node wide, and the instruction that shows it.
+    pub obstacle: Option<(Obstacle, u64)>,
+    /// The instructions of this file that touch the node, in address order.
+    pub accesses: Vec<Access>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Extent {
+    Fixed(u64),
+    /// A header, which may be empty, and then any number of elements.
+    Growing {
+        header: u64,
+        element: u64,
+    },
+    #[default]
+    Unknown,
+}
+
+/// The paper's flags, printed as the letters `HSGUAMR`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Flags {
+    pub heap: bool,
+    pub stack: bool,
+    pub global: bool,
+    pub unknown: bool,
+    pub array: bool,
+    pub modified: bool,
+    pub read: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Field {
+    pub offset: u64,
+    pub size: u64,
+    pub kind: Kind,
+    /// In a node too large or too variable to list each element, the distance to the next one.
+    pub stride: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// `to_starts` says that it holds only null and the starts of `node`'s heap objects.
+    Pointer {
+        node: usize,
+        to_starts: bool,
+    },
+    Integer,
+    Float,
+    /// Text, or bytes that are used in more than one way.
+    Bytes,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Access {
+    pub at: u64,
+    /// Where in the object the memory operand starts, unless that varies.
+    pub offset: Option<u64>,
+    pub function: u64,
+}
+
+/// Why the graph gives a node no layout.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Obstacle {
+    NotHeap,
+    Collapsed,
+    SystemCall,
+    UnknownCode,
+    VariableSize,
+    TooLarge,
+    NoFields,
+    LittleSaved,
+}
+
+impl Obstacle {
+    pub fn explanation(self) -> &'static str {
+        match self {
+            Self::NotHeap => "it is not on the heap",
+            Self::Collapsed => "its accesses disagree about where its fields are",
+            Self::SystemCall => "an address in it is handed to the kernel",
+            Self::UnknownCode => "an address in it is handed to code that the analysis cannot see",
+            Self::VariableSize => "its size is not a constant",
+            Self::TooLarge => "its objects are too large for a pool",
+            Self::NoFields => "no code in this file uses its contents",
+            Self::LittleSaved => "its fields need nearly all of their bytes",
+        }
+    }
+}
+
+impl fmt::Display for Obstacle {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        self.serialize(out)
+    }
+}
+
+impl fmt::Display for Flags {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let set = [
+            self.heap,
+            self.stack,
+            self.global,
+            self.unknown,
+            self.array,
+            self.modified,
+            self.read,
+        ];
+        let letters = "HSGUAMR".chars().zip(set).filter(|it| it.1);
+        out.pad(&letters.map(|it| it.0).collect::<String>())
+    }
+}
+
+impl Node {
+    pub fn size(&self) -> Option<u64> {
+        match self.extent {
+            Extent::Fixed(bytes) => Some(bytes),
+            _ => None,
+        }
+    }
+
+    pub fn is_collapsed(&self) -> bool {
+        matches!(self.obstacle, Some((Obstacle::Collapsed, _)))
+    }
+}
+
+impl Field {
+    pub fn points_to(&self) -> Option<usize> {
+        match self.kind {
+            Kind::Pointer { node, .. } => Some(node),
+            _ => None,
+        }
+    }
+}

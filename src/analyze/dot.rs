@@ -1,0 +1,80 @@
+//! The graph for Graphviz: a table for each node, with a port for each field.
+
+use std::io::{self, Write};
+
+use analysis::graph::{Kind, Node};
+use maud::{Markup, html};
+
+use super::{Report, describe, kind_name, memory_name};
+
+const COMPRESSIBLE: &str = "#cfe8cf";
+const WIDE: &str = "#f6d9c4";
+const OUTSIDE: &str = "#e4e4e4";
+
+pub fn write(out: &mut impl Write, report: &Report) -> io::Result<()> {
+    let nodes = &report.graph.nodes;
+    let mut first_sites = vec![None; nodes.len()];
+    for allocation in &report.graph.sites {
+        first_sites[allocation.node].get_or_insert(allocation.path[0]);
+    }
+    writeln!(out, "digraph heap {{")?;
+    writeln!(out, "  rankdir=LR; ranksep=0.8;")?;
+    writeln!(
+        out,
+        "  node [shape=plain, fontname=Helvetica, fontsize=11];"
+    )?;
+    writeln!(out, "  edge [arrowsize=0.7, color=\"#444444\"];")?;
+    for (id, node) in nodes.iter().enumerate() {
+        let site = first_sites[id].map(|it| report.site(it).to_string().escape_debug().to_string());
+        writeln!(
+            out,
+            "  n{id} [label=<{}>];",
+            table(id, node, site).into_string()
+        )?;
+        for field in &node.fields {
+            if let Kind::Pointer {
+                node: target,
+                to_starts,
+            } = field.kind
+            {
+                let style = if to_starts { "solid" } else { "dashed" };
+                let side = if target == id { "e" } else { "w" };
+                writeln!(
+                    out,
+                    "  n{id}:f{}:e -> n{target}:head:{side} [style={style}];",
+                    field.offset
+                )?;
+            }
+        }
+    }
+    writeln!(out, "}}")
+}
+
+fn table(id: usize, node: &Node, site: Option<String>) -> Markup {
+    let (colour, title) = match node.obstacle {
+        _ if !node.flags.heap => (OUTSIDE, memory_name(node.flags)),
+        Some(_) => (WIDE, describe(node.extent)),
+        None => (COMPRESSIBLE, describe(node.extent)),
+    };
+    let obstacle = node.obstacle.filter(|_| node.flags.heap);
+    html! {
+        table border="0" cellborder="1" cellspacing="0" cellpadding="4" {
+            tr { td port="head" colspan="2" bgcolor=(colour) { b { "node " (id) ": " (title) ", " (node.flags) } } }
+            @if let Some(site) = site {
+                tr { td colspan="2" bgcolor=(colour) { (site) } }
+            }
+            @if let Some((obstacle, _)) = obstacle {
+                tr { td colspan="2" bgcolor=(colour) { "stays wide: " (obstacle) } }
+            }
+            @for field in &node.fields {
+                tr {
+                    td align="right" { (field.offset) }
+                    td align="left" port={ "f" (field.offset) } {
+                        (kind_name(field.kind)) ", " (field.size)
+                        @if let Some(stride) = field.stride { ", every " (stride) }
+                    }
+                }
+            }
+        }
+    }
+}

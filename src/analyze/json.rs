@@ -1,0 +1,111 @@
+//! The graph as JSON, for scripts. docs/analysis.md describes the members.
+
+use std::io::{self, Write};
+
+use analysis::graph::{self, Extent, Obstacle};
+use analysis::site::Site;
+use serde::Serialize;
+
+use super::{Report, kind_name};
+
+const VERSION: u32 = 1;
+
+#[derive(Serialize)]
+struct Document {
+    version: u32,
+    sites: Vec<Allocation>,
+    nodes: Vec<Node>,
+}
+
+#[derive(Serialize)]
+struct Allocation {
+    site: Site,
+    callers: Vec<Site>,
+    allocator: &'static str,
+    function: String,
+    size: Option<u64>,
+    node: usize,
+}
+
+#[derive(Serialize)]
+struct Node {
+    id: usize,
+    size: Option<u64>,
+    header_bytes: Option<u64>,
+    element_bytes: Option<u64>,
+    flags: String,
+    collapsed: bool,
+    compressible: bool,
+    record_bytes: Option<usize>,
+    reason: Option<Obstacle>,
+    reason_at: Option<Site>,
+    functions: Vec<String>,
+    fields: Vec<Field>,
+}
+
+#[derive(Serialize)]
+struct Field {
+    offset: u64,
+    size: u64,
+    stride: Option<u64>,
+    kind: &'static str,
+    points_to: Option<usize>,
+}
+
+pub fn write(out: &mut impl Write, report: &Report) -> io::Result<()> {
+    let graph = report.graph;
+    let sites = graph.sites.iter().map(|allocation| Allocation {
+        site: report.site(allocation.path[0]),
+        callers: allocation.path[1..]
+            .iter()
+            .map(|&it| report.site(it))
+            .collect(),
+        allocator: allocation.allocator,
+        function: report.function_name(allocation.function),
+        size: graph.nodes[allocation.node].size(),
+        node: allocation.node,
+    });
+    let document = Document {
+        version: VERSION,
+        sites: sites.collect(),
+        nodes: graph
+            .nodes
+            .iter()
+            .enumerate()
+            .map(|(id, it)| node(report, id, it))
+            .collect(),
+    };
+    serde_json::to_writer_pretty(&mut *out, &document)?;
+    writeln!(out)
+}
+
+fn node(report: &Report, id: usize, node: &graph::Node) -> Node {
+    let (header_bytes, element_bytes) = match node.extent {
+        Extent::Growing { header, element } => (Some(header), Some(element)),
+        _ => (None, None),
+    };
+    let fields = node.fields.iter().map(|field| Field {
+        offset: field.offset,
+        size: field.size,
+        stride: field.stride,
+        kind: kind_name(field.kind),
+        points_to: field.points_to(),
+    });
+    Node {
+        id,
+        size: node.size(),
+        header_bytes,
+        element_bytes,
+        flags: node.flags.to_string(),
+        collapsed: node.is_collapsed(),
+        compressible: node.obstacle.is_none(),
+        record_bytes: report.layout(node).map(|layout| layout.record_bytes()),
+        reason: node.obstacle.map(|it| it.0),
+        reason_at: node
+            .obstacle
+            .filter(|_| node.flags.heap)
+            .map(|it| report.site(it.1)),
+        functions: report.functions(node),
+        fields: fields.collect(),
+    }
+}
