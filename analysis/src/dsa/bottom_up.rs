@@ -100,6 +100,8 @@ struct Builder<'u, 'w> {
     scopes: Vec<Scope>,
     /// The objects of the current function's sites, by the local that the site returns.
     fresh: FxHashMap<Id, Id>,
+    /// The classes that the current component loads or stores.
+    held: Vec<Id>,
 }
 
 pub fn build<'u>(
@@ -119,6 +121,7 @@ pub fn build<'u>(
         wrappers,
         scopes: vec![Scope::default(); unit.functions.len()],
         fresh: FxHashMap::default(),
+        held: Vec::new(),
     };
     let mut calls = DiGraph::<(), ()>::new();
     let functions: Vec<NodeIndex> = unit.functions.iter().map(|_| calls.add_node(())).collect();
@@ -141,6 +144,11 @@ pub fn build<'u>(
             builder.define(member.index());
             done += 1;
         }
+        // Last, so that each access has reached the objects that it is meant for.
+        for class in builder.held.drain(..) {
+            builder.built.solver.hold(class);
+        }
+        builder.built.solver.settle();
     }
     builder.built
 }
@@ -245,7 +253,7 @@ impl Builder<'_, '_> {
             Root::Frame => self.class_of(scope, value),
             _ => {
                 let class = self.class_of(scope, value);
-                self.built.solver.hold(class);
+                self.held.push(class);
                 class
             }
         });

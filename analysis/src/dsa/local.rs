@@ -135,6 +135,10 @@ impl<'p, 'a> Unit<'p, 'a> {
         IMPORTS + self.imports.partition_point(|&it| it < name) as i64
     }
 
+    pub fn is_code(&self, address: i64) -> bool {
+        address >= IMPORTS || self.program.image().is_code(address as u64)
+    }
+
     /// What runs when this address, real or made up, is called.
     pub fn target_at(&self, address: i64) -> Option<Target<'a>> {
         match usize::try_from(address.wrapping_sub(IMPORTS)) {
@@ -363,7 +367,7 @@ impl<'a> Extractor<'_, 'a> {
         let access = Access {
             address,
             size,
-            uses: uses | Uses::SURE,
+            uses: uses | Uses::SURE | Uses::OWN,
             value,
             at: self.at,
             is_operand: false,
@@ -378,6 +382,7 @@ impl<'a> Extractor<'_, 'a> {
         let uses = Uses::READ
             | Uses::EXACT_READ.when(access.class != Class::Vector)
             | Uses::FLOAT.when(access.class == Class::Float || usage.float)
+            | Uses::ADDRESS.when(usage.address)
             | Uses::INTEGER.when(usage.integer && !usage.address);
         let address = address.shifted(access.lane_offset.into());
         self.access(address, self.function[load].size, uses, None)
@@ -397,6 +402,11 @@ impl<'a> Extractor<'_, 'a> {
             self.function[operands[1]].op,
             Op::Opaque { float: true, .. }
         );
+        let is_computed = access.class == Class::Integer && value.is_none() && !is_constant;
+        let is_address = match term.base {
+            Base::Value(base) => self.terms.usage(base).address,
+            base => base != Base::None,
+        };
         // Compilers merge stores of constants, so their size says nothing about the fields.
         let is_exact = access.class != Class::Vector && !is_constant;
         let uses = Uses::CLEAR
@@ -406,9 +416,21 @@ impl<'a> Extractor<'_, 'a> {
                 !is_constant
                     && (access.class == Class::Float || is_float && access.class == Class::Vector),
             )
-            | Uses::INTEGER.when(access.class == Class::Integer && value.is_none() && !is_constant);
+            | Uses::ADDRESS.when(is_address)
+            | Uses::INTEGER.when(is_computed || self.is_update(store));
         let address = address.shifted(access.lane_offset.into());
         self.access(address, size, uses, value).is_operand = access.lane_offset == 0;
+    }
+
+    /// Whether the store adds to what was just loaded from the same place, as a counter's does.
+    fn is_update(&self, store: Value) -> bool {
+        let function = self.function;
+        let address = |access: Value| self.terms.of(function.operands_of(access)[0]);
+        let stored = function.operands_of(store)[1];
+        let is_old =
+            |&it: &Value| matches!(function[it].op, Op::Load(_)) && address(it) == address(store);
+        matches!(function[stored].op, Op::Add | Op::Sub)
+            && function.operands_of(stored).iter().any(is_old)
     }
 
     /// A copy from `operands[1]`, or a fill with it, by a string instruction or by the library.

@@ -74,86 +74,129 @@ pub fn model(symbol: &str) -> Option<Model> {
     if let Some(&(name, size, resizes)) = ALLOCATORS.iter().find(|it| it.0 == name) {
         return Some(Model::Allocate(allocator(name, size, resizes)));
     }
-    let (arguments, returns) =
-        match name {
-            "posix_memalign" => {
-                return Some(Model::AllocateInto(allocator(
-                    "posix_memalign",
-                    Size::argument(2),
-                    None,
-                )));
-            }
-            "memcpy" | "memmove" | "mempcpy" => return Some(Model::Copy),
-            "memset" => return Some(Model::Fill),
-            "qsort" | "qsort_r" => {
-                return Some(Model::Compare {
-                    array: 0,
-                    function: 3,
-                });
-            }
-            "bsearch" => {
-                return Some(Model::Compare {
-                    array: 1,
-                    function: 4,
-                });
-            }
-            "pthread_create" => return Some(Model::Spawn),
-            "free" | "malloc_usable_size" => ("p", Nothing),
-            "strlen" | "strnlen" | "atoi" | "atol" | "atoll" | "atof" | "puts" | "fputs"
-            | "perror" | "wcslen" => ("r", Nothing),
-            "strcmp" | "strncmp" | "strcasecmp" | "strncasecmp" | "strcoll" | "strverscmp"
-            | "memcmp" | "bcmp" | "strspn" | "strcspn" => ("rr", Nothing),
-            "strchr" | "strrchr" | "strchrnul" | "memchr" | "memrchr" | "rawmemchr"
-            | "basename" => ("r", IntoFirst),
-            "strstr" | "strcasestr" | "strpbrk" | "strtok" => ("rr", IntoFirst),
-            "strcpy" | "strncpy" | "strcat" | "strncat" => ("wr", First),
-            "stpcpy" | "stpncpy" => ("wr", IntoFirst),
-            "fgets" => ("w", First),
-            "sprintf" | "snprintf" | "vsprintf" | "vsnprintf" | "strftime" | "bzero"
-            | "explicit_bzero" => ("w", Nothing),
-            "strtol" | "strtoul" | "strtoll" | "strtoull" | "strtod" | "strtof" | "strtoimax"
-            | "strtoumax" => ("re", Nothing),
-            "getline" | "getdelim" | "asprintf" | "vasprintf" => ("o", Nothing),
-            "read" | "write" | "pread" | "pwrite" | "recv" | "send" | "recvfrom" | "sendto"
-            | "recvmsg" | "sendmsg" | "readv" | "writev" | "fstat" | "openat" | "connect"
-            | "bind" | "accept" | "clock_gettime" | "epoll_wait" => ("-k", Nothing),
-            "stat" | "lstat" | "rename" | "readlink" | "execv" | "execvp" => ("kk", Nothing),
-            "fread" | "fwrite" | "open" | "access" | "unlink" | "mkdir" | "chdir" | "poll"
-            | "pipe" | "nanosleep" | "gettimeofday" => ("k", Nothing),
-            // A contended lock is a futex.
-            _ if ["pthread_mutex_", "pthread_cond_", "pthread_rwlock_", "sem_"]
-                .iter()
-                .any(|it| name.starts_with(it)) =>
-            {
-                ("k", Nothing)
-            }
-            "fopen" | "opendir" | "popen" => ("k", Foreign),
-            "getenv" | "gettext" => ("r", Foreign),
-            "fdopen"
-            | "tmpfile"
-            | "readdir"
-            | "strerror"
-            | "setlocale"
-            | "dcgettext"
-            | "nl_langinfo"
-            | "mmap"
-            | "errno_location"
-            | "ctype_b_loc"
-            | "ctype_tolower_loc"
-            | "ctype_toupper_loc"
-            | "tls_get_addr"
-            | "cxa_allocate_exception" => ("", Foreign),
-            "printf" | "fprintf" | "dprintf" | "vprintf" | "vfprintf" | "error" | "warn"
-            | "warnx" | "err" | "errx" | "syslog" | "putchar" | "putc" | "fputc" | "getchar"
-            | "getc" | "fgetc" | "ungetc" | "uflow" | "overflow" | "fflush" | "fclose" | "feof"
-            | "ferror" | "fileno" | "close" | "exit" | "abort" | "assert_fail"
-            | "stack_chk_fail" | "Unwind_Resume" | "rand" | "srand" | "random" | "srandom"
-            | "drand48" | "lrand48" | "clock" | "time" | "toupper" | "tolower" | "abs" | "labs"
-            | "pthread_join" | "pthread_self" | "sched_yield" | "sleep" | "usleep" | "getpid"
-            | "cxa_atexit" => ("", Nothing),
-            _ if is_math(name) || is_math(name.strip_suffix('f').unwrap_or(name)) => ("", Nothing),
-            _ => return None,
-        };
+    let (arguments, returns) = match name {
+        "posix_memalign" => {
+            return Some(Model::AllocateInto(allocator(
+                "posix_memalign",
+                Size::argument(2),
+                None,
+            )));
+        }
+        "memcpy" | "memmove" | "mempcpy" => return Some(Model::Copy),
+        "memset" => return Some(Model::Fill),
+        "qsort" | "qsort_r" => {
+            return Some(Model::Compare {
+                array: 0,
+                function: 3,
+            });
+        }
+        "bsearch" => {
+            return Some(Model::Compare {
+                array: 1,
+                function: 4,
+            });
+        }
+        "pthread_create" => return Some(Model::Spawn),
+        "free" | "malloc_usable_size" => ("p", Nothing),
+        "strlen" | "strnlen" | "atoi" | "atol" | "atoll" | "atof" | "puts" | "fputs" | "perror"
+        | "wcslen" => ("r", Nothing),
+        "strcmp" | "strncmp" | "strcasecmp" | "strncasecmp" | "strcoll" | "strverscmp"
+        | "memcmp" | "bcmp" | "strspn" | "strcspn" => ("rr", Nothing),
+        "strchr" | "strrchr" | "strchrnul" | "memchr" | "memrchr" | "rawmemchr" | "basename" => {
+            ("r", IntoFirst)
+        }
+        "strstr" | "strcasestr" | "strpbrk" | "strtok" => ("rr", IntoFirst),
+        "strcpy" | "strncpy" | "strcat" | "strncat" => ("wr", First),
+        "stpcpy" | "stpncpy" => ("wr", IntoFirst),
+        "fgets" => ("w", First),
+        "sprintf" | "snprintf" | "vsprintf" | "vsnprintf" | "strftime" | "bzero"
+        | "explicit_bzero" => ("w", Nothing),
+        "strtol" | "strtoul" | "strtoll" | "strtoull" | "strtod" | "strtof" | "strtoimax"
+        | "strtoumax" => ("re", Nothing),
+        "getline" | "getdelim" | "asprintf" | "vasprintf" => ("o", Nothing),
+        "read" | "write" | "pread" | "pwrite" | "recv" | "send" | "recvfrom" | "sendto"
+        | "recvmsg" | "sendmsg" | "readv" | "writev" | "fstat" | "openat" | "connect" | "bind"
+        | "accept" | "clock_gettime" | "epoll_wait" => ("-k", Nothing),
+        "stat" | "lstat" | "rename" | "readlink" | "execv" | "execvp" => ("kk", Nothing),
+        "fread" | "fwrite" | "open" | "access" | "unlink" | "mkdir" | "chdir" | "poll" | "pipe"
+        | "nanosleep" | "gettimeofday" => ("k", Nothing),
+        // A contended lock is a futex.
+        _ if ["pthread_mutex_", "pthread_cond_", "pthread_rwlock_", "sem_"]
+            .iter()
+            .any(|it| name.starts_with(it)) =>
+        {
+            ("k", Nothing)
+        }
+        "fopen" | "opendir" | "popen" => ("k", Foreign),
+        "getenv" | "gettext" => ("r", Foreign),
+        "fdopen"
+        | "tmpfile"
+        | "readdir"
+        | "strerror"
+        | "setlocale"
+        | "dcgettext"
+        | "nl_langinfo"
+        | "mmap"
+        | "errno_location"
+        | "ctype_b_loc"
+        | "ctype_tolower_loc"
+        | "ctype_toupper_loc"
+        | "tls_get_addr"
+        | "cxa_allocate_exception" => ("", Foreign),
+        "printf"
+        | "fprintf"
+        | "dprintf"
+        | "vprintf"
+        | "vfprintf"
+        | "error"
+        | "warn"
+        | "warnx"
+        | "err"
+        | "errx"
+        | "syslog"
+        | "putchar"
+        | "putc"
+        | "fputc"
+        | "getchar"
+        | "getc"
+        | "fgetc"
+        | "ungetc"
+        | "uflow"
+        | "overflow"
+        | "fflush"
+        | "fclose"
+        | "feof"
+        | "ferror"
+        | "fileno"
+        | "close"
+        | "exit"
+        | "abort"
+        | "assert_fail"
+        | "stack_chk_fail"
+        | "Unwind_Resume"
+        | "rand"
+        | "srand"
+        | "random"
+        | "srandom"
+        | "drand48"
+        | "lrand48"
+        | "clock"
+        | "time"
+        | "toupper"
+        | "tolower"
+        | "abs"
+        | "labs"
+        | "pthread_join"
+        | "pthread_self"
+        | "sched_yield"
+        | "sleep"
+        | "usleep"
+        | "getpid"
+        | "ctype_get_mb_cur_max"
+        | "cxa_atexit" => ("", Nothing),
+        _ if is_math(name) || is_math(name.strip_suffix('f').unwrap_or(name)) => ("", Nothing),
+        _ => return None,
+    };
     Some(Model::Uses(arguments, returns))
 }
 

@@ -109,7 +109,7 @@ impl Reporter<'_> {
         let flags = Flags {
             stack: has(|it| *it == Place::Stack),
             global: has(|it| matches!(it, Place::Global | Place::Code(_))),
-            unknown: has(|it| *it == Place::Foreign) || places.is_empty(),
+            unknown: has(|it| matches!(it, Place::Foreign | Place::Many)) || places.is_empty(),
             ..Flags::default()
         };
         let heap = places.iter().filter_map(|place| match *place {

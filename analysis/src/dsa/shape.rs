@@ -39,15 +39,31 @@ pub struct Shape {
     merges: Vec<(Id, Id)>,
 }
 
-/// The nodes that the shapes show to be one: the targets of an array's elements, and the objects
-/// of one size that a field points to.
+/// The nodes that the shapes show to be one: the targets of an array's elements, the objects of
+/// one size that a field points to, and a structure's head with its nodes.
 pub fn merges(solver: &Solver, reach: &Reach) -> Vec<(Id, Id)> {
     let mut merges = Vec::new();
     for object in reach.objects() {
         let shape = Shape::of(solver, reach, object);
         merges.extend(shape.merges);
-        for class in shape.pieces.iter().filter_map(|piece| piece.pointer) {
-            let places = reach.places(class);
+        for piece in &shape.pieces {
+            let places = piece.pointer.map_or(&[][..], |class| reach.places(class));
+            if let [Place::Heap(node, Some(0))] = *places
+                && same_shape(solver.node(node).kind, solver.node(object).kind)
+            {
+                let is_same_link = |it: &solver::Field| {
+                    it.offset == piece.offset
+                        && it.target.map(|it| solver.find(it)) == piece.pointer
+                };
+                merges.extend(
+                    solver
+                        .node(node)
+                        .fields
+                        .iter()
+                        .any(is_same_link)
+                        .then_some((object, node)),
+                );
+            }
             for (position, &place) in places.iter().enumerate() {
                 let Place::Heap(object, offset @ Some(_)) = place else {
                     continue;
@@ -132,6 +148,17 @@ impl Shape {
             .iter()
             .filter(|it| it.size > 0 && it.uses.any(Uses::READ | Uses::WRITE));
         let mut pieces: Vec<Piece> = used.filter_map(|field| finder.piece(field)).collect();
+        let own: Vec<Piece> = pieces
+            .iter()
+            .filter(|it| it.uses.any(Uses::OWN) && it.stride == 0 && it.is_definite())
+            .copied()
+            .collect();
+        pieces.retain(|piece| {
+            piece.uses.any(Uses::OWN)
+                || !own
+                    .iter()
+                    .any(|it| it.overlaps(piece.offset, piece.size) && it.size != piece.size)
+        });
         finder.place_arrays(&mut pieces);
         let pieces = finder.extend_arrays(pieces);
         finder.partition(pieces);
@@ -146,6 +173,10 @@ impl Finder<'_> {
             .map_or(i32::MAX.into(), |bytes| bytes as i64)
     }
 
+    fn is_small(&self) -> bool {
+        self.end() <= MAX_OBJECT_BYTES as i64
+    }
+
     fn is_pointer(&self, class: Id) -> bool {
         let fields = &self.solver.node(class).fields;
         !self.reach.places(class).is_empty() || fields.iter().any(|it| it.uses.any(Uses::SURE))
@@ -154,12 +185,10 @@ impl Finder<'_> {
     fn piece(&self, field: &solver::Field) -> Option<Piece> {
         let (mut size, mut stride) = (i64::from(field.size), i64::from(field.stride));
         let mut target = field.target.map(|it| self.solver.find(it));
-        if field.uses.any(Uses::BULK)
-            && self
-                .size
-                .fixed()
-                .is_some_and(|it| it <= MAX_OBJECT_BYTES as u64)
-        {
+        if self.is_small() && (1..size).contains(&stride) {
+            // A member at an offset that the program keeps in a variable could be any member.
+            return None;
+        } else if self.is_small() && field.uses.any(Uses::BULK) {
             // In a small object, a run of unknown length is text.
             (size, stride, target) = (1, 1, None);
         } else if stride != 0 {
@@ -172,7 +201,10 @@ impl Finder<'_> {
         } else {
             field.offset
         };
-        let pointer = target.filter(|&class| self.is_pointer(class));
+        // A sentinel lends its neighbours' targets to the fields of the nodes that it stands among.
+        let is_number =
+            field.uses.any(Uses::INTEGER | Uses::FLOAT) && !field.uses.any(Uses::ADDRESS);
+        let pointer = target.filter(|&class| !is_number && self.is_pointer(class));
         let piece = Piece {
             offset,
             size,
@@ -311,10 +343,6 @@ impl Finder<'_> {
 
     /// The pieces that stand for an array: its elements if they are few, or else itself.
     fn elements(&self, array: Piece) -> Vec<Piece> {
-        let is_small = self
-            .size
-            .fixed()
-            .is_some_and(|it| it <= MAX_OBJECT_BYTES as u64);
         match array.stride {
             0 => vec![array],
             1 if array.end < i32::MAX.into() => {
@@ -326,7 +354,7 @@ impl Finder<'_> {
                 };
                 (text.size > 0).then_some(text).into_iter().collect()
             }
-            stride if is_small => (array.offset..=array.end - array.size)
+            stride if self.is_small() => (array.offset..=array.end - array.size)
                 .step_by(stride as usize)
                 .map(|offset| Piece {
                     offset,

@@ -63,6 +63,11 @@ impl Uses {
     pub const UNKNOWN_CODE: Uses = Uses(1 << 11);
     /// The one field of a collapsed node.
     pub const COLLAPSED: Uses = Uses(1 << 12);
+    /// Holds a value that the accessing function itself uses as an address.
+    pub const ADDRESS: Uses = Uses(1 << 13);
+    /// Accessed through a class whose heap objects all have one size. Where they do not, as with
+    /// a base class or a tagged node, the access may be meant for only some of them.
+    pub const OWN: Uses = Uses(1 << 14);
     pub const EXACT: Uses = Uses(Self::EXACT_READ.0 | Self::EXACT_WRITE.0);
 
     pub fn when(self, condition: bool) -> Uses {
@@ -293,6 +298,21 @@ impl<'u> Solver<'u> {
             && self.node(flow.source).kind == Kind::Class
     }
 
+    /// Whether the class points to the starts of heap objects of different sizes.
+    fn is_mixed(&self, class: Id) -> bool {
+        let flows = self.nodes[class.0 as usize]
+            .flows
+            .iter()
+            .filter(|flow| flow.offset == 0);
+        let mut sizes = flows.filter_map(|flow| match self.node(flow.source).kind {
+            Kind::Heap(size) => Some(size.fixed()),
+            _ => None,
+        });
+        sizes
+            .next()
+            .is_some_and(|first| sizes.any(|size| size != first))
+    }
+
     fn merge(&mut self, first: Id, second: Id) {
         let mut pair = [self.compress(first), self.compress(second)];
         if pair[0] == pair[1] {
@@ -376,12 +396,13 @@ impl<'u> Solver<'u> {
         node.flows.push(flow);
         self.work
             .extend(node.shared.then_some(Work::Share(flow.source)));
-        let is_loop = flow.source == class;
-        self.work.extend(
-            node.fields
-                .iter()
-                .map(|&it| Work::Field(flow.source, across(it, &flow, is_loop))),
-        );
+        let (node, is_mixed) = (&self.nodes[class.0 as usize], self.is_mixed(class));
+        let moved = node
+            .fields
+            .iter()
+            .filter_map(|&field| across(field, &flow, flow.source == class, is_mixed));
+        self.work
+            .extend(moved.map(|field| Work::Field(flow.source, field)));
     }
 
     fn add_field(&mut self, id: Id, mut field: Field) {
@@ -395,6 +416,9 @@ impl<'u> Solver<'u> {
             // Where a local ends is unknown, so an array is just its first element.
             Kind::Frame => (field.stride, field.uses) = (0, Uses::NONE),
             Kind::Heap(size) => {
+                if !collapses {
+                    fold(&mut field, size);
+                }
                 let end = size.fixed().map_or(i64::MAX, |bytes| bytes as i64);
                 let before = field.offset < 0 && field.stride == 0;
                 if !collapses && (before || field.offset >= end) {
@@ -447,10 +471,12 @@ impl<'u> Solver<'u> {
         let node = &self.nodes[id.0 as usize];
         self.work
             .extend(field.target.filter(|_| node.shared).map(Work::Share));
+        let is_mixed = self.is_mixed(id);
         for flow in &node.flows {
             let is_loop = self.find(flow.source) == id;
-            self.work
-                .push(Work::Field(flow.source, across(field, flow, is_loop)));
+            self.work.extend(
+                across(field, flow, is_loop, is_mixed).map(|it| Work::Field(flow.source, it)),
+            );
         }
     }
 
@@ -511,6 +537,19 @@ impl<'u> Solver<'u> {
     }
 }
 
+/// Moves a field of an array that fills the rest of its object to the first element.
+fn fold(field: &mut Field, size: Size) {
+    let (header, element) = (i64::from(size.constant.max(0)), i64::from(size.scale));
+    if field.offset < 0 && field.stride != 0 {
+        field.offset = field.offset.rem_euclid(field.stride.into());
+    }
+    let is_whole = field.stride.is_multiple_of(size.scale) && !field.uses.any(Uses::BULK);
+    if element >= 8 && field.offset >= header && is_whole {
+        field.offset = header + (field.offset - header) % element;
+        field.stride = size.scale;
+    }
+}
+
 /// Whether two heap objects can be of one type.
 pub fn same_shape(first: Kind, second: Kind) -> bool {
     match (first, second) {
@@ -520,8 +559,14 @@ pub fn same_shape(first: Kind, second: Kind) -> bool {
 }
 
 /// A class's field as the source of one of its flows has it.
-fn across(field: Field, flow: &Flow, is_loop: bool) -> Field {
-    let uses = field.uses.without(Uses::SURE.when(!flow.sure));
+fn across(field: Field, flow: &Flow, is_loop: bool, is_mixed: bool) -> Option<Field> {
+    // A structure at an unknown byte offset, as in an arena, says nothing about what surrounds it.
+    if flow.stride == 1 && field.size > 1 && !field.uses.any(Uses::BULK) {
+        return None;
+    }
+    let uses = field
+        .uses
+        .without(Uses::SURE.when(!flow.sure) | Uses::OWN.when(is_mixed));
     let mut stride = gcd(field.stride.into(), flow.stride.into());
     let (mut offset, mut hops) = (field.offset, field.hops);
     let is_address = flow.source == DATA;
@@ -531,11 +576,11 @@ fn across(field: Field, flow: &Flow, is_loop: bool) -> Field {
     } else {
         stride = gcd(stride, flow.offset.unsigned_abs());
     }
-    Field {
+    Some(Field {
         offset,
         stride: u32::try_from(stride).unwrap_or(1),
         hops,
         uses,
         ..field
-    }
+    })
 }

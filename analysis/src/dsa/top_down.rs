@@ -25,6 +25,20 @@ pub enum Place {
     Stack,
     Global,
     Foreign,
+    /// More places than are kept. It comes last.
+    Many,
+}
+
+impl Place {
+    fn moved(self, by: Option<i32>) -> Place {
+        match self {
+            Place::Heap(object, offset) => {
+                Place::Heap(object, offset.zip(by).and_then(|(a, b)| a.checked_add(b)))
+            }
+            Place::Code(_) if by != Some(0) => Place::Global,
+            other => other,
+        }
+    }
 }
 
 pub struct Reach {
@@ -66,9 +80,9 @@ impl Reach {
                 offset: Some(0),
             })
             .collect();
-        let mut pending = VecDeque::new();
+        let mut seeds = Vec::new();
         for (id, node) in solver.roots() {
-            pending.extend(match node.kind {
+            seeds.extend(match node.kind {
                 Kind::Heap(_) if reach.is_final(built, id) => Some((id, Place::Heap(id, Some(0)))),
                 Kind::Frame => Some((id, Place::Stack)),
                 Kind::Foreign => Some((id, Place::Foreign)),
@@ -76,8 +90,8 @@ impl Reach {
             });
             for flow in &node.flows {
                 if flow.source == DATA {
-                    let is_code = built.unit.target_at(flow.offset).is_some();
-                    pending.push_back((
+                    let is_code = built.unit.is_code(flow.offset);
+                    seeds.push((
                         id,
                         if is_code {
                             Place::Code(flow.offset)
@@ -102,33 +116,62 @@ impl Reach {
             .for_each(|edge| starts[edge.from.0 as usize + 1] += 1);
         (1..starts.len()).for_each(|it| starts[it] += starts[it - 1]);
 
-        pending.retain_mut(|(id, place)| reach.insert(*id, place));
-        while let Some((from, place)) = pending.pop_front() {
-            let range = starts[from.0 as usize] as usize..starts[from.0 as usize + 1] as usize;
-            for edge in &edges[range] {
-                let mut moved = match place {
-                    Place::Heap(object, offset) => Place::Heap(
-                        object,
-                        offset.zip(edge.offset).and_then(|(a, b)| a.checked_add(b)),
-                    ),
-                    Place::Code(_) if edge.offset != Some(0) => Place::Global,
-                    other => other,
-                };
-                if reach.insert(edge.to, &mut moved) {
-                    pending.push_back((edge.to, moved));
-                }
-            }
-        }
+        let edges_from =
+            |id: Id| &edges[starts[id.0 as usize] as usize..starts[id.0 as usize + 1] as usize];
+        reach.spread(seeds, edges_from);
         reach
     }
 
+    fn spread<'e>(&mut self, seeds: Vec<(Id, Place)>, edges_from: impl Fn(Id) -> &'e [Edge]) {
+        // How many of each node's places have been handed on. A node is pending while some are not.
+        let mut sent = vec![0u8; self.places.len()];
+        let mut pending = VecDeque::new();
+        let mut arrived = seeds;
+        loop {
+            for (id, place) in arrived.drain(..) {
+                let was_idle = usize::from(sent[id.0 as usize]) == self.places(id).len();
+                if !self.insert(id, place) {
+                    continue;
+                }
+                // Closing the nodes below a full one at once keeps the largest programs cheap.
+                if self.is_full(id) {
+                    pending.push_front(id);
+                } else if was_idle {
+                    pending.push_back(id);
+                }
+            }
+            let Some(from) = pending.pop_front() else {
+                return;
+            };
+            let places = self.places(from);
+            let mut first = usize::from(std::mem::replace(
+                &mut sent[from.0 as usize],
+                places.len() as u8,
+            ));
+            if self.is_full(from) {
+                first = first.max(places.len() - 1);
+            }
+            for edge in edges_from(from).iter().take_while(|_| first < places.len()) {
+                arrived.extend(
+                    places[first..]
+                        .iter()
+                        .map(|place| (edge.to, place.moved(edge.offset))),
+                );
+            }
+        }
+    }
+
+    fn is_full(&self, id: Id) -> bool {
+        self.places(id).last() == Some(&Place::Many)
+    }
+
     /// Says whether the place is new. A third offset in one object becomes "varying".
-    fn insert(&mut self, id: Id, place: &mut Place) -> bool {
+    fn insert(&mut self, id: Id, mut place: Place) -> bool {
         let places = &mut self.places[id.0 as usize];
-        if places.len() >= MAX_PLACES || places.contains(place) {
+        if places.last() == Some(&Place::Many) || places.contains(&place) {
             return false;
         }
-        if let Place::Heap(object, offset) = place {
+        if let Place::Heap(object, offset) = &mut place {
             let others = places
                 .iter()
                 .filter(|it| matches!(it, Place::Heap(other, _) if other == object));
@@ -136,9 +179,15 @@ impl Reach {
                 *offset = None;
             }
         }
-        let is_new = !places.contains(place);
-        places.extend(is_new.then_some(*place));
-        is_new
+        if places.contains(&place) {
+            return false;
+        }
+        places.push(if places.len() == MAX_PLACES {
+            Place::Many
+        } else {
+            place
+        });
+        true
     }
 
     /// `root` must not have been unified into another node.
@@ -191,7 +240,7 @@ pub fn new_targets<'a>(
             .collect();
         targets.sort_unstable();
         targets.dedup();
-        if places.len() < MAX_PLACES && known.len() + targets.len() <= MAX_TARGETS {
+        if !places.contains(&Place::Many) && known.len() + targets.len() <= MAX_TARGETS {
             found.extend(
                 targets
                     .into_iter()

@@ -221,9 +221,11 @@ pub fn node_types(file: &[u8]) -> BTreeSet<NodeType> {
         .filter_map(|(_, of)| types.innermost(Some(of), |tag| tag == dw::DW_TAG_array_type))
         .map(identity)
         .collect();
-    let nodes = structures
-        .iter()
-        .filter(|&&id| !inside.contains(&identity(id)) && types.is_linked(id));
+    let nodes = structures.iter().filter(|&&id| {
+        types.entries[&id].tag != dw::DW_TAG_union_type
+            && !inside.contains(&identity(id))
+            && types.is_linked(id)
+    });
     let describe = |&id: &usize| {
         let mut pointers = Vec::new();
         types.pointers(id, 0, &mut pointers);
@@ -253,14 +255,19 @@ pub struct Score {
     pub types: usize,
     /// The types whose size some heap node has.
     pub sized: usize,
-    /// The types with a heap node of their own that has their size and exactly their pointers.
+    /// The types with a heap node that has their size and exactly their pointers.
     pub exact: usize,
 }
 
 impl Score {
     /// Adds one build, and prints what its graph misses.
     pub fn add(&mut self, label: &str, types: &BTreeSet<NodeType>, graph: &Graph) {
-        let mut taken = BTreeSet::new();
+        // Types of one size in one structure share a node, which then has a site for each.
+        let mut spare_sites = vec![0; graph.nodes.len()];
+        graph
+            .sites
+            .iter()
+            .for_each(|site| spare_sites[site.node] += 1);
         for wanted in types {
             let has_size = |extent| match (extent, wanted.tail) {
                 (Extent::Fixed(size), None) => size == wanted.size,
@@ -278,10 +285,11 @@ impl Score {
                 .collect();
             self.types += 1;
             self.sized += usize::from(!found.is_empty());
-            if found
+            if let Some((id, _)) = found
                 .iter()
-                .any(|(id, pointers)| *pointers == wanted.pointers && taken.insert(*id))
+                .find(|it| it.1 == wanted.pointers && spare_sites[it.0] > 0)
             {
+                spare_sites[*id] -= 1;
                 self.exact += 1;
             } else {
                 println!("{label}: missed {wanted:?}; nodes of that size have {found:?}");

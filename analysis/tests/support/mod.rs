@@ -38,12 +38,14 @@ pub struct Build {
 pub fn build(source: &Path, compiler: &str, flags: &str) -> Build {
     let folder = tempfile::tempdir().unwrap();
     let output = folder.path().join("a.out");
-    let driver = match (compiler, source.extension().unwrap() == "cpp") {
+    let is_cpp = source.extension().unwrap() == "cpp";
+    let driver = match (compiler, is_cpp) {
         ("gcc", true) => "g++",
         ("clang", true) => "clang++",
         _ => compiler,
     };
     let mut compile = Command::new(driver);
+    compile.args(is_cpp.then_some("-std=c++17"));
     compile
         .args(flags.split(' '))
         .args(["-g", "-pthread", "-o"])

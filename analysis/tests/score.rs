@@ -1,0 +1,110 @@
+//! Scores the graphs of stripped builds against the DWARF of the same builds.
+//! Run with `--nocapture` to see the figures and each miss.
+
+mod support;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use object::Object;
+use support::dwarf::{Score, node_types};
+use support::{LEVELS, analyze, build, compilers, have};
+
+fn score(sources: &[PathBuf]) -> Score {
+    let mut score = Score::default();
+    for source in sources {
+        for compiler in compilers() {
+            for level in LEVELS {
+                let build = build(source, compiler, level);
+                let label = format!("{compiler} {level} {}", source.display());
+                let types = node_types(&build.with_dwarf);
+                assert!(!types.is_empty(), "{label} has no node type");
+                score.add(&label, &types, &analyze(&build.stripped));
+            }
+        }
+    }
+    score
+}
+
+fn samples(extension: &str) -> Vec<PathBuf> {
+    let paths = fs::read_dir("../samples")
+        .unwrap()
+        .map(|entry| entry.unwrap().path());
+    let mut paths: Vec<_> = paths
+        .filter(|it| it.extension().is_some_and(|it| it == extension))
+        .collect();
+    paths.sort();
+    paths
+}
+
+#[test]
+fn c_samples() {
+    assert!(score(&samples("c")).percent("C samples") >= 90);
+}
+
+#[test]
+fn cpp_samples() {
+    assert!(score(&samples("cpp")).percent("C++ samples") >= 90);
+}
+
+/// The linking code here is other people's: glibc's `sys/queue.h`, uthash and utlist.
+#[test]
+fn header_only_libraries() {
+    let mut names = vec!["queue.c"];
+    names.extend(
+        ["uthash.c", "utlist.c"]
+            .into_iter()
+            .filter(|_| have("/usr/include/uthash.h")),
+    );
+    let sources: Vec<_> = names
+        .iter()
+        .map(|it| Path::new("tests/programs").join(it))
+        .collect();
+    assert!(score(&sources).percent("header-only libraries") >= 80);
+}
+
+/// Every ELF file under `folder`.
+fn elf_files(folder: &Path, found: &mut Vec<PathBuf>) {
+    for entry in fs::read_dir(folder).unwrap().map(Result::unwrap) {
+        let kind = entry.file_type().unwrap();
+        if kind.is_dir() {
+            elf_files(&entry.path(), found);
+        } else if kind.is_file() && fs::read(entry.path()).unwrap().starts_with(b"\x7fELF") {
+            found.push(entry.path());
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs Debian packages and their debug packages unpacked in the folder PTRPRESS_SCORE"]
+fn debian_packages() {
+    let root = PathBuf::from(std::env::var_os("PTRPRESS_SCORE").unwrap());
+    let debug_root = root.join("usr/lib/debug/.build-id");
+    let mut paths = Vec::new();
+    elf_files(&root, &mut paths);
+    paths.retain(|path| !path.starts_with(&debug_root));
+    paths.sort();
+    let mut total = Score::default();
+    for path in paths {
+        let file = fs::read(&path).unwrap();
+        let Some(id) = object::File::parse(&*file).unwrap().build_id().unwrap() else {
+            continue;
+        };
+        let id: String = id.iter().map(|byte| format!("{byte:02x}")).collect();
+        let debug = debug_root.join(format!("{}/{}.debug", &id[..2], &id[2..]));
+        if !debug.exists() {
+            continue;
+        }
+        let plain = tempfile::NamedTempFile::new().unwrap();
+        let mut objcopy = std::process::Command::new("objcopy");
+        objcopy
+            .arg("--decompress-debug-sections")
+            .args([&debug, plain.path()]);
+        assert!(objcopy.status().unwrap().success());
+        let types = node_types(&fs::read(plain).unwrap());
+        let (name, before) = (path.file_name().unwrap().to_string_lossy(), total.exact);
+        total.add(&name, &types, &analyze(&file));
+        println!("{name}: {} of {}", total.exact - before, types.len());
+    }
+    total.percent("Debian's packages");
+}
