@@ -1,1 +1,72 @@
-//! Re-emits x86-64 code to work on compressed pools.
+//! Re-emits a program's own instructions so that they work on compressed pools.
+//!
+//! The unit is a *region*: the code that can be reached from some entries without a call. Each
+//! instruction is emitted once for every [`state`] that reaches it, so a pointer is tested once,
+//! an index stays an index, and a loop's steady state gets a version of its own. A region can be
+//! left at any snapshot, which rebuilds the original's registers.
+//!
+//! The emitter does no I/O and knows no live address: emitted code finds everything in the
+//! [`descriptors`].
+
+mod access;
+pub mod descriptors;
+mod dispatch;
+mod effects;
+mod fact;
+mod fields;
+mod flow;
+mod guard;
+mod listing;
+mod options;
+mod region;
+mod registers;
+mod slow;
+mod state;
+mod versions;
+
+use analysis::layout::Layout;
+
+pub use effects::{Operand, can_emit, operand_of};
+pub use fact::Fact;
+pub use flow::decode;
+pub use listing::listing;
+pub use options::{Options, Pass};
+pub use region::{Recovery, Region, Snapshot, Trap};
+
+/// A pool's number, which is also its place in the address space.
+pub type PoolId = u16;
+
+/// One layout of a pool, for as long as it lasts.
+#[derive(Clone, Copy)]
+pub struct Compressed<'a> {
+    /// Its place in [`descriptors::Table::generations`].
+    pub generation: u32,
+    pub layout: &'a Layout,
+}
+
+/// What the emitter needs to know of a program.
+pub trait Program {
+    /// Copies the original code at `address`, without patches, and says how much there is.
+    fn code(&self, address: u64, bytes: &mut [u8; 15]) -> usize;
+    /// Whether the original instruction at `address` has been overwritten.
+    fn is_patched(&self, address: u64) -> bool;
+    fn fact(&self, address: u64) -> Option<&Fact>;
+    /// `None` while the pool is wide.
+    fn compressed(&self, pool: PoolId) -> Option<Compressed<'_>>;
+    fn stride(&self, pool: PoolId) -> usize;
+}
+
+/// An instruction cannot be encoded where the region is, which is too far from its operand.
+#[derive(Debug)]
+pub struct OutOfReach;
+
+/// Emits the region with these `entries`, to run at `origin`.
+pub fn emit(
+    program: &dyn Program,
+    entries: &[u64],
+    origin: u64,
+    options: &Options,
+) -> Result<Region, OutOfReach> {
+    let flow = flow::Flow::discover(program, entries);
+    versions::Emitter::new(program, &flow, origin, options).run(entries.len())
+}

@@ -1,0 +1,225 @@
+//! The memory that emitted code shares with the runtime.
+//!
+//! The [`Table`] has a fixed address below 2 GiB, so any instruction can name its entries without
+//! a base register, wherever the code is. The runtime writes it under its lock; emitted code only
+//! reads it.
+
+use std::mem::offset_of;
+use std::sync::atomic::{AtomicU8, AtomicU64};
+
+use analysis::layout::WINDOW_BITS;
+
+use crate::PoolId;
+
+pub const TABLE_ADDRESS: usize = 0x7fc0_0000;
+
+/// Pool `n`'s wide view is inside slot `n` of the arena.
+pub const ARENA_START: u64 = 0x3000_0000_0000;
+pub const SLOT_BITS: u32 = 35;
+pub const MAX_POOLS: usize = 1024;
+pub const MAX_GENERATIONS: usize = 1 << 16;
+
+pub const MAX_ENTRIES: usize = 1 << 16;
+
+pub const WINDOWS: usize = 1 << (32 - WINDOW_BITS);
+/// The places where a window may be in [`Table::window_entries`]: its address's low bits plus
+/// each of these.
+pub const WINDOW_PROBES: [usize; 4] = [0, 2731, 5462, 1237];
+pub const WINDOW_ENTRIES: usize = 2 * WINDOWS;
+/// Marks an index field's code as a window code.
+pub const OUTLIER_BIT: u32 = 31;
+
+#[repr(C)]
+pub struct Table {
+    pub zero: u64,
+    /// The routine that serves a [`Request`].
+    pub helper: AtomicU64,
+    /// Whether a pool's wide view is hidden: the paper's `isComp`.
+    pub hidden: [AtomicU8; MAX_POOLS],
+    pub pools: [PoolDescriptor; MAX_POOLS],
+    /// What to add to a window code to get its value, by window number. Window 0 is the identity.
+    pub window_deltas: [AtomicU64; WINDOWS],
+    pub window_entries: [WindowEntry; WINDOW_ENTRIES],
+    pub generations: [GenerationDescriptor; MAX_GENERATIONS],
+    /// Where each patch leads.
+    pub entries: [AtomicU64; MAX_ENTRIES],
+}
+
+/// What never changes about a pool, but for growing.
+#[repr(C, align(64))]
+pub struct PoolDescriptor {
+    /// Where object 0 would be. Index 0 is null, so nothing is there.
+    pub base: AtomicU64,
+    /// `base + stride`.
+    pub first: AtomicU64,
+    /// Of the stride's odd part, modulo 2^64.
+    pub inverse: AtomicU64,
+    /// See [`reciprocal`].
+    pub reciprocal: AtomicU64,
+    /// The highest index that a 4-byte and a 2-byte field may hold.
+    pub reach: AtomicU64,
+    pub short_reach: AtomicU64,
+}
+
+#[repr(C)]
+pub struct GenerationDescriptor {
+    /// One more than the highest index with a record; 0 once the generation is retired.
+    pub limit: AtomicU64,
+    /// Where record 0 would be. That is unmapped, so following a null index faults.
+    pub pool_base: AtomicU64,
+}
+
+/// An unused entry is all zeros, which matches only values whose place is window 0's own.
+#[repr(C)]
+pub struct WindowEntry {
+    pub start: AtomicU64,
+    pub first_code: AtomicU64,
+}
+
+/// Each thread's own working space for emitted code, which leaves the program's stack alone.
+#[repr(C, align(64))]
+#[derive(Clone, Copy)]
+pub struct Scratch {
+    /// Stands in for an instruction's memory operand.
+    pub buffer: [u8; 64],
+    /// The buffer as it was fetched.
+    pub fetched: [u8; 64],
+    /// The program's values of the registers that emitted code has borrowed.
+    pub spills: [u64; 16],
+    /// The program's flags, as `lahf` and `seto al` leave them.
+    pub flags: u64,
+    pub parked_rax: u64,
+    /// The address that `buffer` stands for.
+    pub address: u64,
+    /// The value that did not fit.
+    pub misfit: u64,
+}
+
+/// Below the red zone, emitted code pushes the original instruction's address and a request.
+pub const HELPER_FRAME: i32 = 128 + 16;
+
+/// What emitted code asks of the runtime.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Request {
+    /// Fill the buffer with this many bytes.
+    Fetch(u8),
+    /// Store this many bytes of the buffer.
+    Commit(u8),
+    /// Store those that differ from what was fetched.
+    CommitChanges(u8),
+    /// Run a string instruction.
+    String {
+        operation: StringOperation,
+        size: u8,
+        repeat: Repeat,
+    },
+    /// Look at a system call. Leaves `rcx` zero if emitted code is still to make it.
+    SystemCall,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum StringOperation {
+    Move,
+    Store,
+    Load,
+    Scan,
+    Compare,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Repeat {
+    Once,
+    WhileEqual,
+    WhileUnequal,
+}
+
+impl Request {
+    /// The bytes of `self`, as `repr(u8)` lays them out.
+    pub(crate) fn bits(self) -> i32 {
+        i32::from_le_bytes(match self {
+            Self::Fetch(size) => [0, size, 0, 0],
+            Self::Commit(size) => [1, size, 0, 0],
+            Self::CommitChanges(size) => [2, size, 0, 0],
+            Self::String {
+                operation,
+                size,
+                repeat,
+            } => [3, operation as u8, size, repeat as u8],
+            Self::SystemCall => [4, 0, 0, 0],
+        })
+    }
+}
+
+/// The inverse of `stride`'s odd part. Multiplying by it and rotating out the even part divides
+/// a multiple of `stride` exactly, and makes anything else huge.
+pub const fn inverse(stride: u64) -> u64 {
+    let odd = stride >> stride.trailing_zeros();
+    let (mut inverse, mut bits) = (odd, 3);
+    while bits < 64 {
+        inverse = inverse.wrapping_mul(2u64.wrapping_sub(odd.wrapping_mul(inverse)));
+        bits *= 2;
+    }
+    inverse
+}
+
+/// `(factor, shift)` such that `((n >> 4) * factor) >> shift == n / stride` inside a slot
+/// (Granlund and Montgomery, "Division by Invariant Integers using Multiplication", theorem 4.2).
+pub const fn reciprocal(stride: u64) -> (u64, u32) {
+    let divisor = stride >> 4;
+    let shift = SLOT_BITS - 4 + divisor.next_power_of_two().ilog2();
+    ((1u64 << shift).div_ceil(divisor), shift)
+}
+
+/// The addresses of the table's entries, as emitted code names them.
+pub(crate) mod at {
+    use super::*;
+
+    const fn table(offset: usize) -> i32 {
+        (TABLE_ADDRESS + offset) as i32
+    }
+
+    pub const ZERO: i32 = table(offset_of!(Table, zero));
+    pub const HELPER: i32 = table(offset_of!(Table, helper));
+    pub const HIDDEN: i32 = table(offset_of!(Table, hidden));
+    pub const WINDOW_DELTAS: i32 = table(offset_of!(Table, window_deltas));
+    pub const WINDOW_STARTS: i32 = table(offset_of!(Table, window_entries));
+    pub const WINDOW_CODES: i32 = WINDOW_STARTS + offset_of!(WindowEntry, first_code) as i32;
+
+    macro_rules! entries {
+        ($array:ident: $descriptor:ty [$index:ty]: $($field:ident),*) => {$(
+            pub fn $field(index: $index) -> i32 {
+                let entry = index as usize * size_of::<$descriptor>();
+                table(offset_of!(Table, $array) + entry + offset_of!($descriptor, $field))
+            }
+        )*};
+    }
+    entries!(pools: PoolDescriptor[PoolId]: base, first, inverse, reciprocal, reach, short_reach);
+    entries!(generations: GenerationDescriptor[u32]: limit, pool_base);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_divisions_are_exact_across_a_slot() {
+        for stride in (16..=1024u64).step_by(16) {
+            let (factor, shift) = reciprocal(stride);
+            let last = ((1 << SLOT_BITS) - 1) / stride;
+            for index in [0, 1, 77, last / 2, last - 1] {
+                let exact = |n: u64| {
+                    n.wrapping_mul(inverse(stride))
+                        .rotate_right(stride.trailing_zeros())
+                };
+                assert_eq!(exact(index * stride), index);
+                for offset in 0..stride {
+                    assert_eq!((((index * stride + offset) >> 4) * factor) >> shift, index);
+                    assert!(offset == 0 || exact(index * stride + offset) > last);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,417 @@
+//! Chooses how an access finds its record: a chain of attempts, cheapest first.
+//!
+//! An attempt that fails its test goes on to the next in the cold section, and the last one is
+//! the original instruction.
+
+use std::rc::Rc;
+
+use dynasmrt::DynamicLabel;
+use iced_x86::{Code, Instruction, MemoryOperand, Register};
+
+use crate::access::Shape;
+use crate::effects::{Reg, number, sized};
+use crate::fact::Target;
+use crate::guard::Record;
+use crate::registers::Lifetime;
+use crate::state::Holds;
+use crate::versions::{Emitter, Path, asm};
+use crate::{Pass, PoolId};
+
+/// An instruction that sees more pools than this belongs to a routine like `memcpy`.
+const MAX_POOLS_INLINE: usize = 6;
+/// Up to this many offsets in a pool get a test each.
+const MAX_FIXED_OFFSETS: usize = 2;
+const MAX_SHAPES: usize = 8;
+/// An offset table's entry is a shape's number above this many bits of record offset.
+const SHAPE_SHIFT: u32 = 12;
+
+enum Attempt {
+    /// The operand is at one offset in an object.
+    Fixed {
+        pool: PoolId,
+        offset: usize,
+    },
+    Array(Array),
+    /// The operand is anywhere in an object, and a table gives the shape at each offset.
+    Varying {
+        pool: PoolId,
+        shapes: Vec<Shape>,
+        table: Vec<u16>,
+    },
+    /// The operand is in any hidden pool, and the runtime does the work.
+    Slow,
+}
+
+/// The operand's index register picks one of `count` like fields.
+struct Array {
+    pool: PoolId,
+    base_offset: i32,
+    first_index: i32,
+    count: i32,
+    shape: Shape,
+    record_offset: usize,
+    record_step: u32,
+}
+
+/// The attempts that remain.
+#[derive(Clone)]
+struct Chain {
+    attempts: Rc<[Attempt]>,
+    position: usize,
+}
+
+impl Emitter<'_> {
+    pub fn dispatch(&mut self) -> Path {
+        let node = self.node();
+        self.give_back(node.effects.reads | node.effects.address);
+        let mut attempts = Vec::new();
+        if let Some((pool, base_offset)) = self.base().and_then(|base| self.state.object_of(base)) {
+            let offset = i64::from(base_offset) + self.displacement();
+            if self.index().is_some() {
+                attempts.extend(self.array(pool, base_offset, None).map(Attempt::Array));
+            } else if let Some(offset) = self.inside(pool, offset) {
+                return self.known_access(pool, offset);
+            }
+        }
+        if node.touches {
+            self.plan_attempts(&mut attempts);
+        }
+        self.attempt(Chain {
+            attempts: attempts.into(),
+            position: 0,
+        })
+    }
+
+    fn base(&self) -> Option<Reg> {
+        number(self.node().instruction.memory_base())
+    }
+
+    fn index(&self) -> Option<Reg> {
+        number(self.node().instruction.memory_index())
+    }
+
+    fn displacement(&self) -> i64 {
+        self.node().instruction.memory_displacement64() as i64
+    }
+
+    /// `offset`, if an operand there ends inside the object.
+    fn inside(&self, pool: PoolId, offset: i64) -> Option<usize> {
+        usize::try_from(offset)
+            .ok()
+            .filter(|offset| offset + self.operand().size <= self.program.stride(pool))
+    }
+
+    fn plan_attempts(&mut self, attempts: &mut Vec<Attempt>) {
+        let program = self.program;
+        let fact = program
+            .fact(self.node().address())
+            .expect("only a fact makes an instruction touch a pool");
+        let targets: Vec<_> = fact
+            .targets
+            .iter()
+            .filter(|target| program.compressed(target.pool).is_some())
+            .collect();
+        let must_be_inline = self.is_atomic();
+        let mut covered = must_be_inline || targets.len() <= MAX_POOLS_INLINE;
+        for target in &targets[..if covered {
+            targets.len()
+        } else {
+            MAX_POOLS_INLINE
+        }] {
+            covered &= self.plan_target(target, attempts);
+        }
+        if !covered && !must_be_inline {
+            attempts.push(Attempt::Slow);
+        }
+    }
+
+    /// Says whether the attempts cover every offset that was seen.
+    fn plan_target(&mut self, target: &Target, attempts: &mut Vec<Attempt>) -> bool {
+        let pool = target.pool;
+        let seen = target.offsets.iter().map(|&offset| usize::from(offset));
+        let offsets: Vec<usize> = seen
+            .filter(|&offset| {
+                self.shape_at(pool, offset)
+                    .is_some_and(|(shape, _)| !shape.is_slow())
+            })
+            .collect();
+        let mut covered = offsets.len() == target.offsets.len();
+        if let Some(&first) = offsets.first()
+            && !attempts
+                .iter()
+                .any(|attempt| matches!(attempt, Attempt::Array(array) if array.pool == pool))
+        {
+            attempts.extend(
+                self.array(pool, target.base_offset, Some(first))
+                    .map(Attempt::Array),
+            );
+        }
+        if offsets.len() <= MAX_FIXED_OFFSETS {
+            attempts.extend(
+                offsets
+                    .into_iter()
+                    .map(|offset| Attempt::Fixed { pool, offset }),
+            );
+            return covered;
+        }
+        // Offsets that were seen a step apart foretell the others at that step.
+        let step = offsets.iter().fold(0, |step, offset| {
+            greatest_divisor(step, offset.abs_diff(offsets[0]))
+        });
+        let stride = self.program.stride(pool);
+        let (mut shapes, mut table) = (Vec::new(), vec![u16::MAX; stride]);
+        for offset in offsets
+            .iter()
+            .copied()
+            .chain((offsets[0] % step..stride).step_by(step))
+        {
+            let Some((shape, record_offset)) = self
+                .shape_at(pool, offset)
+                .filter(|(shape, _)| !shape.is_slow())
+            else {
+                continue;
+            };
+            let number = shapes
+                .iter()
+                .position(|known| *known == shape)
+                .unwrap_or(shapes.len());
+            if number == shapes.len() && number < MAX_SHAPES {
+                shapes.push(shape);
+            }
+            if number < MAX_SHAPES {
+                table[offset] = (number << SHAPE_SHIFT | record_offset) as u16;
+            }
+        }
+        covered &= offsets.iter().all(|&offset| table[offset] != u16::MAX);
+        attempts.push(Attempt::Varying {
+            pool,
+            shapes,
+            table,
+        });
+        covered
+    }
+
+    /// The run of like fields around `seen`, or around the element that index 0 picks.
+    fn array(&mut self, pool: PoolId, base_offset: i32, seen: Option<usize>) -> Option<Array> {
+        self.base()
+            .zip(self.index())
+            .filter(|(base, index)| base != index && self.options.has(Pass::Arrays))?;
+        let scale = i64::from(self.node().instruction.memory_index_scale());
+        let origin = i64::from(base_offset) + self.displacement();
+        let fact = self.program.fact(self.node().address());
+        let seen = seen.or_else(|| {
+            fact?
+                .accesses()
+                .find(|access| access.0 == pool)
+                .map(|access| access.1[0].into())
+        });
+        let middle = seen.map_or(0, |seen| (seen as i64 - origin) / scale);
+        let mut element =
+            |index: i64| self.shape_at(pool, usize::try_from(origin + index * scale).ok()?);
+        let (shape, record_offset) = element(middle).filter(|(shape, _)| !shape.is_slow())?;
+        let record_step = shape.record_bytes() * scale as usize / shape.size().max(1);
+        let mut reach = |direction: i64| {
+            let expected = |distance: i64| {
+                usize::try_from(record_offset as i64 + distance * record_step as i64).ok()
+            };
+            let alike = |distance: &i64| {
+                element(middle + distance)
+                    .is_some_and(|found| found.0 == shape && Some(found.1) == expected(*distance))
+            };
+            (1..)
+                .map(|steps| steps * direction)
+                .take_while(alike)
+                .count() as i64
+        };
+        let (below, above) = (reach(-1), reach(1));
+        let array = Array {
+            pool,
+            base_offset,
+            first_index: i32::try_from(middle - below)
+                .ok()
+                .filter(|first| first.unsigned_abs() < 1 << 16)?,
+            count: (below + 1 + above) as i32,
+            record_offset: record_offset - below as usize * record_step,
+            record_step: record_step as u32,
+            shape,
+        };
+        (array.count > 1 && matches!(record_step, 1 | 2 | 4 | 8)).then_some(array)
+    }
+
+    /// An access through a pointer that has been tested already, or is an index.
+    fn known_access(&mut self, pool: PoolId, offset: usize) -> Path {
+        let base = self.base().expect("a known access has a base");
+        let (shape, record_offset) = self
+            .shape_at(pool, offset)
+            .expect("the operand is inside the object");
+        if shape.is_slow() {
+            return self.slow_access();
+        }
+        // Where the base is a value too, it may be about to stop being an index.
+        let record = if self.node().effects.reads & (1 << base) != 0 {
+            Record::at(self.record_register(base))
+        } else {
+            self.record(base)
+        };
+        self.access(
+            &shape,
+            Record {
+                displacement: record_offset as i64,
+                ..record
+            },
+        )
+    }
+
+    fn attempt(&mut self, chain: Chain) -> Path {
+        self.pinned = self.node().effects.uses();
+        let attempts = Rc::clone(&chain.attempts);
+        let rest = Chain {
+            position: chain.position + 1,
+            ..chain
+        };
+        match attempts.get(chain.position) {
+            None => self.original(),
+            Some(Attempt::Slow) => self.slow_access(),
+            Some(&Attempt::Fixed { pool, offset }) => self.fixed(pool, offset, rest),
+            Some(Attempt::Array(array)) => self.in_array(array, rest),
+            Some(Attempt::Varying {
+                pool,
+                shapes,
+                table,
+            }) => self.varying(*pool, shapes, table, rest),
+        }
+    }
+
+    /// Where to go when a test fails in the present state.
+    fn otherwise(&mut self, rest: &Chain) -> DynamicLabel {
+        let rest = rest.clone();
+        self.cold(move |emitter| emitter.attempt(rest))
+    }
+
+    /// Remembers that `base` has been tested, so that its other accesses need not be.
+    fn remember(&mut self, holder: Reg, base: Reg, pool: PoolId, offset: i64) {
+        if self.options.has(Pass::MergeTests)
+            && self.state.record_of(base).is_none()
+            && let Ok(offset) = i32::try_from(offset)
+        {
+            self.state.set(
+                holder,
+                Holds::Record {
+                    of: 1 << base,
+                    pool,
+                    offset,
+                },
+            );
+        }
+    }
+
+    fn fixed(&mut self, pool: PoolId, offset: usize, rest: Chain) -> Path {
+        self.restore(self.node().effects.address);
+        self.free_flags();
+        let holder = self.take_register(Lifetime::Lasting);
+        let otherwise = self.otherwise(&rest);
+        self.effective_address(holder, -(offset as i64));
+        self.test_object(holder, pool, otherwise);
+        if let (Some(base), None) = (self.base(), self.index()) {
+            self.remember(holder, base, pool, offset as i64 - self.displacement());
+        }
+        let (shape, record_offset) = self
+            .shape_at(pool, offset)
+            .expect("planned offsets are inside the object");
+        self.access(
+            &shape,
+            Record {
+                displacement: record_offset as i64,
+                ..Record::at(holder)
+            },
+        )
+    }
+
+    fn in_array(&mut self, array: &Array, rest: Chain) -> Path {
+        let (base, index) = self
+            .base()
+            .zip(self.index())
+            .expect("an array access has a base and an index");
+        self.restore(1 << index);
+        self.free_flags();
+        let holder = if self.state.object_of(base) == Some((array.pool, array.base_offset)) {
+            self.record_register(base)
+        } else {
+            self.restore(1 << base);
+            let holder = self.take_register(Lifetime::Lasting);
+            let otherwise = self.otherwise(&rest);
+            asm!(self; lea Rq(holder), [Rq(base) - array.base_offset]);
+            self.test_object(holder, array.pool, otherwise);
+            self.remember(holder, base, array.pool, array.base_offset.into());
+            holder
+        };
+        let element = if array.first_index == 0 {
+            index
+        } else {
+            self.temporary()
+        };
+        if element != index {
+            asm!(self; lea Rq(element), [Rq(index) - array.first_index]);
+        }
+        let otherwise = self.otherwise(&rest);
+        asm!(self; cmp Rq(element), array.count; jae =>otherwise);
+        let record = Record {
+            base: holder,
+            index: Some((element, array.record_step)),
+            displacement: array.record_offset as i64,
+        };
+        self.access(&array.shape, record)
+    }
+
+    fn varying(&mut self, pool: PoolId, shapes: &[Shape], table: &[u16], rest: Chain) -> Path {
+        self.restore(self.node().effects.address);
+        self.free_flags();
+        let regs @ [entry, holder, spare] = [(); 3].map(|()| self.temporary());
+        let mut otherwise = self.otherwise(&rest);
+        self.effective_address(entry, 0);
+        self.test_interior(regs, pool, otherwise);
+        let label = self.label();
+        self.tables.push((label, table.to_vec()));
+        asm!(self; lea Rq(spare), [=>label]);
+        let lookup = MemoryOperand::new(
+            sized(spare, 8),
+            sized(entry, 8),
+            2,
+            0,
+            0,
+            false,
+            Register::None,
+        );
+        self.encode(Instruction::with2(
+            Code::Movzx_r32_rm16,
+            sized(entry, 4),
+            lookup,
+        ));
+        asm!(self; add Rq(holder), Rq(entry));
+        let case =
+            move |emitter: &mut Self, number: usize, shape: &Shape, otherwise: DynamicLabel| {
+                asm!(emitter; cmp Rd(entry), (number as i32 + 1) << SHAPE_SHIFT; jae =>otherwise);
+                emitter.release(entry);
+                emitter.release(spare);
+                emitter.access(
+                    shape,
+                    Record {
+                        displacement: -((number as i64) << SHAPE_SHIFT),
+                        ..Record::at(holder)
+                    },
+                )
+            };
+        for (number, shape) in shapes.iter().cloned().enumerate().skip(1).rev() {
+            otherwise = self.cold(move |emitter| case(emitter, number, &shape, otherwise));
+        }
+        case(self, 0, &shapes[0], otherwise)
+    }
+}
+
+fn greatest_divisor(a: usize, b: usize) -> usize {
+    if b == 0 {
+        a
+    } else {
+        greatest_divisor(b, a % b)
+    }
+}

@@ -1,0 +1,272 @@
+//! A region's control-flow graph, one node for each instruction, and what is live in it.
+//!
+//! At an edge that leaves the graph every register is live, because `-fipa-ra` lets a caller
+//! rely on any register that its callee happens to leave alone.
+
+use iced_x86::{
+    Decoder, DecoderOptions, Instruction, InstructionInfoFactory, Mnemonic, OpKind, RflagsBits,
+};
+use rustc_hash::FxHashMap;
+
+use crate::Program;
+use crate::effects::{ALL_FLAGS, Control, Effects, Reg, Regs, bit, number};
+
+/// The most instructions in a region's graph; code beyond them gets regions of its own.
+const BUDGET: usize = 600;
+/// How far into a callee to look for the flags being overwritten.
+const PEEK: usize = 24;
+/// No convention returns parity or the auxiliary carry, and an index has its own parity.
+const RETURNED_FLAGS: u32 = ALL_FLAGS & !(RflagsBits::PF | RflagsBits::AF);
+
+pub type NodeId = usize;
+
+pub struct Node {
+    pub instruction: Instruction,
+    pub bytes: [u8; 15],
+    pub effects: Effects,
+    /// The following instruction, and a jump's or branch's target.
+    pub next: Option<NodeId>,
+    pub target: Option<NodeId>,
+    /// Whether it is known to touch a pool that is compressed, or is a system call.
+    pub touches: bool,
+    pub in_loop: bool,
+    pub before: Live,
+    pub flags_after: u32,
+}
+
+/// What the code from some point on may need.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct Live {
+    pub regs: Regs,
+    pub flags: u32,
+    /// Registers whose value is the base of a later access.
+    pub bases: Regs,
+    /// Registers that any later instruction of the region uses.
+    pub used: Regs,
+    pub touches: bool,
+}
+
+impl Live {
+    fn join(self, other: Self) -> Self {
+        Self {
+            regs: self.regs | other.regs,
+            flags: self.flags | other.flags,
+            bases: self.bases | other.bases,
+            used: self.used | other.used,
+            touches: self.touches || other.touches,
+        }
+    }
+}
+
+impl Node {
+    pub fn address(&self) -> u64 {
+        self.instruction.ip()
+    }
+
+    /// The registers of a 64-bit register-to-register instruction with this mnemonic.
+    pub fn registers_of(&self, mnemonic: Mnemonic) -> Option<(Reg, Reg)> {
+        let (first, second) = (
+            self.instruction.op0_register(),
+            self.instruction.op1_register(),
+        );
+        let matches = self.instruction.mnemonic() == mnemonic
+            && self.instruction.op1_kind() == OpKind::Register
+            && first.is_gpr64()
+            && second.is_gpr64();
+        number(first).zip(number(second)).filter(|_| matches)
+    }
+}
+
+/// The entries are its first nodes.
+pub struct Flow {
+    pub nodes: Vec<Node>,
+}
+
+/// The original instruction at `address`, and its bytes.
+pub fn decode(program: &dyn Program, address: u64) -> (Instruction, [u8; 15]) {
+    let mut bytes = [0; 15];
+    let len = program.code(address, &mut bytes);
+    let mut instruction =
+        Decoder::with_ip(64, &bytes[..len], address, DecoderOptions::NONE).decode();
+    if instruction.is_invalid() {
+        instruction.set_len(0);
+        instruction.set_ip(address);
+    }
+    (instruction, bytes)
+}
+
+impl Flow {
+    pub fn discover(program: &dyn Program, entries: &[u64]) -> Self {
+        let mut factory = InstructionInfoFactory::new();
+        let mut addresses = entries.to_vec();
+        let mut ids: FxHashMap<u64, NodeId> = entries.iter().copied().zip(0..).collect();
+        let mut nodes: Vec<Node> = Vec::new();
+        while let Some(&address) = addresses.get(nodes.len()) {
+            let (instruction, bytes) = decode(program, address);
+            let mut effects = Effects::of(&instruction, &mut factory);
+            if nodes.len() >= BUDGET && !program.is_patched(address) {
+                (effects.control, effects.operand) = (Control::Stop, None);
+            }
+            let mut visit = |address: u64| {
+                *ids.entry(address).or_insert_with(|| {
+                    addresses.push(address);
+                    addresses.len() - 1
+                })
+            };
+            let control = effects.control;
+            let next = matches!(
+                control,
+                Control::Next | Control::Branch | Control::SystemCall
+            )
+            .then(|| visit(instruction.next_ip()));
+            let target = matches!(control, Control::Jump | Control::Branch)
+                .then(|| visit(instruction.near_branch_target()));
+            let compressed = |pool| program.compressed(pool).is_some();
+            let touches = match control {
+                Control::Stop => false,
+                Control::SystemCall => true,
+                _ => program
+                    .fact(address)
+                    .is_some_and(|fact| fact.targets.iter().any(|target| compressed(target.pool))),
+            };
+            let flags_after = match control {
+                Control::Call => flags_into_callee(program, &instruction),
+                Control::Return => RETURNED_FLAGS,
+                Control::IndirectJump | Control::Stop => ALL_FLAGS,
+                _ => 0,
+            };
+            nodes.push(Node {
+                instruction,
+                bytes,
+                effects,
+                next,
+                target,
+                touches,
+                in_loop: false,
+                before: Live::default(),
+                flags_after,
+            });
+        }
+        let mut flow = Self { nodes };
+        flow.find_liveness();
+        flow.find_loops();
+        flow
+    }
+
+    fn find_liveness(&mut self) {
+        let mut order: Vec<NodeId> = (0..self.nodes.len()).collect();
+        order.sort_unstable_by_key(|&id| std::cmp::Reverse(self.nodes[id].address()));
+        let mut changed = true;
+        while std::mem::take(&mut changed) {
+            for &id in &order {
+                let node = &self.nodes[id];
+                let after = [node.next, node.target]
+                    .into_iter()
+                    .flatten()
+                    .map(|successor| self.nodes[successor].before)
+                    .reduce(Live::join)
+                    .unwrap_or(Live {
+                        regs: !0,
+                        flags: node.flags_after,
+                        ..Live::default()
+                    });
+                let before = live_before(node, after);
+                changed |= before != node.before;
+                (self.nodes[id].before, self.nodes[id].flags_after) = (before, after.flags);
+            }
+        }
+    }
+
+    /// Peels nodes that nothing leads to, then nodes that lead nowhere. What remains is in a
+    /// loop, or between two.
+    fn find_loops(&mut self) {
+        let count = self.nodes.len();
+        let edges: Vec<(NodeId, NodeId)> = (self.nodes.iter().enumerate())
+            .flat_map(|(id, node)| {
+                [node.next, node.target]
+                    .into_iter()
+                    .flatten()
+                    .map(move |to| (id, to))
+            })
+            .collect();
+        let mut cyclic = vec![true; count];
+        for backwards in [false, true] {
+            let mut arrows: Vec<_> = edges
+                .iter()
+                .map(|&(from, to)| if backwards { (to, from) } else { (from, to) })
+                .collect();
+            arrows.sort_unstable();
+            let mut incoming = vec![0; count];
+            arrows.iter().for_each(|arrow| incoming[arrow.1] += 1);
+            let mut free: Vec<NodeId> = (0..count).filter(|&id| incoming[id] == 0).collect();
+            while let Some(id) = free.pop() {
+                cyclic[id] = false;
+                let first = arrows.partition_point(|arrow| arrow.0 < id);
+                for &(_, to) in arrows[first..].iter().take_while(|arrow| arrow.0 == id) {
+                    incoming[to] -= 1;
+                    if incoming[to] == 0 {
+                        free.push(to);
+                    }
+                }
+            }
+        }
+        self.nodes
+            .iter_mut()
+            .zip(cyclic)
+            .for_each(|(node, cyclic)| node.in_loop = cyclic);
+    }
+}
+
+fn live_before(node: &Node, after: Live) -> Live {
+    let effects = &node.effects;
+    if matches!(effects.control, Control::Stop | Control::SystemCall) {
+        return Live {
+            regs: !0,
+            flags: ALL_FLAGS,
+            touches: node.touches,
+            ..Live::default()
+        };
+    }
+    let mut bases = after.bases & !effects.writes;
+    if effects.operand.is_some() {
+        bases |= bit(node.instruction.memory_base());
+    }
+    if let Some((to, from)) = node.registers_of(Mnemonic::Mov)
+        && after.bases & (1 << to) != 0
+    {
+        bases |= 1 << from;
+    }
+    Live {
+        regs: after.regs & !effects.writes | effects.reads | effects.address,
+        flags: after.flags & !effects.flags_written | effects.flags_read,
+        bases,
+        used: after.used | effects.uses(),
+        touches: after.touches || node.touches,
+    }
+}
+
+/// The flags that a callee may read. A call through a pointer or the PLT follows the psABI,
+/// which passes none; a direct one may be between two pieces of assembly.
+fn flags_into_callee(program: &dyn Program, call: &Instruction) -> u32 {
+    if !call.is_call_near() {
+        return 0;
+    }
+    let (mut address, mut unwritten, mut read) = (call.near_branch_target(), ALL_FLAGS, 0);
+    for _ in 0..PEEK {
+        let (instruction, _) = decode(program, address);
+        read |= instruction.rflags_read() & unwritten;
+        unwritten &= !instruction.rflags_modified();
+        address = match instruction.flow_control() {
+            _ if unwritten == 0 => return read,
+            iced_x86::FlowControl::Next => instruction.next_ip(),
+            iced_x86::FlowControl::IndirectBranch | iced_x86::FlowControl::IndirectCall => {
+                return read;
+            }
+            _ if instruction.is_jmp_short_or_near() || instruction.is_call_near() => {
+                instruction.near_branch_target()
+            }
+            _ => break,
+        };
+    }
+    read | unwritten
+}

@@ -1,0 +1,59 @@
+//! A region as text, for `--dump-code`.
+
+use std::fmt::Write;
+
+use iced_x86::{Decoder, DecoderOptions, Formatter, IntelFormatter};
+
+use crate::effects::{each, sized};
+use crate::{Recovery, Region};
+
+/// Disassembles `region`, which is at `origin`, with its snapshots. `name` spells an original address.
+pub fn listing(region: &Region, origin: u64, name: impl Fn(u64) -> String) -> String {
+    let mut formatter = IntelFormatter::new();
+    formatter.options_mut().set_hex_prefix("0x");
+    formatter.options_mut().set_hex_suffix("");
+    formatter.options_mut().set_uppercase_hex(false);
+    formatter.options_mut().set_branch_leading_zeros(false);
+    let mut text = String::from("hot:\n");
+    let mut snapshots = region.snapshots.iter().peekable();
+    for instruction in Decoder::with_ip(
+        64,
+        &region.code[..region.tables],
+        origin,
+        DecoderOptions::NONE,
+    ) {
+        let offset = (instruction.ip() - origin) as usize;
+        if offset == region.cold {
+            text.push_str("cold:\n");
+        }
+        let mut line = format!("  {:#x}  ", instruction.ip());
+        formatter.format(&instruction, &mut line);
+        if let Some(snapshot) = snapshots.next_if(|snapshot| snapshot.offset as usize == offset) {
+            let original = name(region.addresses[usize::from(snapshot.address)]);
+            line = format!(
+                "{line:64} ; {original}{}",
+                describe(&region.recoveries[usize::from(snapshot.recovery)])
+            );
+        }
+        text.push_str(&line);
+        text.push('\n');
+    }
+    text
+}
+
+fn describe(recovery: &Recovery) -> String {
+    let mut text = String::new();
+    for reg in each(!0) {
+        let name = format!("{:?}", sized(reg, 8)).to_lowercase();
+        let pool = recovery.indices[usize::from(reg)];
+        if recovery.borrowed & (1 << reg) != 0 {
+            let _ = write!(text, " {name}:borrowed");
+        } else if pool != Recovery::NO_INDEX {
+            let _ = write!(text, " {name}:index({pool})");
+        }
+    }
+    if recovery.flags_saved {
+        text.push_str(" flags:saved");
+    }
+    text
+}

@@ -1,0 +1,43 @@
+//! What varies in how code is emitted.
+
+use serde::{Deserialize, Serialize};
+
+/// An optimisation. Code is correct without any of them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Pass {
+    /// A loaded index stays an index until something needs the address.
+    Indices,
+    /// A pointer is tested once, and its record's address is kept for later accesses.
+    MergeTests,
+    /// `PoolBase` stays in a register inside loops.
+    HoistBase,
+    /// An array of like fields is indexed directly.
+    Arrays,
+}
+
+impl Pass {
+    pub const ALL: [(&str, Self); 4] = [
+        ("indices", Self::Indices),
+        ("merge-tests", Self::MergeTests),
+        ("hoist-base", Self::HoistBase),
+        ("arrays", Self::Arrays),
+    ];
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// Where each thread's [`crate::descriptors::Scratch`] is, from the thread pointer.
+    pub scratch: i32,
+    /// Other threads may watch, so an access of up to 8 bytes must stay a single access.
+    pub threaded: bool,
+    pub disabled: Vec<Pass>,
+    /// Plants a wrong record offset, to show that the tests notice one.
+    pub wrong_offset: bool,
+}
+
+impl Options {
+    pub(crate) fn has(&self, pass: Pass) -> bool {
+        !self.disabled.contains(&pass)
+    }
+}

@@ -1,0 +1,140 @@
+//! How the machine's registers differ from the original program's at a point in emitted code.
+
+use crate::PoolId;
+use crate::effects::{Reg, Regs, each};
+use crate::flow::Live;
+use crate::region::Recovery;
+
+/// What a register holds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Holds {
+    /// The program's value, unless the register is borrowed or dead.
+    #[default]
+    Plain,
+    /// The program's value, which is null or an object's start, as its index.
+    Index(PoolId),
+    /// The pool's `PoolBase`.
+    Base(PoolId),
+    /// The address of the record of the object that the registers `of` point `offset` bytes into.
+    Record { of: Regs, pool: PoolId, offset: i32 },
+}
+
+/// The default is the original program's state.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct State {
+    pub holds: [Holds; 16],
+    /// Registers whose program value is in the scratch area.
+    pub borrowed: Regs,
+    /// The program's flags are in the scratch area.
+    pub flags_saved: bool,
+    /// The zero flag says whether this register is null.
+    pub tested: Option<Reg>,
+}
+
+impl State {
+    pub fn index_in(&self, reg: Reg) -> Option<PoolId> {
+        if let Holds::Index(pool) = self.holds[usize::from(reg)] {
+            Some(pool)
+        } else {
+            None
+        }
+    }
+
+    /// The register with the record that `reg` points into, that record's pool, and the offset.
+    pub fn record_of(&self, reg: Reg) -> Option<(Reg, PoolId, i32)> {
+        (0..)
+            .zip(self.holds)
+            .find_map(|(holder, holds)| match holds {
+                Holds::Record { of, pool, offset } if of & (1 << reg) != 0 => {
+                    Some((holder, pool, offset))
+                }
+                _ => None,
+            })
+    }
+
+    /// The pool that `reg` is known to point into, and the offset into the object.
+    pub fn object_of(&self, reg: Reg) -> Option<(PoolId, i32)> {
+        let tested = || self.record_of(reg).map(|(_, pool, offset)| (pool, offset));
+        self.index_in(reg).map(|pool| (pool, 0)).or_else(tested)
+    }
+
+    pub fn holder(&self, wanted: Holds) -> Option<Reg> {
+        (0..)
+            .zip(self.holds)
+            .find_map(|(reg, holds)| (holds == wanted).then_some(reg))
+    }
+
+    pub fn set(&mut self, reg: Reg, holds: Holds) {
+        self.holds[usize::from(reg)] = holds;
+    }
+
+    /// Forgets the records of all pointers but `kept`.
+    fn keep_records(&mut self, kept: Regs) {
+        for holds in &mut self.holds {
+            if let Holds::Record { of, .. } = holds {
+                *of &= kept;
+                if *of == 0 {
+                    *holds = Holds::Plain;
+                }
+            }
+        }
+    }
+
+    /// The program has given `regs` new values.
+    pub fn overwrite(&mut self, regs: Regs) {
+        each(regs).for_each(|reg| self.set(reg, Holds::Plain));
+        self.borrowed &= !regs;
+        self.keep_records(!regs);
+        self.tested = self.tested.filter(|reg| regs & (1 << reg) == 0);
+    }
+
+    /// Forgets what nothing ahead can use, so that states which differ only in that are equal.
+    pub fn trim(&mut self, live: Live) {
+        self.borrowed &= live.regs;
+        self.flags_saved &= live.flags != 0;
+        self.keep_records(live.bases);
+        for reg in each(!live.regs) {
+            if self.index_in(reg).is_some() {
+                self.set(reg, Holds::Plain);
+            }
+        }
+        self.tested = self
+            .tested
+            .filter(|&reg| live.flags != 0 && self.index_in(reg).is_some());
+    }
+
+    /// How many indices and records are lost in becoming `other`, if that can be done at all.
+    pub fn losses_to(&self, other: &Self) -> Option<usize> {
+        if other.tested.is_some() && other.tested != self.tested {
+            return None;
+        }
+        let mut losses = 0;
+        for (have, want) in self.holds.iter().zip(other.holds) {
+            match (*have, want) {
+                (have, want) if have == want => {}
+                (
+                    Holds::Record { of, pool, offset },
+                    Holds::Record {
+                        of: fewer,
+                        pool: same,
+                        offset: equal,
+                    },
+                ) if fewer & !of == 0 && (pool, offset) == (same, equal) => losses += 1,
+                (_, Holds::Index(_) | Holds::Record { .. }) => return None,
+                (Holds::Index(_) | Holds::Record { .. }, _) => losses += 1,
+                _ => {}
+            }
+        }
+        Some(losses)
+    }
+
+    pub fn recovery(&self) -> Recovery {
+        let indices =
+            std::array::from_fn(|reg| self.index_in(reg as Reg).unwrap_or(Recovery::NO_INDEX));
+        Recovery {
+            borrowed: self.borrowed,
+            flags_saved: self.flags_saved,
+            indices,
+        }
+    }
+}

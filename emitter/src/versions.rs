@@ -1,0 +1,468 @@
+//! Walks a region's graph, emitting a version of each instruction for each state that reaches it.
+//!
+//! A loop is walked until its state repeats, which peels the first iteration: the tests and the
+//! loads of `PoolBase` stay there. A failed test continues in versions of its own, which unswitches
+//! the loop. Past a few versions, code converts its state to one that already has a version.
+
+use std::collections::VecDeque;
+
+use dynasmrt::x64::X64Relocation;
+use dynasmrt::{DynamicLabel, DynasmApi, DynasmLabelApi, VecAssembler};
+use iced_x86::{ConditionCode, Encoder, IcedError, Instruction, Mnemonic, RflagsBits};
+use rustc_hash::FxHashMap;
+
+use crate::effects::{Control, Regs, each};
+use crate::flow::{Flow, Node, NodeId};
+use crate::region::{Recovery, Region, Snapshot, Trap};
+use crate::state::{Holds, State};
+use crate::{Compressed, Options, OutOfReach, PoolId, Program};
+
+const VERSIONS_IN_LOOP: usize = 5;
+const VERSIONS_ELSEWHERE: usize = 3;
+
+macro_rules! asm {
+    ($emitter:expr; $($code:tt)*) => {{
+        #[allow(unused_imports)]
+        use dynasmrt::{DynasmApi, DynasmLabelApi};
+        let assembler = &mut $emitter.assembler;
+        #[allow(clippy::useless_conversion)]
+        { dynasmrt::dynasm!(assembler; .arch x64; $($code)*); }
+    }};
+}
+pub(crate) use asm;
+
+/// Whether emission goes on to the following instruction, or the path has ended in a jump.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[must_use]
+pub enum Path {
+    Continues,
+    Ended,
+}
+
+/// A path to emit later, and the circumstances that it starts in.
+struct Deferred<'a> {
+    label: DynamicLabel,
+    node: NodeId,
+    state: State,
+    pinned: Regs,
+    emit: Box<dyn FnOnce(&mut Emitter<'a>) -> Path + 'a>,
+}
+
+pub struct Emitter<'a> {
+    pub program: &'a dyn Program,
+    pub flow: &'a Flow,
+    pub options: &'a Options,
+    pub assembler: VecAssembler<X64Relocation>,
+    pub state: State,
+    /// Registers that the current instruction or its translation is using.
+    pub pinned: Regs,
+    pub id: NodeId,
+    pub tables: Vec<(DynamicLabel, Vec<u16>)>,
+    origin: u64,
+    encoder: Encoder,
+    out_of_reach: bool,
+    versions: Vec<Vec<(State, DynamicLabel)>>,
+    hot: Vec<Deferred<'a>>,
+    cold: VecDeque<Deferred<'a>>,
+    snapshots: Vec<Snapshot>,
+    recoveries: FxHashMap<Recovery, u16>,
+    traps: Vec<(u32, Trap)>,
+    generations: Vec<(PoolId, u32)>,
+}
+
+impl<'a> Emitter<'a> {
+    pub fn new(
+        program: &'a dyn Program,
+        flow: &'a Flow,
+        origin: u64,
+        options: &'a Options,
+    ) -> Self {
+        Self {
+            program,
+            flow,
+            options,
+            assembler: VecAssembler::new(origin as usize),
+            state: State::default(),
+            pinned: 0,
+            id: 0,
+            tables: Vec::new(),
+            origin,
+            encoder: Encoder::new(64),
+            out_of_reach: false,
+            versions: vec![Vec::new(); flow.nodes.len()],
+            hot: Vec::new(),
+            cold: VecDeque::new(),
+            snapshots: Vec::new(),
+            recoveries: FxHashMap::default(),
+            traps: Vec::new(),
+            generations: Vec::new(),
+        }
+    }
+
+    pub fn run(mut self, entry_count: usize) -> Result<Region, OutOfReach> {
+        let mut entries = Vec::new();
+        for entry in 0..entry_count {
+            entries.push(self.offset());
+            self.state = State::default();
+            self.walk(entry);
+            while let Some(path) = self.hot.pop() {
+                self.resume(path);
+            }
+        }
+        let cold = self.offset();
+        while let Some(path) = self.hot.pop().or_else(|| self.cold.pop_front()) {
+            self.resume(path);
+        }
+        let tables = self.offset();
+        for (label, table) in std::mem::take(&mut self.tables) {
+            self.assembler.dynamic_label(label);
+            self.assembler
+                .extend(table.into_iter().flat_map(u16::to_le_bytes));
+        }
+        let code = self
+            .assembler
+            .finalize()
+            .ok()
+            .filter(|_| !self.out_of_reach)
+            .ok_or(OutOfReach)?;
+        let mut recoveries: Vec<_> = self.recoveries.into_iter().collect();
+        recoveries.sort_unstable_by_key(|&(_, position)| position);
+        Ok(Region {
+            code,
+            cold,
+            tables,
+            entries,
+            snapshots: self.snapshots,
+            recoveries: recoveries
+                .into_iter()
+                .map(|(recovery, _)| recovery)
+                .collect(),
+            traps: self.traps,
+            addresses: self.flow.nodes.iter().map(Node::address).collect(),
+            generations: self.generations,
+        })
+    }
+
+    pub fn node(&self) -> &'a Node {
+        &self.flow.nodes[self.id]
+    }
+
+    /// The pool's current layout, which the region then depends on.
+    pub fn compressed(&mut self, pool: PoolId) -> Option<Compressed<'a>> {
+        let compressed = self.program.compressed(pool)?;
+        if !self.generations.contains(&(pool, compressed.generation)) {
+            self.generations.push((pool, compressed.generation));
+        }
+        Some(compressed)
+    }
+
+    fn offset(&self) -> usize {
+        self.assembler.offset().0
+    }
+
+    pub fn label(&mut self) -> DynamicLabel {
+        self.assembler.new_dynamic_label()
+    }
+
+    fn deferred(&mut self, emit: impl FnOnce(&mut Self) -> Path + 'a) -> Deferred<'a> {
+        Deferred {
+            label: self.label(),
+            node: self.id,
+            state: self.state,
+            pinned: self.pinned,
+            emit: Box::new(emit),
+        }
+    }
+
+    /// A label in the cold section, where `emit` carries on from the present state.
+    pub fn cold(&mut self, emit: impl FnOnce(&mut Self) -> Path + 'a) -> DynamicLabel {
+        let path = self.deferred(emit);
+        let label = path.label;
+        self.cold.push_back(path);
+        label
+    }
+
+    fn resume(&mut self, path: Deferred<'a>) {
+        self.assembler.dynamic_label(path.label);
+        (self.id, self.state, self.pinned) = (path.node, path.state, path.pinned);
+        if (path.emit)(self) == Path::Continues
+            && let Some(next) = self.node().next
+        {
+            self.walk(next);
+        }
+    }
+
+    /// Emits straight-line code from `id` until it joins a version or leaves the region.
+    fn walk(&mut self, mut id: NodeId) {
+        loop {
+            (self.id, self.pinned) = (id, 0);
+            let node = self.node();
+            self.state.trim(node.before);
+            if let Some((state, label)) = self.existing_version() {
+                self.convert_to(&state);
+                return asm!(self; jmp =>label);
+            }
+            let label = self.label();
+            self.assembler.dynamic_label(label);
+            self.versions[id].push((self.state, label));
+            self.boundary();
+            if self.is_done() {
+                return self.leave();
+            }
+            let path = self.instruction();
+            match node.next.or(node.target) {
+                Some(next) if path == Path::Continues => id = next,
+                _ => return,
+            }
+        }
+    }
+
+    fn existing_version(&mut self) -> Option<(State, DynamicLabel)> {
+        let versions = &self.versions[self.id];
+        if let Some(&exact) = versions.iter().find(|version| version.0 == self.state) {
+            return Some(exact);
+        }
+        let in_loop = self.node().in_loop;
+        let full = versions.len()
+            >= if in_loop {
+                VERSIONS_IN_LOOP
+            } else {
+                VERSIONS_ELSEWHERE
+            };
+        // The latest of equals, since a loop's later versions are nearer its steady state.
+        let nearest = (versions.iter().rev())
+            .filter_map(|version| Some((self.state.losses_to(&version.0)?, *version)))
+            .min_by_key(|(losses, _)| *losses);
+        match nearest {
+            // A conversion inside a loop would run on every iteration.
+            Some((losses, version)) if full || losses == 0 && !in_loop => Some(version),
+            None if full => {
+                self.settle();
+                None
+            }
+            _ => None,
+        }
+    }
+
+    /// Whether the original code would do as well from here.
+    fn is_done(&self) -> bool {
+        let node = self.node();
+        let knows_a_base = each(node.before.bases).any(|reg| self.state.object_of(reg).is_some());
+        node.effects.control == Control::Stop
+            || !node.before.touches
+                && !knows_a_base
+                && node.effects.control != Control::Return
+                && !self.program.is_patched(node.address())
+    }
+
+    /// Goes to the current instruction's original.
+    pub fn leave(&mut self) {
+        self.settle();
+        self.jump_out(self.node().address());
+    }
+
+    pub fn jump_out(&mut self, address: u64) {
+        self.encode(Instruction::with_branch(
+            iced_x86::Code::Jmp_rel32_64,
+            address,
+        ));
+    }
+
+    fn instruction(&mut self) -> Path {
+        let node = self.node();
+        self.pinned = node.effects.uses();
+        match node.effects.control {
+            Control::Jump => Path::Continues,
+            Control::Branch => self.branch(),
+            Control::SystemCall => self.system_call(),
+            _ if node.effects.operand.is_some() => self.dispatch(),
+            _ if node.touches && node.instruction.is_string_instruction() => {
+                self.string_instruction()
+            }
+            _ if self.on_known_pointers() => Path::Continues,
+            _ => self.original(),
+        }
+    }
+
+    /// Emits the instruction as the program has it.
+    pub fn original(&mut self) -> Path {
+        let node = self.node();
+        if node.effects.control == Control::Call {
+            return self.call();
+        }
+        if node.effects.control == Control::Next {
+            self.restore(node.effects.reads | node.effects.address);
+            self.prepare_flags();
+        } else {
+            self.settle();
+        }
+        self.snapshot();
+        self.copy();
+        self.finish()
+    }
+
+    fn copy(&mut self) {
+        let node = self.node();
+        if node.instruction.is_ip_rel_memory_operand() {
+            self.encode(Ok(node.instruction));
+        } else {
+            self.assembler.extend(&node.bytes[..node.instruction.len()]);
+        }
+    }
+
+    /// Accounts for what the current instruction has written.
+    pub fn finish(&mut self) -> Path {
+        let effects = &self.node().effects;
+        self.state.overwrite(effects.writes);
+        if effects.flags_written != 0 {
+            (self.state.flags_saved, self.state.tested) = (false, None);
+        }
+        if effects.control == Control::Next {
+            Path::Continues
+        } else {
+            Path::Ended
+        }
+    }
+
+    /// Copies, null tests and comparisons mean the same on indices as on addresses, but for the
+    /// parity flag and the auxiliary carry.
+    fn on_known_pointers(&mut self) -> bool {
+        let node = self.node();
+        if let Some((to, from)) = node
+            .registers_of(Mnemonic::Mov)
+            .filter(|(to, from)| to != from && *to != crate::effects::RSP)
+        {
+            let index = self.state.index_in(from);
+            if index.is_none() {
+                self.restore(1 << from);
+            }
+            self.copy();
+            self.state.overwrite(1 << to);
+            if let Some((holder, ..)) = self.state.record_of(from)
+                && let Holds::Record { of, .. } = &mut self.state.holds[usize::from(holder)]
+            {
+                *of |= 1 << to;
+            }
+            self.state.set(to, index.map_or(Holds::Plain, Holds::Index));
+            return true;
+        }
+        let null_test = node
+            .registers_of(Mnemonic::Test)
+            .filter(|(first, second)| first == second);
+        let Some((first, second)) = null_test.or(node.registers_of(Mnemonic::Cmp)) else {
+            return false;
+        };
+        let index = self.state.index_in(first);
+        if index.is_none()
+            || index != self.state.index_in(second)
+            || node.flags_after & (RflagsBits::PF | RflagsBits::AF) != 0
+        {
+            return false;
+        }
+        self.copy();
+        (self.state.flags_saved, self.state.tested) = (false, null_test.map(|_| first));
+        true
+    }
+
+    fn branch(&mut self) -> Path {
+        let node = self.node();
+        self.prepare_flags();
+        let condition = node.instruction.condition_code();
+        let tested = self.state.tested.take();
+        let mut following = self.state;
+        // A null index is a null address already.
+        match (tested, condition) {
+            (Some(reg), ConditionCode::e) => self.state.set(reg, Holds::Plain),
+            (Some(reg), ConditionCode::ne) => following.set(reg, Holds::Plain),
+            _ => {}
+        }
+        let target = node.target.expect("a branch has a target");
+        self.state.trim(self.flow.nodes[target].before);
+        let known = self.versions[target]
+            .iter()
+            .find(|version| version.0 == self.state)
+            .map(|version| version.1);
+        let label = known.unwrap_or_else(|| {
+            let path = self.deferred(move |emitter| {
+                emitter.walk(target);
+                Path::Ended
+            });
+            let label = path.label;
+            self.hot.push(path);
+            label
+        });
+        self.jump_if(condition, label);
+        self.state = following;
+        Path::Continues
+    }
+
+    fn jump_if(&mut self, condition: ConditionCode, label: DynamicLabel) {
+        match condition {
+            ConditionCode::None => asm!(self; jmp =>label),
+            ConditionCode::o => asm!(self; jo =>label),
+            ConditionCode::no => asm!(self; jno =>label),
+            ConditionCode::b => asm!(self; jb =>label),
+            ConditionCode::ae => asm!(self; jae =>label),
+            ConditionCode::e => asm!(self; je =>label),
+            ConditionCode::ne => asm!(self; jne =>label),
+            ConditionCode::be => asm!(self; jbe =>label),
+            ConditionCode::a => asm!(self; ja =>label),
+            ConditionCode::s => asm!(self; js =>label),
+            ConditionCode::ns => asm!(self; jns =>label),
+            ConditionCode::p => asm!(self; jp =>label),
+            ConditionCode::np => asm!(self; jnp =>label),
+            ConditionCode::l => asm!(self; jl =>label),
+            ConditionCode::ge => asm!(self; jge =>label),
+            ConditionCode::le => asm!(self; jle =>label),
+            ConditionCode::g => asm!(self; jg =>label),
+        }
+    }
+
+    /// Records that the code can be left here for the start of the current instruction.
+    pub fn snapshot(&mut self) {
+        let count = self.recoveries.len() as u16;
+        let recovery = *self
+            .recoveries
+            .entry(self.state.recovery())
+            .or_insert(count);
+        let offset = self.offset() as u32;
+        let boundary = self
+            .snapshots
+            .pop_if(|last| last.offset == offset)
+            .is_some_and(|last| last.boundary);
+        self.snapshots.push(Snapshot {
+            offset,
+            address: self.id as u16,
+            recovery,
+            boundary,
+        });
+    }
+
+    pub fn boundary(&mut self) {
+        self.snapshot();
+        self.snapshots.last_mut().expect("just pushed").boundary = true;
+    }
+
+    pub fn trap(&mut self, trap: Trap) -> Path {
+        self.snapshot();
+        self.traps.push((self.offset() as u32, trap));
+        asm!(self; hlt);
+        Path::Ended
+    }
+
+    pub fn can_encode(&mut self, instruction: &Instruction) -> bool {
+        let encoded = self.encoder.encode(instruction, self.origin).is_ok();
+        drop(self.encoder.take_buffer());
+        encoded
+    }
+
+    pub fn encode(&mut self, instruction: Result<Instruction, IcedError>) {
+        let here = self.origin + self.offset() as u64;
+        self.out_of_reach |= instruction
+            .and_then(|instruction| self.encoder.encode(&instruction, here))
+            .is_err();
+        let mut bytes = self.encoder.take_buffer();
+        self.assembler.extend(bytes.drain(..));
+        self.encoder.set_buffer(bytes);
+    }
+}
