@@ -11,6 +11,7 @@ mod compare;
 mod exit;
 mod lift;
 mod manual;
+mod run;
 mod size;
 
 use std::ffi::c_int;
@@ -33,6 +34,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run a program with its linked heap structures compressed
+    Run(Box<run::Args>),
     /// Measure a program's memory and time with and without compression
     Compare(Box<compare::Args>),
     /// Print a file's heap structures, and what compressing them would save
@@ -49,6 +52,7 @@ enum Command {
 
 fn dispatch(command: Command) -> anyhow::Result<()> {
     match command {
+        Command::Run(args) => run::main(*args),
         Command::Compare(args) => compare::main(*args),
         Command::Analyze(args) => analyze::main(args),
         Command::Lift(args) => lift::main(args),

@@ -1,0 +1,68 @@
+//! Builds the runtime as a shared object, for the CLI to embed.
+//!
+//! Stable Cargo cannot depend on a cdylib, so this writes a one-line crate around the runtime's
+//! source and builds that with a Cargo of its own.
+
+use std::error::Error;
+use std::path::PathBuf;
+use std::process::Command;
+use std::{env, fs};
+
+/// `initfirst` runs the runtime's constructor before any library can read the environment, and
+/// `now` keeps the loader out of its signal handler. These replace the user's flags, because the
+/// runtime saves only the registers of baseline x86-64.
+const FLAGS: [&str; 3] = [
+    "-Clink-arg=-Wl,-z,initfirst",
+    "-Clink-arg=-Wl,-z,now",
+    "-Cforce-unwind-tables",
+];
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let source = env::var("DEP_PTRPRESS_RUNTIME_SOURCE")?;
+    let folder = PathBuf::from(env::var("OUT_DIR")?).join("preload");
+    let manifest = format!(
+        r#"
+        package = {{ name = "ptrpress-preload", version = "0.0.0", edition = "2024" }}
+        lib = {{ path = "lib.rs", crate-type = ["cdylib"] }}
+        dependencies.ptrpress-runtime.path = {source:?}
+        profile.release = {{ panic = "abort", lto = true, codegen-units = 1, strip = "debuginfo" }}
+        workspace = {{}}
+        "#
+    );
+    fs::create_dir_all(&folder)?;
+    fs::write(folder.join("Cargo.toml"), manifest)?;
+    fs::write(folder.join("lib.rs"), "ptrpress_runtime::export!();\n")?;
+    fs::copy("Cargo.lock", folder.join("Cargo.lock"))?;
+    println!("cargo::rerun-if-changed=Cargo.lock");
+
+    let target = env::var("TARGET")?;
+    let status = Command::new(env::var("CARGO")?)
+        .args(["build", "--release", "--target", &target, "--manifest-path"])
+        .arg(folder.join("Cargo.toml"))
+        .arg("--target-dir")
+        .arg(folder.join("target"))
+        .env("CARGO_ENCODED_RUSTFLAGS", FLAGS.join("\x1f"))
+        .env_remove("RUSTC_WORKSPACE_WRAPPER")
+        .status()?;
+    if !status.success() {
+        return Err("the runtime did not build".into());
+    }
+
+    let built = folder
+        .join("target")
+        .join(target)
+        .join("release/libptrpress_preload");
+    println!("cargo::rustc-env=PTRPRESS_RUNTIME={}.so", built.display());
+    // A Makefile rule, in which a space that is part of a path has a backslash before it.
+    let rule = fs::read_to_string(built.with_extension("d"))?.replace("\\ ", "\0");
+    for input in rule
+        .split_whitespace()
+        .skip(1)
+        .map(|input| input.replace('\0', " "))
+    {
+        if !PathBuf::from(&input).starts_with(&folder) {
+            println!("cargo::rerun-if-changed={input}");
+        }
+    }
+    Ok(())
+}

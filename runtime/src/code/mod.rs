@@ -1,0 +1,379 @@
+//! The JIT: what is known of the program's instructions, the regions emitted for them, and the
+//! patches that lead there.
+//!
+//! A region that is out of date is only *retired*: its patches trap, and it is emitted again when
+//! one is next used. Threads that are still in it carry on, since its tests and the MMU keep it right.
+
+pub mod modules;
+mod patches;
+pub mod system_calls;
+pub mod text;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
+
+use emitter::{Compressed, Fact, Options, Pass, PoolId, Program, Region, Snapshot, Trap};
+use iced_x86::{FlowControl, Instruction};
+use rustc_hash::FxHashMap;
+
+use crate::engine::{Engine, THREADED};
+use crate::report::with_suffix;
+use crate::{pool, sys, thread};
+use modules::{Module, Modules};
+pub use patches::Patches;
+
+const ARENA_BYTES: u64 = 2 << 20;
+
+/// A region in memory.
+pub struct Loaded {
+    origin: u64,
+    region: Region,
+    /// What its addresses lie between.
+    span: Range<u64>,
+    /// Its entries' original addresses.
+    pub entries: Vec<u64>,
+    pub retired: bool,
+}
+
+/// A point in emitted code where it can be left.
+pub struct Exit<'a> {
+    pub loaded: &'a Loaded,
+    pub snapshot: Snapshot,
+}
+
+impl Exit<'_> {
+    pub fn original(&self) -> u64 {
+        self.loaded.region.addresses[usize::from(self.snapshot.address)]
+    }
+
+    pub fn recovery(&self) -> emitter::Recovery {
+        self.loaded.region.recoveries[usize::from(self.snapshot.recovery)]
+    }
+
+    pub fn trap(&self) -> Option<Trap> {
+        let traps = &self.loaded.region.traps;
+        traps
+            .binary_search_by_key(&self.snapshot.offset, |trap| trap.0)
+            .ok()
+            .map(|position| traps[position].1)
+    }
+}
+
+#[derive(Default)]
+pub struct Code {
+    pub modules: Modules,
+    pub patches: Patches,
+    pub facts: FxHashMap<u64, Fact>,
+    /// The unused end of each of our mappings for code, by the mapping's start.
+    arenas: BTreeMap<u64, Range<u64>>,
+    regions: BTreeMap<u64, Loaded>,
+    /// The origins of the regions that are not retired.
+    current: Vec<u64>,
+    /// The current code for an original address.
+    entries: FxHashMap<u64, u64>,
+    /// Code whose system calls are patched.
+    watched: Vec<Range<u64>>,
+    pub regions_emitted: u64,
+    pub bytes_emitted: u64,
+}
+
+impl Program for Code {
+    fn code(&self, address: u64, bytes: &mut [u8; 15]) -> usize {
+        let Some(module) = self.modules.at(address).filter(|module| !module.is_runtime) else {
+            return 0;
+        };
+        let live = modules::memory(address..module.text.end.min(address + 15));
+        bytes[..live.len()].copy_from_slice(live);
+        self.patches.undo_in(address, bytes);
+        live.len()
+    }
+
+    fn is_patched(&self, address: u64) -> bool {
+        self.patches.contains(address)
+    }
+
+    fn fact(&self, address: u64) -> Option<&Fact> {
+        self.facts.get(&address)
+    }
+
+    fn compressed(&self, pool: PoolId) -> Option<Compressed<'_>> {
+        pool::get(pool).generation().map(|generation| Compressed {
+            generation: generation.number,
+            layout: &generation.layout,
+        })
+    }
+
+    fn stride(&self, pool: PoolId) -> usize {
+        pool::get(pool).stride()
+    }
+}
+
+impl Code {
+    pub fn module_at(&mut self, address: u64) -> Option<&Module> {
+        if self.modules.is_stale_for(address) {
+            self.modules.refresh();
+        }
+        self.modules.at(address)
+    }
+
+    /// The program's own bytes in a part of a module.
+    pub fn original(&self, range: Range<u64>) -> Vec<u8> {
+        let mut bytes = modules::memory(range.clone()).to_vec();
+        self.patches.undo_in(range.start, &mut bytes);
+        bytes
+    }
+
+    pub fn instruction(&self, address: u64) -> Instruction {
+        emitter::decode(self, address).0
+    }
+
+    pub fn is_emitted(&self, address: u64) -> bool {
+        self.arenas
+            .range(..=address)
+            .next_back()
+            .is_some_and(|(_, unused)| address < unused.end)
+            || self.patches.owns_page(address)
+    }
+
+    pub fn exit_at(&self, address: u64) -> Option<Exit<'_>> {
+        let (_, loaded) = self.regions.range(..=address).next_back()?;
+        let snapshots = &loaded.region.snapshots;
+        let position = snapshots
+            .binary_search_by_key(&(address - loaded.origin), |snapshot| {
+                snapshot.offset.into()
+            })
+            .ok()?;
+        Some(Exit {
+            loaded,
+            snapshot: snapshots[position],
+        })
+    }
+
+    /// Retires the current regions that `is_outdated` picks, and says whether a patch led to one.
+    fn retire(&mut self, is_outdated: impl Fn(&Loaded) -> bool) -> bool {
+        let mut patched = false;
+        self.current.retain(|origin| {
+            let loaded = self
+                .regions
+                .get_mut(origin)
+                .expect("regions are never removed");
+            loaded.retired = is_outdated(loaded);
+            for &entry in loaded.entries.iter().filter(|_| loaded.retired) {
+                self.entries.remove(&entry);
+                self.patches.lead_to(entry, None);
+                patched |= self.patches.jumps_at(entry);
+            }
+            !loaded.retired
+        });
+        patched
+    }
+
+    pub fn retire_pool(&mut self, pool: PoolId) {
+        self.retire(|loaded| loaded.region.generations.iter().any(|used| used.0 == pool));
+    }
+
+    pub fn retire_all(&mut self) {
+        self.retire(|_| true);
+    }
+
+    pub fn retire_around(&mut self, address: u64) -> bool {
+        self.retire(|loaded| {
+            loaded.span.contains(&address) && loaded.region.addresses.contains(&address)
+        })
+    }
+
+    /// Records an access, and says whether it is news.
+    pub fn learn(&mut self, address: u64, pool: PoolId, offset: usize, base_offset: i32) -> bool {
+        let fact = self.facts.entry(address).or_default();
+        let news = fact.add(pool, offset as u16, base_offset);
+        fact.order_by(|pool| pool::get(pool).wide_bytes());
+        news
+    }
+
+    /// Makes the instruction at `address` a jump into emitted code, if there is any way to.
+    pub fn patch(&mut self, address: u64) -> Option<()> {
+        if self.patches.jumps_at(address) {
+            return Some(());
+        }
+        let segment = self.modules.at(address)?.text.clone();
+        let mut last = Some(self.instruction(address)).filter(emitter::can_emit)?;
+        let (len, mut victims) = (last.len() as u64, Some(Vec::new()));
+        while last.next_ip() < address + 5
+            && let Some(found) = &mut victims
+        {
+            // What follows a call or a jump is certain to be jumped to, if it is code at all.
+            let runs_on = matches!(
+                last.flow_control(),
+                FlowControl::Next | FlowControl::ConditionalBranch
+            );
+            last = self.instruction(last.next_ip());
+            found.push(last.ip());
+            victims = victims.filter(|_| {
+                runs_on && emitter::can_emit(&last) && last.code() != iced_x86::Code::Endbr64
+            });
+        }
+        // No region may leave for an instruction that has become a trap.
+        for &victim in self
+            .patches
+            .set_jump(segment, address, len, victims.as_deref())?
+        {
+            self.retire_around(victim);
+        }
+        // Nor may one for this instruction leave for it, which it may have been emitted to do.
+        self.retire(|loaded| loaded.entries.contains(&address));
+        Some(())
+    }
+
+    pub fn unload(&mut self, range: &Range<u64>) {
+        let overlaps = |other: &Range<u64>| other.start < range.end && range.start < other.end;
+        if self.watched.iter().any(overlaps) {
+            self.retire(|loaded| overlaps(&loaded.span));
+            self.patches.forget(range);
+            self.facts.retain(|address, _| !range.contains(address));
+            self.watched.retain(|text| !overlaps(text));
+            self.modules.all.retain(|module| !overlaps(&module.text));
+        }
+    }
+
+    pub fn remove_patches(&mut self) {
+        self.retire_all();
+        for text in std::mem::take(&mut self.watched) {
+            if self.patches.any_in(text.clone()) {
+                self.patches.remove(text);
+            }
+        }
+    }
+
+    /// Emits a region near its code, and loads it.
+    fn load(&mut self, entries: Vec<u64>, options: &Options) -> Option<&mut Loaded> {
+        let mut least = 16 << 10;
+        let (origin, region) = loop {
+            let usable = |unused: &Range<u64>| {
+                text::is_near(unused.start, entries[0]) && unused.start + least <= unused.end
+            };
+            let Some((&arena, unused)) = self.arenas.iter().find(|(_, unused)| usable(unused))
+            else {
+                let len = sys::page_up(least).max(ARENA_BYTES);
+                let start = text::map_code_near(entries[0], len)?;
+                self.arenas.insert(start, start..start + len);
+                continue;
+            };
+            let (origin, region) = (
+                unused.start,
+                emitter::emit(self, &entries, unused.start, options).ok()?,
+            );
+            least = region.code.len() as u64;
+            if origin + least <= unused.end {
+                self.arenas.get_mut(&arena)?.start = (origin + least).next_multiple_of(32);
+                break (origin, region);
+            }
+        };
+        text::write_new(origin, &region.code)?;
+        self.regions_emitted += 1;
+        self.bytes_emitted += region.code.len() as u64;
+        for (&entry, &offset) in entries.iter().zip(&region.entries) {
+            self.entries.insert(entry, origin + offset as u64);
+            self.patches.lead_to(entry, Some(origin + offset as u64));
+        }
+        let span = *region.addresses.iter().min()?..region.addresses.iter().max()? + 1;
+        self.current.push(origin);
+        Some(self.regions.entry(origin).or_insert(Loaded {
+            origin,
+            region,
+            span,
+            entries,
+            retired: false,
+        }))
+    }
+}
+
+impl Engine {
+    /// Current emitted code for the instruction at `address`. If it has to be emitted, `also` get
+    /// theirs in the same region.
+    pub fn entry(&mut self, address: u64, also: &[u64]) -> Option<u64> {
+        if !self.code.entries.contains_key(&address) {
+            let wanted = |&other: &u64| {
+                other != address
+                    && self.code.patches.jumps_at(other)
+                    && !self.code.entries.contains_key(&other)
+            };
+            let entries: Vec<u64> = also
+                .iter()
+                .copied()
+                .filter(wanted)
+                .chain([address])
+                .collect();
+            let has_fuel = self
+                .config
+                .fuel
+                .is_none_or(|fuel| self.code.regions_emitted < fuel);
+            let options = Options {
+                scratch: thread::scratch_offset() as i32,
+                threaded: THREADED.load(Relaxed),
+                disabled: if has_fuel {
+                    self.config.disabled_passes.clone()
+                } else {
+                    Pass::ALL.map(|pass| pass.1).to_vec()
+                },
+                wrong_offset: self.config.wrong_offset,
+            };
+            let origin = self.code.load(entries, &options)?.origin;
+            self.describe(origin);
+            let region = &mut self.code.regions.get_mut(&origin)?.region;
+            region.code = Vec::new();
+            region.snapshots.shrink_to_fit();
+        }
+        self.code.entries.get(&address).copied()
+    }
+
+    /// `--dump-code` and `--perf-map`.
+    fn describe(&self, origin: u64) {
+        let loaded = &self.code.regions[&origin];
+        let name = |address: u64| {
+            self.code.modules.at(address).map_or_else(
+                || format!("{address:#x}"),
+                |module| module.site(address).to_string(),
+            )
+        };
+        let entry = || name(loaded.entries[0]).escape_debug().to_string();
+        if let Some(directory) = &self.config.dump_code {
+            let file = format!(
+                "/{}-{:05}-{}.s",
+                sys::process_id(),
+                self.code.regions_emitted,
+                entry()
+            );
+            self.save(
+                &with_suffix(directory, &file),
+                emitter::listing(&loaded.region, origin, name).as_bytes(),
+            );
+        }
+        if self.config.perf_map {
+            let (cold, end) = (loaded.region.cold, loaded.region.tables);
+            let lines = format!(
+                "{origin:x} {cold:x} {0}\n{1:x} {2:x} {0}.cold\n",
+                entry(),
+                origin + cold as u64,
+                end - cold
+            );
+            let path = with_suffix(c"/tmp/perf-", &format!("{}.map", sys::process_id()));
+            sys::File::open(
+                &path,
+                libc::O_WRONLY | libc::O_CREAT | libc::O_APPEND | libc::O_NOFOLLOW,
+            )
+            .and_then(|file| sys::write_all(file.0, lines.as_bytes()));
+        }
+    }
+}
+
+/// A string instruction with 64-bit addresses and no segment.
+pub fn is_plain_string(instruction: &Instruction) -> bool {
+    use iced_x86::OpKind::{MemoryESRDI, MemorySegRSI};
+    let long = instruction
+        .op_kinds()
+        .any(|kind| matches!(kind, MemoryESRDI | MemorySegRSI));
+    long && instruction.is_string_instruction()
+        && !instruction.has_segment_prefix()
+        && emitter::can_emit(instruction)
+}

@@ -1,0 +1,82 @@
+//! The symbols of the preloaded object.
+
+pub use crate::heap::{
+    aligned_alloc, calloc, free, malloc, malloc_usable_size, memalign, posix_memalign, realloc,
+};
+pub use crate::kernel::exports::{exit, prctl};
+pub use crate::own_heap::OwnHeap;
+pub use crate::startup::{finish, start};
+
+/// The whole source of the preloaded object.
+#[macro_export]
+macro_rules! export {
+    () => {
+        #[global_allocator]
+        static HEAP: $crate::export::OwnHeap = $crate::export::OwnHeap::new();
+
+        #[used]
+        #[unsafe(link_section = ".init_array")]
+        static START: unsafe extern "C" fn(i32, *mut *mut i8, *mut *mut i8) = $crate::export::start;
+
+        #[used]
+        #[unsafe(link_section = ".fini_array")]
+        static FINISH: extern "C" fn() = $crate::export::finish;
+
+        // Linked in, so that the program's own choice of libgcc_s is not made for it.
+        #[link(name = "gcc_eh", kind = "static", modifiers = "-bundle")]
+        unsafe extern "C" {}
+
+        // Allocators get a `Frame` after their own arguments.
+        $crate::export!(malloc => malloc, "mov rsi, rsp", "mov rdx, rbp");
+        $crate::export!(calloc => calloc, "mov rdx, rsp", "mov rcx, rbp");
+        $crate::export!(realloc => realloc, "mov rdx, rsp", "mov rcx, rbp");
+        $crate::export!(memalign => memalign, "mov rdx, rsp", "mov rcx, rbp");
+        $crate::export!(aligned_alloc => aligned_alloc, "mov rdx, rsp", "mov rcx, rbp");
+        $crate::export!(posix_memalign => posix_memalign, "mov rcx, rsp", "mov r8, rbp");
+        $crate::export!(free => free);
+        $crate::export!(malloc_usable_size => malloc_usable_size);
+        $crate::export!(_exit => exit);
+        $crate::export!(_Exit => exit);
+        $crate::export!(prctl => prctl);
+
+        // libc's own may be patched to run emitted code, and use vector registers that the
+        // runtime does not save.
+        std::arch::global_asm!(
+            ".macro routine name; .globl \\name; .hidden \\name; .type \\name,@function; \\name:; .endm",
+            ".text",
+            ".cfi_startproc",
+            "routine memmove",
+            "mov rax, rdi; sub rax, rsi; cmp rax, rdx; jae 2f",
+            "mov rax, rdi",
+            "3: mov cl, [rsi + rdx - 1]; mov [rdi + rdx - 1], cl; dec rdx; jnz 3b; ret",
+            "routine memcpy",
+            "2: mov rax, rdi; cmp rdx, 8; jb 5f; cmp rdx, 512; ja 4f",
+            "mov r8, [rsi + rdx - 8]; lea r9, [rdi + rdx - 8]",
+            "3: mov rcx, [rsi]; mov [rdi], rcx; add rsi, 8; add rdi, 8; cmp rdi, r9; jb 3b",
+            "mov [r9], r8; ret",
+            "4: mov rcx, rdx; rep movsb; ret",
+            "5: test edx, edx; jz 7f",
+            "6: mov cl, [rsi]; mov [rdi], cl; inc rsi; inc rdi; dec edx; jnz 6b",
+            "7: ret",
+            "routine memset",
+            "mov r8, rdi; mov eax, esi; mov rcx, rdx; rep stosb; mov rax, r8; ret",
+            "routine bcmp",
+            "routine memcmp",
+            "xor eax, eax; test rdx, rdx; jz 3f",
+            "2: movzx eax, byte ptr [rdi]; movzx ecx, byte ptr [rsi]; sub eax, ecx; jnz 3f",
+            "inc rdi; inc rsi; dec rdx; jnz 2b",
+            "3: ret",
+            "routine strlen",
+            "mov rax, -1",
+            "2: inc rax; cmp byte ptr [rdi + rax], 0; jne 2b; ret",
+            ".cfi_endproc",
+        );
+    };
+    ($name:ident => $target:ident $(, $setup:literal)*) => {
+        #[unsafe(naked)]
+        #[unsafe(no_mangle)]
+        extern "C" fn $name() {
+            std::arch::naked_asm!(".cfi_startproc", $($setup,)* "jmp {}", ".cfi_endproc", sym $crate::export::$target)
+        }
+    };
+}

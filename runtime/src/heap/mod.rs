@@ -1,0 +1,211 @@
+//! The malloc family. Small objects go to pools by site, and the rest to the allocator underneath.
+
+pub mod sites;
+pub mod underneath;
+
+use std::ffi::{c_int, c_void};
+
+use analysis::layout::{MAX_OBJECT_BYTES, stride_of};
+use emitter::PoolId;
+use emitter::descriptors::MAX_POOLS;
+
+use crate::pool::{self, GROUP, Handle, access};
+use crate::{engine, sys, thread};
+
+/// Alignments up to this come from a stride that is a multiple of them.
+const LARGEST_POOLED_ALIGNMENT: usize = 256;
+
+/// An allocator's stack and frame pointers as it is entered. The first points at its return address.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Frame {
+    stack: u64,
+    frame: u64,
+}
+
+/// A new object and its pool, or `None` if it is for the allocator underneath.
+#[inline(always)]
+fn pooled(size: usize, frame: Frame) -> Option<(u64, PoolId)> {
+    if size > MAX_OBJECT_BYTES {
+        return None;
+    }
+    let object_bytes = size.max(1).next_multiple_of(8);
+    let pool = sites::known(object_bytes, frame).or_else(|| sites::resolve(object_bytes, frame))?;
+    from_cursor(pool, object_bytes)
+        .or_else(|| refill(pool))
+        .map(|address| (address, pool))
+}
+
+#[inline(always)]
+fn from_cursor(pool: PoolId, object_bytes: usize) -> Option<u64> {
+    let cursor = &thread::existing()?.cursors[usize::from(pool) % MAX_POOLS];
+    let free = Some(cursor.free.get()).filter(|&free| free != 0)?;
+    cursor.free.set(free & (free - 1));
+    Some(cursor.start.get() + u64::from(free.trailing_zeros()) * stride_of(object_bytes) as u64)
+}
+
+#[inline(never)]
+fn refill(id: PoolId) -> Option<u64> {
+    let (pool, cursor) = (pool::get(id), &thread::current().cursors[usize::from(id)]);
+    // A cursor that came from a thread that has ended may have objects left.
+    while cursor.free.get() == 0 {
+        match pool.take_group() {
+            Some((number, free)) => {
+                cursor.start.set(pool.address(number * GROUP));
+                cursor.free.set(free);
+            }
+            None => grow(id)?,
+        }
+    }
+    from_cursor(id, pool.object_bytes())
+}
+
+#[cold]
+fn grow(id: PoolId) -> Option<()> {
+    underneath::trim_if_due();
+    engine::locked(|engine| engine.grow(id))
+}
+
+/// The common case alone, so that it needs no stack frame.
+///
+/// # Safety
+/// `frame` must be the caller's, here and in the other allocators.
+pub unsafe extern "C" fn malloc(size: usize, frame: Frame) -> *mut c_void {
+    if size.wrapping_sub(1) < MAX_OBJECT_BYTES {
+        let object_bytes = size.next_multiple_of(8);
+        if let Some(address) =
+            sites::known(object_bytes, frame).and_then(|pool| from_cursor(pool, object_bytes))
+        {
+            return address as *mut c_void;
+        }
+    }
+    allocate(size, frame)
+}
+
+#[inline(never)]
+extern "C" fn allocate(size: usize, frame: Frame) -> *mut c_void {
+    pooled(size, frame).map_or_else(
+        || underneath::malloc(size),
+        |(address, _)| address as *mut c_void,
+    )
+}
+
+/// # Safety
+/// See [`malloc`].
+pub unsafe extern "C" fn calloc(count: usize, size: usize, frame: Frame) -> *mut c_void {
+    let Some((address, pool)) = pooled(count.saturating_mul(size), frame) else {
+        return underneath::calloc(count, size);
+    };
+    pool::get(pool).zero(address);
+    address as *mut c_void
+}
+
+/// # Safety
+/// `block` must be null or allocated.
+pub unsafe extern "C" fn free(block: *mut c_void) {
+    match pool::containing(block as u64) {
+        Some(pool) => release(pool, block),
+        // SAFETY: the caller's.
+        None => unsafe { underneath::free(block) },
+    }
+}
+
+#[inline(always)]
+fn release(pool: Handle, block: *mut c_void) {
+    if !pool
+        .index_of(block as u64)
+        .is_some_and(|index| pool.free(index))
+    {
+        bad_free();
+    }
+}
+
+#[cold]
+extern "C" fn bad_free() -> ! {
+    sys::write_all(2, b"free(): invalid pointer or double free\n");
+    // SAFETY: what glibc's allocator does too.
+    unsafe { libc::abort() }
+}
+
+/// # Safety
+/// See [`malloc`] and [`free`].
+pub unsafe extern "C" fn realloc(block: *mut c_void, size: usize, frame: Frame) -> *mut c_void {
+    if block.is_null() {
+        // SAFETY: the caller's.
+        return unsafe { malloc(size, frame) };
+    }
+    // SAFETY: the caller's.
+    let Some(pool) = pool::containing(block as u64) else {
+        return unsafe { underneath::realloc(block, size) };
+    };
+    if size == 0 {
+        release(pool, block);
+        return std::ptr::null_mut();
+    }
+    // Programs count on shrinking in place, as glibc does, though C does not promise it.
+    if size <= pool.object_bytes() {
+        return block;
+    }
+    let moved = allocate(size, frame);
+    if !moved.is_null() {
+        // SAFETY: the new block is larger, and ours to fill.
+        let _ = unsafe { access::copy(moved as u64, block as u64, pool.object_bytes()) };
+        release(pool, block);
+    }
+    moved
+}
+
+/// # Safety
+/// See [`free`].
+pub unsafe extern "C" fn malloc_usable_size(block: *mut c_void) -> usize {
+    // SAFETY: the caller's.
+    pool::containing(block as u64).map_or_else(
+        || unsafe { underneath::usable_size(block) },
+        Handle::object_bytes,
+    )
+}
+
+fn aligned(alignment: usize, size: usize, frame: Frame) -> Option<*mut c_void> {
+    let supported =
+        alignment.is_power_of_two() && (8..=LARGEST_POOLED_ALIGNMENT).contains(&alignment);
+    let size = size
+        .max(1)
+        .checked_next_multiple_of(alignment)
+        .filter(|_| supported)?;
+    pooled(size, frame).map(|(address, _)| address as *mut c_void)
+}
+
+/// # Safety
+/// See [`malloc`].
+pub unsafe extern "C" fn memalign(alignment: usize, size: usize, frame: Frame) -> *mut c_void {
+    aligned(alignment, size, frame).unwrap_or_else(|| underneath::memalign(alignment, size))
+}
+
+/// # Safety
+/// See [`malloc`].
+pub unsafe extern "C" fn aligned_alloc(alignment: usize, size: usize, frame: Frame) -> *mut c_void {
+    aligned(alignment, size, frame).unwrap_or_else(|| underneath::aligned_alloc(alignment, size))
+}
+
+/// # Safety
+/// See [`malloc`]. `result` must be writable.
+pub unsafe extern "C" fn posix_memalign(
+    result: *mut *mut c_void,
+    alignment: usize,
+    size: usize,
+    frame: Frame,
+) -> c_int {
+    let mut block = aligned(alignment, size, frame).unwrap_or_default();
+    let error = if block.is_null() {
+        underneath::posix_memalign(&mut block, alignment, size)
+    } else {
+        0
+    };
+    // SAFETY: the caller's. It may well be a field of a compressed object.
+    if error == 0 && unsafe { access::write(result as u64, &(block as u64).to_le_bytes()) }.is_err()
+    {
+        // SAFETY: this is the fault that the program has asked for.
+        unsafe { result.write_volatile(block) };
+    }
+    error
+}

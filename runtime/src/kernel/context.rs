@@ -1,0 +1,91 @@
+//! The kernel's signal frame, as in arch/x86/include/uapi/asm/{ucontext,sigcontext}.h.
+
+use iced_x86::{Instruction, Register};
+
+use crate::code::Exit;
+use crate::{pool, thread};
+
+/// Where each register is in the frame, in the order of their encoding.
+const PLACES: [usize; 16] = [13, 14, 12, 11, 15, 10, 9, 8, 0, 1, 2, 3, 4, 5, 6, 7];
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Context {
+    kind: u64,
+    link: u64,
+    pub stack: libc::stack_t,
+    general: [u64; 16],
+    pub instruction: u64,
+    pub flags: u64,
+    segments: u64,
+    pub error_code: u64,
+    trap_number: u64,
+    old_mask: u64,
+    fault_address: u64,
+    pub vector_state: u64,
+    /// The kernel neither reads nor writes these.
+    pub reserved: [u64; 8],
+    pub mask: u64,
+}
+
+/// The part of `siginfo_t` that is the same for all faults, and the rest.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Info {
+    pub signal: i32,
+    error: i32,
+    pub code: i32,
+    pub address: u64,
+    rest: [u64; 13],
+}
+
+impl Info {
+    /// The instruction that was running caused it, as opposed to `kill` or a timer.
+    pub fn is_synchronous(&self) -> bool {
+        self.code > 0
+            && matches!(
+                self.signal,
+                libc::SIGSEGV | libc::SIGBUS | libc::SIGFPE | libc::SIGILL | libc::SIGTRAP
+            )
+    }
+}
+
+impl Context {
+    pub fn get(&self, register: Register) -> u64 {
+        if register.is_gpr64() {
+            self.general[PLACES[register.number()]]
+        } else {
+            0
+        }
+    }
+
+    pub fn set(&mut self, register: Register, value: u64) {
+        self.general[PLACES[register.number()]] = value;
+    }
+
+    /// For an instruction that [`emitter::operand_of`] accepts.
+    pub fn effective_address(&self, instruction: &Instruction) -> u64 {
+        let indexed = self
+            .get(instruction.memory_index())
+            .wrapping_mul(instruction.memory_index_scale().into());
+        self.get(instruction.memory_base())
+            .wrapping_add(indexed)
+            .wrapping_add(instruction.memory_displacement64())
+    }
+
+    /// Turns a context in emitted code into the original program's.
+    pub fn leave(&mut self, exit: &Exit) {
+        let mut registers = PLACES.map(|place| self.general[place]);
+        // SAFETY: this thread's own, which only its interrupted code uses.
+        let scratch = unsafe { &*thread::scratch() };
+        exit.recovery()
+            .apply(&mut registers, &mut self.flags, scratch, |id, index| {
+                pool::get(id).address(index)
+            });
+        PLACES
+            .into_iter()
+            .zip(registers)
+            .for_each(|(place, value)| self.general[place] = value);
+        self.instruction = exit.original();
+    }
+}

@@ -1,0 +1,347 @@
+//! The handler of every signal, which passes on to the program those that are not ours.
+//!
+//! The program's handler gets a frame where the kernel would have put it, with the original
+//! program's registers in it. A signal that arrives in the middle of an instruction's translation
+//! waits while the thread is single-stepped to the next boundary.
+
+use std::arch::global_asm;
+use std::sync::atomic::Ordering::Relaxed;
+
+use emitter::descriptors::Scratch;
+use iced_x86::Register;
+use libc::{SIGSEGV, SIGTRAP};
+
+use super::context::{Context, Info};
+use super::signals::{self, Action, Believed, SEGV, SS_AUTODISARM, bit};
+use crate::engine::{self, Engine, WATCHING};
+use crate::pool::access;
+use crate::sys::{self, address_of};
+use crate::thread::{self, Thread};
+
+const TRAP_FLAG: u64 = 1 << 8;
+const DIRECTION_FLAG: u64 = 1 << 10;
+const RED_ZONE: u64 = 128;
+/// Blocking one of these would make it fatal.
+const SYNCHRONOUS: u64 =
+    SEGV | bit(SIGTRAP) | bit(libc::SIGBUS) | bit(libc::SIGFPE) | bit(libc::SIGILL);
+/// Where an XSAVE area says how large it is: `struct _fpx_sw_bytes`.
+const EXTENDED_SIZE_AT: u64 = 468;
+
+/// A signal that waits for a boundary.
+#[derive(Clone, Copy)]
+pub struct Stepping {
+    info: Info,
+    mask: u64,
+    /// One that could not be blocked, and was sent meanwhile.
+    second: Option<Info>,
+}
+
+#[repr(C)]
+struct Frame {
+    return_address: u64,
+    context: Context,
+    info: Info,
+}
+
+// The first restorer is the program's. Its unwind rules lead from a handler to the interrupted
+// code, as those of glibc's do: each register is at its place in the context that rsp points to.
+global_asm!(
+    ".macro saved_at register, offset",
+    ".cfi_escape 0x10, \\register, 3, 0x77, (\\offset & 0x7f) | 0x80, \\offset >> 7",
+    ".endm",
+    ".text",
+    ".globl ptrpress_restorer, ptrpress_plain_restorer",
+    ".hidden ptrpress_restorer, ptrpress_plain_restorer",
+    ".cfi_startproc simple",
+    ".cfi_signal_frame",
+    ".cfi_escape 0x0f, 4, 0x77, 0xa0, 0x01, 0x06",
+    "saved_at 8, 40; saved_at 9, 48; saved_at 10, 56; saved_at 11, 64; saved_at 12, 72; saved_at 13, 80",
+    "saved_at 14, 88; saved_at 15, 96; saved_at 5, 104; saved_at 4, 112; saved_at 6, 120; saved_at 3, 128",
+    "saved_at 1, 136; saved_at 0, 144; saved_at 2, 152; saved_at 7, 160; saved_at 16, 168",
+    "nop",
+    "ptrpress_restorer: mov rdi, rsp; call {returning}",
+    "ptrpress_plain_restorer: mov rax, {sigreturn}; syscall",
+    ".cfi_endproc",
+    returning = sym returning,
+    sigreturn = const libc::SYS_rt_sigreturn,
+);
+
+unsafe extern "C" {
+    fn ptrpress_restorer();
+    fn ptrpress_plain_restorer();
+}
+
+pub fn plain_restorer() -> u64 {
+    ptrpress_plain_restorer as *const () as u64
+}
+
+pub fn send_again(info: &Info) {
+    // SAFETY: the kernel only reads `info`.
+    unsafe {
+        sys::call(
+            libc::SYS_rt_tgsigqueueinfo,
+            [
+                sys::process_id(),
+                sys::thread_id(),
+                info.signal as u64,
+                address_of(info),
+            ],
+        )
+    };
+}
+
+/// Runs with every signal blocked.
+pub extern "C" fn handler(signal: i32, info: &Info, context: &mut Context) {
+    let is_fault = signal == SIGSEGV && info.is_synchronous();
+    if is_fault && let Some(failed) = access::recovery_for(context.instruction) {
+        context.instruction = failed;
+        return;
+    }
+    let (thread, due) = engine::locked_in_handler(|engine| {
+        let (thread, was_watching) = (engine.thread(), WATCHING.load(Relaxed));
+        let ours = is_fault && engine.fault(info, context, thread);
+        let due = engine.due_signal((!ours).then_some(*info), context, thread);
+        match (was_watching, WATCHING.load(Relaxed)) {
+            (true, true) => context.stack = thread.signal_stack(),
+            (true, false) => {
+                (context.mask, context.stack) = (
+                    signals::hand_over_mask(context.mask, false),
+                    thread.believed(|believed| believed.stack),
+                )
+            }
+            _ => {}
+        }
+        (thread, due)
+    });
+    if let Some(due) = due {
+        enter(&due, context, thread);
+    }
+}
+
+/// A signal for one of the program's handlers.
+struct Due {
+    info: Info,
+    action: Action,
+    /// It has interrupted the runtime, which may be using the scratch area.
+    in_runtime: bool,
+}
+
+impl Engine {
+    /// The signal that the program gets now, if any, with `context` made the original's for it.
+    fn due_signal(
+        &mut self,
+        arrived: Option<Info>,
+        context: &mut Context,
+        thread: &Thread,
+    ) -> Option<Due> {
+        let stepping = thread.signals.stepping.take();
+        let arrived = arrived.filter(|info| {
+            !(stepping.is_some() && info.signal == SIGTRAP && info.is_synchronous())
+        });
+        let is_synchronous = arrived.is_some_and(|info| info.is_synchronous());
+        // A fault that arrives while stepping is dropped: its instruction runs again, after the handler.
+        let mut waiting = match stepping {
+            Some(stepping) => Stepping {
+                second: stepping.second.or(arrived.filter(|_| !is_synchronous)),
+                ..stepping
+            },
+            None => Stepping {
+                info: arrived?,
+                mask: context.mask,
+                second: None,
+            },
+        };
+        let emitted_at = context.instruction;
+        match self
+            .code
+            .exit_at(emitted_at)
+            .filter(|exit| exit.snapshot.boundary || is_synchronous)
+        {
+            Some(exit) => context.leave(&exit),
+            None if self.code.is_emitted(emitted_at) && !is_synchronous => {
+                (context.flags, context.mask) = (context.flags | TRAP_FLAG, !SYNCHRONOUS);
+                thread.signals.stepping.set(Some(waiting));
+                return None;
+            }
+            None => {}
+        }
+        if stepping.is_some() {
+            (context.flags, context.mask) = (context.flags & !TRAP_FLAG, waiting.mask);
+            waiting.second.inspect(send_again);
+        } else if is_synchronous && waiting.info.address == emitted_at {
+            waiting.info.address = context.instruction;
+        }
+        let in_runtime = self
+            .code
+            .modules
+            .at(context.instruction)
+            .is_some_and(|module| module.is_runtime);
+        self.consume(&waiting.info, thread).map(|action| Due {
+            info: waiting.info,
+            action,
+            in_runtime,
+        })
+    }
+
+    /// The program's handler for a signal. Without one, does what the kernel would.
+    fn consume(&mut self, info: &Info, thread: &Thread) -> Option<Action> {
+        let (signal, forced) = (info.signal, info.is_synchronous());
+        let blocked = signal == SIGSEGV && thread.believed(|believed| believed.segv_blocked);
+        let stored = self.action(thread, signal);
+        let action = *stored;
+        if blocked && !forced {
+            thread.believed(|believed| believed.pending = believed.pending.or(Some(*info)));
+        } else if action.has_handler() && !blocked {
+            if action.has(libc::SA_RESETHAND) {
+                stored.handler = libc::SIG_DFL as u64;
+                stored.install_wrapped(signal);
+            }
+            return Some(action);
+        } else if forced || !action.is_ignored() {
+            if signals::is_ours_too(signal) {
+                Action::default().install(signal);
+            }
+            send_again(info);
+        }
+        None
+    }
+}
+
+/// Builds the program's frame, and makes the return from our handler the call of its own.
+fn enter(
+    Due {
+        info,
+        action,
+        in_runtime,
+    }: &Due,
+    context: &mut Context,
+    thread: &Thread,
+) {
+    let believed = thread.believed(|believed| *believed);
+    let interrupted_wait = context.get(Register::RAX) == -libc::EINTR as u64;
+    let own_mask = context.mask | if believed.segv_blocked { SEGV } else { 0 };
+    let mask = thread
+        .signals
+        .waiting_mask
+        .take()
+        .filter(|_| interrupted_wait)
+        .unwrap_or(own_mask)
+        | action.mask
+        | if action.has(libc::SA_NODEFER) {
+            0
+        } else {
+            bit(info.signal)
+        };
+
+    let (mut top, bounded) = frame_top(&believed, action, context, thread);
+    let mut push = |size: usize, alignment: u64| {
+        top = top.wrapping_sub(size as u64) & !(alignment - 1);
+        top
+    };
+    // SAFETY: the kernel's frame has an XSAVE area.
+    let vector_bytes =
+        unsafe { *((context.vector_state + EXTENDED_SIZE_AT) as *const u32) }.max(512) as usize;
+    let vector_state = push(vector_bytes, 64);
+    let scratch = if *in_runtime {
+        push(size_of::<Scratch>(), 64)
+    } else {
+        0
+    };
+    let frame = push(size_of::<Frame>() - 8, 16) - 8;
+    if bounded && frame <= believed.stack.ss_sp as u64 {
+        Action::default().install(SIGSEGV);
+        sys::call_by_value(
+            libc::SYS_tgkill,
+            [sys::process_id(), sys::thread_id(), SIGSEGV as u64],
+        );
+        return;
+    }
+    let mut shown = *context;
+    (
+        shown.mask,
+        shown.stack,
+        shown.vector_state,
+        shown.reserved[0],
+    ) = (own_mask, believed.stack, vector_state, scratch);
+    // SAFETY: the kernel would have written there too. If the stack has overflowed this faults with
+    // SIGSEGV blocked, and the process dies of that, as it would have.
+    unsafe {
+        (context.vector_state as *const u8)
+            .copy_to_nonoverlapping(vector_state as *mut u8, vector_bytes);
+        if *in_runtime {
+            thread::scratch().copy_to_nonoverlapping(scratch as *mut Scratch, 1);
+        }
+        (frame as *mut Frame).write(Frame {
+            return_address: ptrpress_restorer as *const () as u64,
+            context: shown,
+            info: *info,
+        });
+    }
+
+    thread.believed(|believed| {
+        believed.segv_blocked = mask & SEGV != 0;
+        if believed.stack.ss_flags & SS_AUTODISARM != 0 {
+            believed.disarm_stack();
+        }
+    });
+    let field = |offset: usize| frame + offset as u64;
+    for (register, value) in [
+        (Register::RSP, frame),
+        (Register::RDI, info.signal as u64),
+        (Register::RSI, field(std::mem::offset_of!(Frame, info))),
+        (Register::RDX, field(std::mem::offset_of!(Frame, context))),
+        (Register::RAX, 0),
+    ] {
+        context.set(register, value);
+    }
+    context.instruction = action.handler;
+    context.flags &= !(TRAP_FLAG | DIRECTION_FLAG);
+    context.mask = mask & !SEGV;
+    // Without vector state to restore, the kernel gives the handler a clean one.
+    context.vector_state = 0;
+}
+
+/// Where the frame goes, and whether that is on the program's alternate stack.
+fn frame_top(
+    believed: &Believed,
+    action: &Action,
+    context: &Context,
+    thread: &Thread,
+) -> (u64, bool) {
+    let (interrupted, alternate) = (context.get(Register::RSP), believed.stack);
+    let nested = believed.is_on_stack(interrupted);
+    let switches = action.has(libc::SA_ONSTACK) && alternate.ss_size > 0 && !nested;
+    let top = if switches {
+        alternate.ss_sp as u64 + alternate.ss_size as u64
+    } else {
+        interrupted - RED_ZONE
+    };
+    // A thread that has not been given our stack yet has this very handler where the frame would go.
+    let (ours, here) = (thread.signal_stack(), address_of(context));
+    let in_the_way = here.wrapping_sub(ours.ss_sp as u64) >= ours.ss_size as u64
+        && top.wrapping_sub(here) < 64 << 10;
+    (
+        if in_the_way { here - 4096 } else { top },
+        switches || nested,
+    )
+}
+
+/// The program's handler has returned, perhaps with a changed context.
+extern "C" fn returning(context: &mut Context) {
+    let (thread, watching) = (thread::current(), WATCHING.load(Relaxed));
+    if context.reserved[0] != 0 {
+        // SAFETY: `enter` saved it there.
+        unsafe {
+            thread::scratch().copy_from_nonoverlapping(context.reserved[0] as *const Scratch, 1)
+        };
+    }
+    if watching {
+        thread.believed(|believed| {
+            believed.segv_blocked = context.mask & SEGV != 0;
+            // The kernel ignores a failure here too.
+            let _ = believed.set_stack(context.stack, address_of(context));
+        });
+        (context.mask, context.stack) = (context.mask & !SEGV, thread.signal_stack());
+        signals::release_pending(thread);
+    }
+}

@@ -1,0 +1,172 @@
+//! `execve`: hands the next program the signal state that this one believes in, and with
+//! `--follow-exec` the runtime too.
+
+use std::ffi::{CStr, CString};
+
+use libc::c_long;
+
+use super::arguments;
+use super::signals::SEGV;
+use crate::config::{Config, PRELOAD};
+use crate::engine::{self, Engine};
+use crate::pool::access;
+use crate::sys::{self, address_of};
+use crate::thread::Thread;
+use crate::{program, startup};
+
+/// The next program's environment. It belongs to the thread, because a child of `vfork` that
+/// succeeds leaves it behind in its parent's memory.
+#[derive(Default)]
+pub struct Environment {
+    ours: Vec<CString>,
+    pointers: Vec<u64>,
+}
+
+/// Returns only if the call fails.
+pub fn exec(thread: &Thread, number: c_long, mut arguments: [u64; 6]) -> i64 {
+    let (path, environment) = if number == libc::SYS_execve {
+        (0, 2)
+    } else {
+        (1, 3)
+    };
+    let directory =
+        Some(arguments[0] as i32).filter(|&directory| path == 1 && directory != libc::AT_FDCWD);
+    // Read once here, where a bad address is survivable, before it is read under the lock.
+    let readable = |string: u64| {
+        let mut byte = [1];
+        (string..)
+            .map_while(|address| access::read(address, &mut byte).ok().map(|()| byte[0]))
+            .any(|byte| byte == 0)
+    };
+    let (count, follows) = (
+        arguments::strings(arguments[environment]).count(),
+        engine::locked(|engine| engine.image.is_some()),
+    );
+    let follows = follows
+        && readable(arguments[path])
+        && arguments::strings(arguments[environment]).all(readable);
+    // SAFETY: all of that has just been read.
+    let image = follows
+        .then(|| {
+            engine::locked(|engine| unsafe {
+                engine.follow(
+                    thread,
+                    directory,
+                    arguments[path],
+                    &mut arguments[environment],
+                    count,
+                )
+            })
+        })
+        .flatten();
+    if !follows {
+        startup::finish();
+    }
+
+    let ignored = |engine: &mut Engine, install: fn(&super::signals::Action, i32)| {
+        for signal in [libc::SIGSEGV, libc::SIGTRAP] {
+            Some(*engine.action(thread, signal))
+                .filter(|action| action.is_ignored())
+                .inspect(|action| install(action, signal));
+        }
+    };
+    engine::locked(|engine| ignored(engine, |action, signal| action.install(signal)));
+    sys::change_signal_mask(
+        libc::SIG_BLOCK,
+        if thread.believed(|believed| believed.segv_blocked) {
+            SEGV
+        } else {
+            0
+        },
+    );
+    // SAFETY: the program's own call.
+    let error = unsafe { sys::call(number, arguments) };
+    sys::change_signal_mask(libc::SIG_UNBLOCK, SEGV);
+    engine::locked(|engine| ignored(engine, |action, signal| action.install_wrapped(signal)));
+    drop(image);
+    error
+}
+
+impl Engine {
+    /// Adds the launcher's two variables to `environment`, if the program at `path` can take the
+    /// runtime, and returns the file that they name.
+    ///
+    /// # Safety
+    /// `path` and the `count` strings of `environment` must be readable.
+    unsafe fn follow(
+        &mut self,
+        thread: &Thread,
+        directory: Option<i32>,
+        path: u64,
+        environment: &mut u64,
+        count: usize,
+    ) -> Option<sys::File> {
+        // SAFETY: the caller's.
+        let string = |address: u64| unsafe { CStr::from_ptr(address as *const _) }.to_bytes();
+        let prefix = directory
+            .filter(|_| !string(path).starts_with(b"/"))
+            .map(|directory| format!("/proc/self/fd/{directory}"));
+        let separator = if prefix.is_some() && !string(path).is_empty() {
+            "/"
+        } else {
+            ""
+        };
+        program::check(
+            &CString::new(
+                [
+                    prefix.unwrap_or_default().as_bytes(),
+                    separator.as_bytes(),
+                    string(path),
+                ]
+                .concat(),
+            )
+            .ok()?,
+        )
+        .ok()?;
+
+        // SAFETY: the name is terminated.
+        let created = sys::File(
+            u64::try_from(unsafe {
+                sys::call(
+                    libc::SYS_memfd_create,
+                    [address_of(c"ptrpress"), libc::MFD_CLOEXEC.into()],
+                )
+            })
+            .ok()?,
+        );
+        let image = self.image.as_ref()?.bytes();
+        // Passing a limit on file sizes would raise SIGXFSZ.
+        (image.len() as u64 <= sys::soft_limit(libc::RLIMIT_FSIZE))
+            .then(|| sys::write_all(created.0, image))??;
+        let file = sys::File(program::move_high(created.0, libc::F_DUPFD)?);
+
+        // SAFETY: the caller's.
+        let mut pointers: Vec<u64> = (0..count)
+            .map(|position| unsafe { *(*environment as *const u64).add(position) })
+            .collect();
+        let preload = pointers
+            .iter()
+            .rev()
+            .find_map(|&entry| string(entry).strip_prefix(PRELOAD))
+            .unwrap_or_default();
+        let ours = Config {
+            image: file.0,
+            ..self.config.clone()
+        }
+        .environment(preload)
+        .to_vec();
+        pointers.extend(
+            ours.iter()
+                .map(|entry| address_of(entry.as_ptr()))
+                .chain([0]),
+        );
+        let kept = self
+            .threads
+            .environments
+            .entry(thread.id.get())
+            .or_default();
+        (kept.ours, kept.pointers) = (ours, pointers);
+        *environment = address_of(kept.pointers.as_ptr());
+        Some(file)
+    }
+}

@@ -1,0 +1,107 @@
+//! Serves the requests of emitted code, on the program's stack and with its signal mask.
+
+use emitter::descriptors::{HELPER_FRAME, Request};
+
+use super::{calls, strings};
+use crate::pool::{self, access};
+use crate::thread;
+
+/// The registers that a function may change, as [`entry`] pushes them, and the request.
+#[repr(C)]
+pub struct Caller {
+    pub rax: u64,
+    pub rcx: u64,
+    pub rdx: u64,
+    pub rsi: u64,
+    pub rdi: u64,
+    pub r8: u64,
+    pub r9: u64,
+    pub r10: u64,
+    r11: u64,
+    pub flags: u64,
+    rbp: u64,
+    return_address: u64,
+    /// Where the original program is.
+    pub original: u64,
+    request: Request,
+}
+
+impl Caller {
+    pub fn stack_pointer(&self) -> u64 {
+        crate::sys::address_of(&self.original) + HELPER_FRAME as u64
+    }
+}
+
+/// Its unwind rules skip emitted code, which has none, and lead to the original instruction. The
+/// runtime is built for baseline x86-64, so only the low halves of 16 vector registers need saving.
+#[unsafe(naked)]
+pub extern "C" fn entry() {
+    std::arch::naked_asm!(
+        ".cfi_startproc",
+        ".cfi_signal_frame",
+        ".cfi_def_cfa rsp, {frame} + 8",
+        ".cfi_offset rip, -{frame}",
+        "push rbp",
+        ".cfi_adjust_cfa_offset 8",
+        ".cfi_offset rbp, -{frame} - 16",
+        "mov rbp, rsp",
+        ".cfi_def_cfa_register rbp",
+        "pushfq; push r11; push r10; push r9; push r8; push rdi; push rsi; push rdx; push rcx; push rax",
+        "mov rdi, rsp; cld; sub rsp, 256; and rsp, -16",
+        ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15; movaps [rsp + 16 * \\n], xmm\\n; .endr",
+        "call {serve}",
+        ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15; movaps xmm\\n, [rsp + 16 * \\n]; .endr",
+        "lea rsp, [rbp - 80]",
+        "pop rax; pop rcx; pop rdx; pop rsi; pop rdi; pop r8; pop r9; pop r10; pop r11; popfq; pop rbp",
+        ".cfi_def_cfa rsp, {frame} + 8",
+        ".cfi_same_value rbp",
+        "ret",
+        ".cfi_endproc",
+        frame = const HELPER_FRAME,
+        serve = sym serve,
+    )
+}
+
+extern "C" fn serve(caller: &mut Caller) {
+    // SAFETY: this thread's own, and put back as it was after any signal handler.
+    let scratch = unsafe { &mut *thread::scratch() };
+    let (size, mask) = match caller.request {
+        Request::SystemCall => return calls::serve(caller),
+        Request::String {
+            operation,
+            size,
+            repeat,
+        } => return strings::run(caller, operation, size.into(), repeat),
+        Request::Fetch(size) => {
+            count(scratch.address);
+            access::read_around(scratch.address, &mut scratch.buffer[..size.into()]);
+            scratch.fetched = scratch.buffer;
+            return;
+        }
+        Request::Commit(size) => (size, None),
+        Request::CommitChanges(size) => {
+            let changed =
+                (0..size.into()).filter(|&byte| scratch.buffer[byte] != scratch.fetched[byte]);
+            (size, Some(changed.map(|byte: usize| 1 << byte).sum()))
+        }
+    };
+    count(scratch.address);
+    // SAFETY: the program's own store.
+    until_done(|| unsafe {
+        access::write_masked(scratch.address, &scratch.buffer[..size.into()], mask)
+    });
+}
+
+pub fn count(address: u64) {
+    if let Some(pool) = pool::containing(address) {
+        pool.count_slow_access();
+    }
+}
+
+/// Where an access is bad, makes the fault that the program would have had. Its handler may mend
+/// the cause and return.
+pub fn until_done(mut attempt: impl FnMut() -> Result<(), access::BadAddress>) {
+    while let Err(bad) = attempt() {
+        bad.raise();
+    }
+}

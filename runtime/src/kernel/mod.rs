@@ -1,0 +1,113 @@
+//! Stands between the program and the kernel, so that neither notices hidden pools.
+//!
+//! This begins at the first compression or the first thread, whichever comes first. So it always
+//! begins while there is one thread, and none is blocked in a system call.
+
+mod arguments;
+mod calls;
+mod context;
+mod delivery;
+mod exec;
+pub mod exports;
+mod faults;
+mod helper;
+pub mod signals;
+mod strings;
+
+use std::sync::atomic::Ordering::{Relaxed, Release};
+
+use analysis::reason::Reason;
+
+pub use exec::Environment;
+
+use crate::engine::{self, Engine, POOLING, THREADED, WATCHING};
+use crate::{pool, sys};
+
+unsafe extern "C" {
+    /// Cleared by `pthread_create` before it allocates anything.
+    static __libc_single_threaded: u8;
+}
+
+pub fn notice_threads() {
+    // SAFETY: only the one thread that there is changes it.
+    if !THREADED.load(Relaxed)
+        && unsafe { (&raw const __libc_single_threaded).read_volatile() } == 0
+    {
+        engine::locked(Engine::prepare_for_threads);
+    }
+}
+
+fn thread_count() -> Option<u64> {
+    // Each thread is a subdirectory, beside "." and "..".
+    sys::status(sys::File::open(c"/proc/self/task", libc::O_PATH)?.0)?
+        .st_nlink
+        .checked_sub(2)
+}
+
+impl Engine {
+    /// Says whether pools may be hidden now.
+    pub fn watch(&mut self) -> bool {
+        if !WATCHING.load(Relaxed) && POOLING.load(Relaxed) {
+            if let Err(reason) = self.start_watching() {
+                self.withdraw(reason);
+            }
+        }
+        WATCHING.load(Relaxed)
+    }
+
+    fn start_watching(&mut self) -> Result<(), Reason> {
+        if thread_count().ok_or(Reason::NoProcMaps)? > 1 {
+            return Err(Reason::ForeignThread);
+        }
+        pool::table()
+            .helper
+            .store(helper::entry as *const () as u64, Release);
+        let thread = self.thread();
+        thread.id.set(sys::thread_id());
+        self.take_signals(thread);
+        WATCHING.store(true, Release);
+        self.watch_new_code()
+    }
+
+    fn watch_new_code(&mut self) -> Result<(), Reason> {
+        self.code.modules.refresh().ok_or(Reason::NoProcMaps)?;
+        self.code.watch_modules()?;
+        if self
+            .code
+            .modules
+            .other_code
+            .iter()
+            .any(|range| !self.code.is_emitted(range.start))
+        {
+            self.give_up(Reason::GeneratedCode);
+        } else if self.code.modules.has_ring {
+            self.give_up(Reason::AsyncIo);
+        }
+        Ok(())
+    }
+
+    pub fn stop_watching(&mut self) {
+        if WATCHING.swap(false, Relaxed) {
+            self.code.remove_patches();
+            let thread = self.thread();
+            self.return_signals(thread);
+        }
+    }
+
+    fn prepare_for_threads(&mut self) {
+        if THREADED.load(Relaxed) {
+            return;
+        }
+        if !self.watch() {
+            self.withdraw(Reason::ForeignThread);
+        }
+        THREADED.store(true, Release);
+        // Records become aligned, and code is emitted again with its accesses kept whole.
+        self.code.retire_all();
+        for id in 0..self.pools.len() as emitter::PoolId {
+            if let Some(generation) = pool::get(id).generation() {
+                self.change_layout(id, generation.layout.fields(), None);
+            }
+        }
+    }
+}

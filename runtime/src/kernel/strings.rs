@@ -1,0 +1,127 @@
+//! Runs `movs`, `stos`, `lods`, `scas` and `cmps` on hidden pools.
+
+use analysis::layout::low_bytes;
+use emitter::descriptors::{Repeat, StringOperation};
+
+use super::helper::{Caller, count, until_done};
+use crate::pool::access::{self, CHUNK};
+
+const DIRECTION: u64 = 1 << 10;
+const ZERO: u64 = 1 << 6;
+const ARITHMETIC: u64 = 0x8d5;
+
+pub fn run(caller: &mut Caller, operation: StringOperation, size: usize, repeat: Repeat) {
+    use StringOperation::{Compare, Load, Move, Scan, Store};
+    count(
+        if matches!(operation, Load | Move | Compare)
+            && crate::pool::containing(caller.rsi).is_some()
+        {
+            caller.rsi
+        } else {
+            caller.rdi
+        },
+    );
+    let backwards = caller.flags & DIRECTION != 0;
+    let mut left = if repeat == Repeat::Once {
+        1
+    } else {
+        caller.rcx
+    };
+    while left > 0 {
+        // Elements go together where the result is the same, which keeps coded fields whole.
+        let overlaps = operation == Move && caller.rdi.abs_diff(caller.rsi) < CHUNK as u64;
+        let room = CHUNK
+            - (if backwards {
+                (caller.rdi + size as u64).wrapping_neg()
+            } else {
+                caller.rdi
+            } % 8) as usize;
+        let elements = if matches!(operation, Move | Store) && !overlaps {
+            left.min((room / size) as u64)
+        } else {
+            1
+        };
+        let len = elements as usize * size;
+        let start = |pointer: u64| {
+            if backwards {
+                pointer.wrapping_sub((len - size) as u64)
+            } else {
+                pointer
+            }
+        };
+        let (source, target) = (start(caller.rsi), start(caller.rdi));
+        let element = |address: u64| {
+            let mut bytes = [0; 8];
+            until_done(|| access::read(address, &mut bytes[..size]));
+            u64::from_le_bytes(bytes)
+        };
+        match operation {
+            Move | Store => {
+                let mut bytes: [u8; CHUNK] =
+                    std::array::from_fn(|byte| (caller.rax >> (8 * (byte & (size - 1)))) as u8);
+                if operation == Move {
+                    until_done(|| access::read(source, &mut bytes[..len]));
+                }
+                // SAFETY: the program's own store.
+                until_done(|| unsafe { access::write(target, &bytes[..len]) });
+            }
+            Load => {
+                caller.rax = element(source)
+                    | if size < 4 {
+                        caller.rax & !low_bytes(size)
+                    } else {
+                        0
+                    }
+            }
+            Scan | Compare => {
+                let first = if operation == Scan {
+                    caller.rax
+                } else {
+                    element(source)
+                };
+                caller.flags = caller.flags & !ARITHMETIC | flags_of(first, element(target), size);
+            }
+        }
+        let step = if backwards {
+            (len as u64).wrapping_neg()
+        } else {
+            len as u64
+        };
+        caller.rsi = caller
+            .rsi
+            .wrapping_add(if matches!(operation, Move | Load | Compare) {
+                step
+            } else {
+                0
+            });
+        caller.rdi = caller
+            .rdi
+            .wrapping_add(if operation == Load { 0 } else { step });
+        left -= elements;
+        if repeat != Repeat::Once {
+            caller.rcx = left;
+        }
+        if matches!(operation, Scan | Compare)
+            && (caller.flags & ZERO != 0) != (repeat == Repeat::WhileEqual)
+        {
+            break;
+        }
+    }
+}
+
+fn flags_of(first: u64, second: u64, size: usize) -> u64 {
+    let flags: u64;
+    macro_rules! compare {
+        ($instruction:literal) => {
+            // SAFETY: uses only its operands and a word of stack.
+            unsafe { std::arch::asm!($instruction, "pushfq", "pop {2}", in(reg) first, in(reg) second, lateout(reg) flags) }
+        };
+    }
+    match size {
+        1 => compare!("cmp {0:l}, {1:l}"),
+        2 => compare!("cmp {0:x}, {1:x}"),
+        4 => compare!("cmp {0:e}, {1:e}"),
+        _ => compare!("cmp {0}, {1}"),
+    }
+    flags & ARITHMETIC
+}

@@ -1,0 +1,299 @@
+//! Follows a plan, and writes one down.
+//!
+//! A plan only says which sites share a pool, what layout to start with and where to patch. The
+//! layout is taken while the pool is empty, and every value and access is checked as ever.
+
+use std::collections::BTreeMap;
+
+use analysis::layout::{Encoding, Field};
+use analysis::plan::{self, Access, Plan};
+use analysis::reason::Reason;
+use analysis::site::Site;
+use emitter::PoolId;
+use rustc_hash::FxHashMap;
+
+use crate::config::Mode;
+use crate::engine::Engine;
+use crate::program::Mapped;
+use crate::{pool, sys};
+
+#[derive(Default)]
+pub struct Planned {
+    pools: Vec<plan::Pool>,
+    /// The pool that each of those has become.
+    made: Vec<Option<PoolId>>,
+    /// By a site and an object size: the callers that follow it in a call path, and its pool.
+    paths: FxHashMap<(Site, usize), Vec<(Vec<Site>, usize)>>,
+    accesses: Vec<Access>,
+}
+
+impl Planned {
+    pub fn new(plan: Plan) -> Self {
+        let mut paths = FxHashMap::<_, Vec<_>>::default();
+        for (position, pool) in plan.pools.iter().enumerate() {
+            for (site, callers) in pool.sites.iter().filter_map(|path| path.split_first()) {
+                paths
+                    .entry((site.clone(), pool.object_bytes.next_multiple_of(8)))
+                    .or_default()
+                    .push((callers.to_vec(), position));
+            }
+        }
+        Self {
+            made: vec![None; plan.pools.len()],
+            pools: plan.pools,
+            paths,
+            accesses: plan.accesses,
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.pools.is_empty()
+    }
+
+    /// Looks for a planned site among return addresses, innermost first. Returns how many of them
+    /// decide the pool, which of them is the site, and the planned pool if there is one for them.
+    pub fn find(
+        &self,
+        stack: &[Site],
+        object_bytes: usize,
+    ) -> Option<(usize, usize, Option<usize>)> {
+        let paths = |(site, address): (usize, &Site)| {
+            Some((site, self.paths.get(&(address.clone(), object_bytes))?))
+        };
+        let (site, paths) = stack.iter().enumerate().find_map(paths)?;
+        let callers = &stack[site + 1..];
+        let pool = paths
+            .iter()
+            .filter(|path| callers.starts_with(&path.0))
+            .max_by_key(|path| path.0.len());
+        let deciding = |path: &[Site]| {
+            path.len()
+                .min(1 + path.iter().zip(callers).take_while(|(a, b)| a == b).count())
+        };
+        let depth = paths
+            .iter()
+            .map(|path| deciding(&path.0))
+            .max()?
+            .min(callers.len());
+        Some((site + 1 + depth, site, pool.map(|path| path.1)))
+    }
+}
+
+impl Engine {
+    pub fn planned_pool(&mut self, position: usize) -> Option<PoolId> {
+        if self.plan.made[position].is_none() && self.has_room_for_pool() {
+            let id = self.new_pool(self.plan.pools[position].object_bytes.next_multiple_of(8))?;
+            let (planned, state) = (&self.plan.pools[position], &mut self.pools[usize::from(id)]);
+            let excluded = planned.exclude
+                || planned
+                    .sites
+                    .iter()
+                    .any(|path| self.config.exclude.contains(&path[0]));
+            (state.planned, state.stays_wide) =
+                (Some(position), excluded.then_some(Reason::Excluded));
+            self.plan.made[position] = Some(id);
+        }
+        self.plan.made[position]
+    }
+
+    /// The plan's entry for a pool, if that is to start with the layout in it.
+    pub fn planned_layout(&self, id: PoolId) -> Option<&plan::Pool> {
+        let planned = &self.plan.pools[self.pools[usize::from(id)].planned?];
+        (planned.is_compressed() && self.config.planned_layouts).then_some(planned)
+    }
+
+    /// Static mode has no other source of layouts.
+    pub fn lacks_plan(&self, id: PoolId) -> bool {
+        self.config.mode == Mode::Static && self.planned_layout(id).is_none()
+    }
+
+    pub fn planned_fields(&mut self, id: PoolId) -> Option<Vec<Field>> {
+        let mut fields = self.planned_layout(id)?.fields.clone();
+        for field in &mut fields {
+            if let Encoding::Index {
+                target,
+                bytes,
+                outliers,
+            } = field.encoding
+            {
+                let bytes = if self.config.short_indices && !outliers {
+                    2
+                } else {
+                    bytes
+                };
+                field.encoding =
+                    self.planned_pool(target.into())
+                        .map_or(Encoding::Window, |target| Encoding::Index {
+                            target,
+                            bytes,
+                            outliers,
+                        });
+            }
+        }
+        Some(fields)
+    }
+
+    /// Patches the planned accesses to a pool that has just been compressed.
+    pub fn patch_planned(&mut self, id: PoolId) {
+        let (position, stride) = (self.pools[usize::from(id)].planned, pool::get(id).stride());
+        let mut addresses = Vec::new();
+        for access in self
+            .plan
+            .accesses
+            .iter()
+            .filter(|access| Some(access.pool) == position)
+        {
+            let Some(address) = self.code.locate(&access.at) else {
+                continue;
+            };
+            let instruction = self.code.instruction(address);
+            let displacement = instruction.memory_displacement64() as i64;
+            let offsets: Vec<usize> = match (emitter::operand_of(&instruction), access.offset) {
+                (_, Some(offset)) => vec![offset.into()],
+                (Some(operand), None) => {
+                    let likeliest = usize::try_from(displacement)
+                        .ok()
+                        .filter(|&offset| offset < stride);
+                    likeliest
+                        .into_iter()
+                        .chain(
+                            (0..=stride.saturating_sub(operand.size)).step_by(operand.size.min(8)),
+                        )
+                        .collect()
+                }
+                (None, None) => vec![0],
+            };
+            if emitter::operand_of(&instruction).is_some()
+                || crate::code::is_plain_string(&instruction)
+            {
+                offsets
+                    .into_iter()
+                    .for_each(|offset| _ = self.code.learn(address, id, offset, 0));
+                self.code.retire_around(address);
+                addresses.push(address);
+            }
+        }
+        // Last first, because a short jump borrows the bytes after it.
+        addresses.sort_unstable();
+        addresses
+            .into_iter()
+            .rev()
+            .for_each(|address| _ = self.code.patch(address));
+    }
+
+    /// This run, as a plan.
+    pub fn profile(&mut self) -> Plan {
+        self.code.modules.refresh();
+        let targets = |id: usize| {
+            self.pools[id]
+                .last_layout
+                .into_iter()
+                .flat_map(|layout| layout.fields())
+                .filter_map(|field| match field.encoding {
+                    Encoding::Index { target, .. } => Some(usize::from(target)),
+                    _ => None,
+                })
+        };
+        let wanted = |&id: &usize| {
+            self.pools[id].compressions > 0 || self.pools[id].stays_wide == Some(Reason::Excluded)
+        };
+        let mut ids: Vec<usize> = (0..self.pools.len())
+            .filter(wanted)
+            .flat_map(|id| targets(id).chain([id]))
+            .collect();
+        ids.sort_unstable();
+        ids.dedup();
+        let position = |id: PoolId| ids.binary_search(&id.into()).ok();
+
+        let mut modules = BTreeMap::new();
+        let mut is_listed = |name: &str| {
+            let digest = || {
+                let path = std::ffi::CString::new(
+                    self.code
+                        .modules
+                        .all
+                        .iter()
+                        .find(|module| module.name() == name)?
+                        .path
+                        .as_str(),
+                )
+                .ok()?;
+                Some(plan::Module::of(
+                    name,
+                    Mapped::new(&sys::File::open(&path, libc::O_RDONLY)?)?.bytes(),
+                ))
+            };
+            modules
+                .entry(name.to_owned())
+                .or_insert_with(digest)
+                .is_some()
+        };
+        self.code
+            .modules
+            .program()
+            .inspect(|module| _ = is_listed(module.name()));
+        let mut pools = Vec::new();
+        for &id in &ids {
+            let (state, pool) = (&self.pools[id], pool::get(id as PoolId));
+            let planned = state
+                .planned
+                .map(|position| self.plan.pools[position].sites.clone());
+            let mut sites = planned
+                .unwrap_or_else(|| state.sites.iter().map(|site| vec![site.clone()]).collect());
+            let is_taken = |path: &Vec<Site>| {
+                pools.iter().any(|other: &plan::Pool| {
+                    other.object_bytes == pool.object_bytes() && other.sites.contains(path)
+                })
+            };
+            sites.retain(|path| path.iter().all(|site| is_listed(&site.module)) && !is_taken(path));
+            let mut fields = pool
+                .generation()
+                .map(|generation| generation.layout.fields().to_vec())
+                .unwrap_or_default();
+            for field in &mut fields {
+                if let Encoding::Index { target, .. } = &mut field.encoding {
+                    *target = position(*target).expect("targets are listed") as u16;
+                }
+            }
+            let reason = pool
+                .generation()
+                .is_none()
+                .then(|| self.why_wide(id as PoolId));
+            let exclude = reason == Some(Reason::Excluded);
+            pools.push(plan::Pool {
+                sites,
+                object_bytes: pool.object_bytes(),
+                exclude,
+                reason: reason.filter(|_| !exclude).map(|reason| reason.to_string()),
+                fields,
+            });
+        }
+        let mut accesses = Vec::new();
+        for (&address, fact) in &self.code.facts {
+            let Some(at) = self
+                .code
+                .modules
+                .at(address)
+                .map(|module| module.site(address))
+                .filter(|at| is_listed(&at.module))
+            else {
+                continue;
+            };
+            for (id, offsets) in fact.accesses() {
+                let inside = |&offset: &u16| Some(offset.min(pool::get(id).stride() as u16 - 1));
+                accesses.extend(
+                    position(id)
+                        .into_iter()
+                        .flat_map(|pool| offsets.iter().map(move |offset| (pool, inside(offset))))
+                        .map(|(pool, offset)| Access {
+                            at: at.clone(),
+                            pool,
+                            offset,
+                        }),
+                );
+            }
+        }
+        accesses.sort_unstable();
+        Plan::new(modules.into_values().flatten().collect(), pools, accesses)
+    }
+}

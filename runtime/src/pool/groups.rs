@@ -1,0 +1,126 @@
+//! Which objects are free, kept outside them: a link inside an object would fault and misfit.
+//!
+//! Objects come in groups of 64, with a bit each. A group is on its pool's stack exactly while it
+//! has bits set. A thread allocates by taking a whole group's bits, so only freeing and refilling
+//! are shared, and they are atomic only once the program has threads.
+
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+
+use emitter::descriptors::MAX_POOLS;
+
+use super::{GROUPS, Handle, sweep};
+use crate::engine::THREADED;
+
+pub const GROUP: u64 = 64;
+const SLOT: u64 = (GROUPS.end - GROUPS.start) / MAX_POOLS as u64;
+
+#[repr(C)]
+pub struct Group {
+    pub free: AtomicU64,
+    /// One more than the number of the next group on the stack.
+    pub below: AtomicU32,
+    /// It is wholly free, and its memory may have gone back to the kernel.
+    pub swept: AtomicBool,
+}
+
+/// The stack's top word holds one more than a group's number, under a count of changes that keeps
+/// a stale compare-and-swap from succeeding.
+fn next_top(top: u64, link: u32) -> u64 {
+    (top | u64::from(u32::MAX)).wrapping_add(1) | u64::from(link)
+}
+
+impl Handle {
+    #[inline(always)]
+    pub(super) fn group_address(self, number: u64) -> u64 {
+        GROUPS.start + u64::from(self.id) * SLOT + number * size_of::<Group>() as u64
+    }
+
+    #[inline(always)]
+    pub(super) fn group(self, number: u64) -> &'static Group {
+        // SAFETY: groups are mapped for ever before they are committed, and callers pass only those.
+        unsafe { &*(self.group_address(number) as *const Group) }
+    }
+
+    /// Says whether the object was in use.
+    #[inline(always)]
+    pub fn free(self, index: u64) -> bool {
+        let (group, bit) = (self.group(index / GROUP), 1 << (index % GROUP));
+        let before = if THREADED.load(Relaxed) {
+            group.free.fetch_or(bit, AcqRel)
+        } else {
+            let before = group.free.load(Relaxed);
+            group.free.store(before | bit, Relaxed);
+            before
+        };
+        if before == 0 {
+            self.push(index / GROUP, index / GROUP);
+        } else if before | bit == !0 {
+            sweep::count_emptied(self, 1);
+        }
+        before & bit == 0
+    }
+
+    /// Pushes a chain of groups that is linked from `first` to `last`.
+    #[inline(always)]
+    pub(super) fn push(self, first: u64, last: u64) {
+        self.change_top(|link| {
+            self.group(last).below.store(link, Relaxed);
+            Some(first as u32 + 1)
+        });
+    }
+
+    /// Replaces the link at the top of the stack, and returns the old one.
+    #[inline(always)]
+    pub(super) fn change_top(self, mut change: impl FnMut(u32) -> Option<u32>) -> Option<u32> {
+        let top = &self.pool.partial;
+        if THREADED.load(Relaxed) {
+            return top
+                .fetch_update(AcqRel, Acquire, |top| {
+                    Some(next_top(top, change(top as u32)?))
+                })
+                .ok()
+                .map(|top| top as u32);
+        }
+        let link = top.load(Relaxed) as u32;
+        top.store(change(link)?.into(), Release);
+        Some(link)
+    }
+
+    /// Takes a group's number and free objects: used ones first, as they are likely in the cache.
+    #[inline]
+    pub fn take_group(self) -> Option<(u64, u64)> {
+        let below = |link: u32| Some(self.group(link.checked_sub(1)?.into()).below.load(Relaxed));
+        let Some(link) = self.change_top(below) else {
+            return self.take_new_group();
+        };
+        let number = u64::from(link - 1);
+        let group = self.group(number);
+        let swept = group.swept.load(Relaxed);
+        group.swept.store(false, Relaxed);
+        let free = if THREADED.load(Relaxed) {
+            group.free.swap(0, AcqRel)
+        } else {
+            let free = group.free.load(Relaxed);
+            group.free.store(0, Relaxed);
+            free
+        };
+        if free == !0 && !swept {
+            sweep::count_emptied(self, -1);
+        }
+        Some((number, free))
+    }
+
+    fn take_new_group(self) -> Option<(u64, u64)> {
+        let committed = self.pool.committed.load(Acquire);
+        let number = self
+            .pool
+            .used
+            .fetch_update(AcqRel, Relaxed, |used| {
+                (used < committed).then_some(used + 1)
+            })
+            .ok()?;
+        // Index 0 is null.
+        Some((number, if number == 0 { !1 } else { !0 }))
+    }
+}

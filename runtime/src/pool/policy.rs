@@ -1,0 +1,314 @@
+//! When a pool is compressed, with what layout, and when that layout widens or is given up.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use analysis::layout::{Census, Demand, Encoding, Field, Heap, Layout, Packing, WINDOW_BITS};
+use analysis::reason::Reason;
+use emitter::PoolId;
+use emitter::descriptors::OUTLIER_BIT;
+
+use super::switch::Frozen;
+use super::{GROUP, Handle, codec};
+use crate::config::Mode;
+use crate::engine::{Engine, THREADED};
+use crate::stats::Switch;
+use crate::sys;
+
+/// Pointers into a pool this large are too common to be outliers.
+const LARGE_POOL: u64 = 256 << 10;
+/// The windows that one word may spend on stored values that are no addresses.
+const MAX_STRAYS: u8 = 16;
+/// A word is raw well before this, so only a demand that no layout meets gets here.
+const MAX_WIDENINGS: u8 = 24;
+
+/// What the governor takes a fault and an access by the slow path to cost, in seconds.
+const FAULT_COST: f64 = 4e-6;
+const SLOW_ACCESS_COST: f64 = 30e-9;
+/// The time that a pool may always spend on those, and the share of the run beyond that.
+const FREE_SECONDS: f64 = 0.02;
+const AFFORDABLE_SHARE: f64 = 0.25;
+
+struct LiveHeap {
+    short_indices: bool,
+}
+
+impl Heap for LiveHeap {
+    fn pool_at(&self, address: u64) -> Option<u16> {
+        super::containing(address)
+            .filter(|pool| pool.index_of(address).is_some())
+            .map(|pool| pool.id)
+    }
+
+    fn index_bytes(&self, pool: u16) -> u8 {
+        let objects = super::get(pool).pool.used.load(Relaxed) * GROUP;
+        if self.short_indices && objects <= 1 << 16 {
+            2
+        } else {
+            4
+        }
+    }
+
+    fn is_large(&self, pool: u16) -> bool {
+        super::get(pool).wide_bytes() >= LARGE_POOL
+    }
+
+    fn is_mapped(&self, address: u64) -> bool {
+        super::containing(address).map_or_else(
+            || sys::is_mapped(address),
+            |pool| (pool.base()..=pool.address(pool.limit())).contains(&address),
+        )
+    }
+}
+
+impl Engine {
+    fn heap(&self) -> LiveHeap {
+        LiveHeap {
+            short_indices: self.config.short_indices,
+        }
+    }
+
+    fn obstacle(&self, id: PoolId) -> Option<Reason> {
+        let own = self.pools[usize::from(id)]
+            .stays_wide
+            .filter(|&reason| reason != Reason::Stress);
+        (self.config.mode == Mode::Pool)
+            .then_some(Reason::PoolMode)
+            .or(own)
+            .or(self.gave_up)
+            .or(self.lacks_plan(id).then_some(Reason::NotPlanned))
+    }
+
+    pub fn why_wide(&self, id: PoolId) -> Reason {
+        self.obstacle(id)
+            .or(self.pools[usize::from(id)].stays_wide)
+            .unwrap_or(Reason::BelowThreshold)
+    }
+
+    pub(super) fn is_ripe(&self, id: PoolId) -> bool {
+        super::get(id).wide_bytes() >= self.config.threshold || self.planned_layout(id).is_some()
+    }
+
+    /// Compresses a wide pool with the layout that its objects call for, if nothing forbids it.
+    pub fn compress(&mut self, id: PoolId) {
+        let pool = super::get(id);
+        // Text is told apart before the process pays for being watched.
+        if self.obstacle(id).is_none() && self.state(id).variable_size && !self.has_pointers(pool) {
+            self.state(id).stays_wide = Some(Reason::VariableSize);
+        }
+        if self.obstacle(id).is_some() || !self.watch() || self.obstacle(id).is_some() {
+            return;
+        }
+        let frozen = self.freeze(pool);
+        let planned = self.planned_fields(id).filter(|_| frozen.live.is_empty());
+        let fields = planned.unwrap_or_else(|| {
+            let choose = |offset| {
+                let census = self.count(pool, &frozen, offset);
+                self.choose(id, offset, &census, None)
+            };
+            (0..pool.stride()).step_by(8).flat_map(choose).collect()
+        });
+        let layout = self.layout(id, &fields);
+        let packed = if layout.is_worthwhile() {
+            self.pack(frozen, layout)
+                .map_err(|frozen| (frozen, Reason::OutOfSpace))
+        } else {
+            Err((frozen, Reason::LittleSaved))
+        };
+        self.state(id).stays_wide = packed.as_ref().err().map(|(_, reason)| *reason);
+        match packed {
+            Ok(()) => {
+                self.state(id).compressions += 1;
+                self.log(id, Switch::Compress, None);
+                if self.config.planned_layouts {
+                    self.patch_planned(id);
+                }
+            }
+            Err((frozen, _)) => self.thaw(frozen),
+        }
+    }
+
+    /// Judges by a sample. An empty pool gets the benefit of the doubt.
+    fn has_pointers(&self, pool: Handle) -> bool {
+        let words = pool.wide_bytes() / 8;
+        // SAFETY: the pool is wide, and stays so while we hold the lock.
+        let word = |position: u64| unsafe {
+            (pool.base() as *const u64)
+                .add(position as usize)
+                .read_volatile()
+        };
+        let sample = (0..words).step_by((words as usize / 4096) | 1);
+        let pointers = sample
+            .clone()
+            .filter(|&position| super::containing(word(position)).is_some())
+            .count();
+        pointers * 256 >= sample.count()
+    }
+
+    fn count(&self, pool: Handle, frozen: &Frozen, offset: usize) -> Census {
+        let (mut census, heap) = (Census::default(), self.heap());
+        for (number, &live) in (0..).zip(&frozen.live) {
+            for index in (number * GROUP..(number + 1) * GROUP)
+                .filter(|index| live >> (index % GROUP) & 1 != 0)
+            {
+                // SAFETY: the wide view is frozen, and readable.
+                census.add(
+                    unsafe { *((pool.address(index) + offset as u64) as *const u64) },
+                    &heap,
+                );
+            }
+        }
+        census
+    }
+
+    /// The fields for a word, with the windows that they need in place. `indexed` is the pool that
+    /// the word has held indices into.
+    fn choose(
+        &mut self,
+        id: PoolId,
+        offset: usize,
+        census: &Census,
+        indexed: Option<PoolId>,
+    ) -> Vec<Field> {
+        loop {
+            let fields = census.choose(offset, self.word(id, offset).hints, &self.heap());
+            let mut values = census.window_examples().to_vec();
+            let reach = match fields[0].encoding {
+                Encoding::Index { outliers: true, .. } => 1 << OUTLIER_BIT,
+                Encoding::Window => {
+                    let whole = indexed.map(super::get).map_or(0..0, |pool| {
+                        pool.base() >> WINDOW_BITS..(pool.address(pool.limit()) >> WINDOW_BITS) + 1
+                    });
+                    values.extend(whole.map(|window| window << WINDOW_BITS));
+                    u64::MAX
+                }
+                _ => return fields,
+            };
+            let windows = &mut self.space.windows;
+            values.retain(|&value| codec::encode_window(value).is_none_or(|code| code >= reach));
+            if values.len() as u64 <= windows.remaining()
+                && values
+                    .iter()
+                    .all(|&value| windows.cover(value).is_some_and(|code| code < reach))
+            {
+                return fields;
+            }
+            let hints = &mut self.word(id, offset).hints;
+            if fields[0].encoding == Encoding::Window {
+                hints.no_window = true
+            } else {
+                hints.no_index = true
+            }
+        }
+    }
+
+    fn layout(&mut self, id: PoolId, fields: &[Field]) -> Layout {
+        let packing = if THREADED.load(Relaxed) {
+            Packing::Aligned
+        } else {
+            Packing::Tight
+        };
+        Layout::new(super::get(id).stride(), fields, packing).expect("a census gives valid fields")
+    }
+
+    /// Gives a compressed pool a new generation with these `fields`, or expands it. `widened` is
+    /// the word that had to change.
+    pub fn change_layout(&mut self, id: PoolId, fields: &[Field], widened: Option<usize>) {
+        let layout = self.layout(id, fields);
+        if !layout.is_worthwhile() {
+            return self.expand(id, Reason::LittleSaved);
+        }
+        if widened.is_some() {
+            self.state(id).widenings += 1;
+            self.log(id, Switch::Widen, widened);
+        }
+        let frozen = self.freeze(super::get(id));
+        if self.pack(frozen, layout).is_err() {
+            self.expand(id, Reason::OutOfSpace);
+        }
+    }
+
+    /// Makes room for `value` in the `len` bytes at `offset`, which lie in one word.
+    pub fn admit(&mut self, id: PoolId, offset: usize, len: usize, value: u64) {
+        let Some(generation) = super::get(id).generation() else {
+            return;
+        };
+        let heap = self.heap();
+        if let [field] = generation.layout.overlapping(offset, len)
+            && len == usize::from(field.size)
+        {
+            if codec::encode(field, value).is_some() {
+                return;
+            }
+            let takes_windows = match field.encoding {
+                Encoding::Index { outliers, .. } => {
+                    outliers && !heap.pool_at(value).is_some_and(|pool| heap.is_large(pool))
+                }
+                encoding => encoding == Encoding::Window,
+            };
+            if takes_windows {
+                let strays = &mut self.word(id, offset).strays;
+                *strays += u8::from(!heap.is_mapped(value));
+                if *strays <= MAX_STRAYS
+                    && self.space.windows.cover(value).is_some()
+                    && codec::encode(field, value).is_some()
+                {
+                    return;
+                }
+                let word = self.word(id, offset);
+                word.hints.no_index = true;
+                word.hints.no_window |= word.strays > MAX_STRAYS;
+            }
+        }
+        self.widen(id, offset, |census| {
+            census.add_part(offset % 8, len, value, &heap)
+        });
+    }
+
+    /// Changes the layout so that an instruction can have what it needs of `len` bytes at `offset`.
+    pub fn meet(&mut self, id: PoolId, offset: usize, len: usize, demand: Demand) {
+        if offset % 8 + len > 8 || demand == Demand::Raw && !offset.is_multiple_of(len) {
+            return self.expand(id, Reason::Instruction);
+        }
+        self.word(id, offset).hints.demand(demand, offset % 8, len);
+        self.widen(id, offset, |_| {});
+    }
+
+    fn widen(&mut self, id: PoolId, offset: usize, add: impl FnOnce(&mut Census)) {
+        let Some(generation) = super::get(id).generation() else {
+            return;
+        };
+        let offset = offset - offset % 8;
+        let word = self.word(id, offset);
+        word.hints.count_widening();
+        word.widenings = word.widenings.saturating_add(1);
+        if word.widenings > MAX_WIDENINGS {
+            return self.expand(id, Reason::Instruction);
+        }
+        let old = generation.layout.overlapping(offset, 8);
+        let mut census = Census::of_fields(old, &self.heap());
+        add(&mut census);
+        let indexed = if let Encoding::Index { target, .. } = old[0].encoding {
+            Some(target)
+        } else {
+            None
+        };
+        let mut fields = self.choose(id, offset, &census, indexed);
+        fields.extend(
+            generation
+                .layout
+                .fields()
+                .iter()
+                .filter(|field| field.start() / 8 != offset / 8),
+        );
+        self.change_layout(id, &fields, Some(offset));
+    }
+
+    /// Expands a pool whose accesses have cost more than a share of the run.
+    pub fn govern(&mut self, id: PoolId) {
+        let cost = super::get(id).slow_accesses() as f64 * SLOW_ACCESS_COST
+            + self.state(id).slow_faults as f64 * FAULT_COST;
+        if cost > FREE_SECONDS + AFFORDABLE_SHARE * (sys::seconds() - self.started) {
+            self.expand(id, Reason::SlowAccesses);
+        }
+    }
+}

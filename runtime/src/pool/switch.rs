@@ -1,0 +1,431 @@
+//! Moves a pool's objects from one view to another.
+//!
+//! Every switch freezes the old view, fills the new one chunk by chunk while dropping the old,
+//! and lets the new one be written only when nothing of the old can be read. Threads that touch
+//! the pool meanwhile fault and wait for the lock; none is stopped.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+
+use analysis::layout::{Encoding, Field, Layout};
+use analysis::reason::Reason;
+use emitter::PoolId;
+use emitter::descriptors::MAX_GENERATIONS;
+
+use super::{GROUP, Generation, Handle, STAGING, View, codec, table};
+use crate::engine::{EPOCH, Engine};
+use crate::stats::{Event, Switch};
+use crate::sys::{self, HUGE_PAGE, PAGE};
+use crate::thread;
+
+/// The stats keep no more events than this.
+const MAX_EVENTS: usize = 4096;
+
+/// Where the fields of a pool's objects are in some view.
+#[derive(Clone, Copy)]
+struct Place {
+    /// Of index 0.
+    base: u64,
+    step: u64,
+}
+
+impl Place {
+    fn of(self, index: u64) -> u64 {
+        self.base.wrapping_add(index * self.step)
+    }
+}
+
+impl Generation {
+    fn place(&self) -> Place {
+        Place {
+            base: self.pool_base,
+            step: self.layout.record_bytes() as u64,
+        }
+    }
+}
+
+/// The wide view, seen as a layout of raw words.
+fn wide_fields(stride: usize) -> Vec<Field> {
+    (0..stride)
+        .step_by(8)
+        .map(|offset| Field {
+            record_offset: offset as u16,
+            ..Field::new(offset, 8, Encoding::Raw)
+        })
+        .collect()
+}
+
+/// Turns objects from one set of fields into another, a group and a word at a time, so that each
+/// inner loop has one encoding and stays in the cache.
+struct Converter {
+    /// Bytes that stay as they are: (from, to, how many).
+    copies: Vec<(u64, u64, usize)>,
+    /// The old and new fields of each other word.
+    words: Vec<(Vec<Field>, Vec<Field>)>,
+}
+
+impl Converter {
+    fn new(from: &[Field], to: &[Field]) -> Self {
+        let words = |fields| <[Field]>::chunk_by(fields, |a, b| a.offset / 8 == b.offset / 8);
+        let (mut copies, mut changed) = (Vec::new(), Vec::new());
+        for (old, new) in words(from).zip(words(to)) {
+            let same = |(old, new): (&Field, &Field)| {
+                old.size == new.size && keeps_codes(old.encoding, new.encoding)
+            };
+            if old.len() == new.len() && old.iter().zip(new).all(same) {
+                let stored = old.iter().zip(new).filter(|(old, _)| old.bytes() > 0);
+                copies.extend(stored.map(|(old, new)| {
+                    (
+                        u64::from(old.record_offset),
+                        u64::from(new.record_offset),
+                        old.bytes(),
+                    )
+                }));
+            } else {
+                changed.push((old.to_vec(), new.to_vec()));
+            }
+        }
+        copies.sort_unstable();
+        copies.dedup_by(|next, run| {
+            let adjacent = (run.0 + run.2 as u64, run.1 + run.2 as u64) == (next.0, next.1);
+            run.2 += if adjacent { next.2 } else { 0 };
+            adjacent
+        });
+        Self {
+            copies,
+            words: changed,
+        }
+    }
+
+    /// Objects that are not `live` get zeros where a word changes.
+    ///
+    /// # Safety
+    /// Both places must be mapped for `indices`, which lie in one group, and `to` must hold zeros.
+    unsafe fn convert(&self, from: Place, to: Place, indices: Range<u64>, live: u64) {
+        for &(source, target, len) in &self.copies {
+            // SAFETY: the caller's.
+            unsafe {
+                copy_column(
+                    from.of(indices.start) + source,
+                    from.step,
+                    to.of(indices.start) + target,
+                    to.step,
+                    len,
+                    indices.end - indices.start,
+                )
+            };
+        }
+        for (old, new) in &self.words {
+            let mut values = [0; GROUP as usize];
+            for field in old {
+                for (index, value) in indices.clone().zip(&mut values) {
+                    // SAFETY: the caller's; a view can be read 8 bytes at a time.
+                    let code = unsafe {
+                        ((from.of(index) + u64::from(field.record_offset)) as *const u64)
+                            .read_unaligned()
+                    };
+                    *value |= codec::decode(field, code) << (field.start() % 8 * 8);
+                }
+            }
+            for field in new.iter().filter(|field| field.bytes() > 0) {
+                for (index, value) in indices
+                    .clone()
+                    .zip(values)
+                    .filter(|&(index, value)| value != 0 && live >> (index % GROUP) & 1 != 0)
+                {
+                    let value = (value >> (field.start() % 8 * 8))
+                        & analysis::layout::low_bytes(field.size.into());
+                    let code = codec::encode(field, value).unwrap_or_else(|| {
+                        sys::die("a value does not fit the layout that was chosen for it")
+                    });
+                    // SAFETY: the caller's.
+                    unsafe {
+                        store(
+                            to.of(index) + u64::from(field.record_offset),
+                            code,
+                            field.bytes(),
+                        )
+                    };
+                }
+            }
+        }
+    }
+}
+
+fn keeps_codes(old: Encoding, new: Encoding) -> bool {
+    match old {
+        Encoding::Index { target, bytes, .. } => {
+            old == new
+                || new
+                    == Encoding::Index {
+                        target,
+                        bytes,
+                        outliers: true,
+                    }
+        }
+        _ => old == new,
+    }
+}
+
+/// # Safety
+/// `size` bytes at `address` must be writable.
+#[inline(always)]
+unsafe fn store(address: u64, value: u64, size: usize) {
+    // SAFETY: the caller's.
+    unsafe {
+        match size {
+            1 => (address as *mut u8).write(value as u8),
+            2 => (address as *mut u16).write_unaligned(value as u16),
+            4 => (address as *mut u32).write_unaligned(value as u32),
+            _ => (address as *mut u64).write_unaligned(value),
+        }
+    }
+}
+
+/// Copies `len` bytes `count` times, at these steps.
+///
+/// # Safety
+/// All of that must be mapped.
+unsafe fn copy_column(from: u64, from_step: u64, to: u64, to_step: u64, len: usize, count: u64) {
+    let size = 1 << len.ilog2().min(4);
+    for offset in (0..len)
+        .step_by(size)
+        .map(|offset| offset.min(len - size) as u64)
+    {
+        macro_rules! copy {
+            ($unit:ty) => {
+                for row in 0..count {
+                    // SAFETY: the caller's.
+                    unsafe {
+                        ((to + offset + row * to_step) as *mut $unit).write_unaligned(
+                            ((from + offset + row * from_step) as *const $unit).read_unaligned(),
+                        )
+                    };
+                }
+            };
+        }
+        match size {
+            1 => copy!(u8),
+            2 => copy!(u16),
+            4 => copy!(u32),
+            8 => copy!(u64),
+            _ => copy!(u128),
+        }
+    }
+}
+
+impl Handle {
+    fn place(self) -> Place {
+        self.generation().map_or(
+            Place {
+                base: self.base(),
+                step: self.stride() as u64,
+            },
+            Generation::place,
+        )
+    }
+
+    fn fields(self) -> Vec<Field> {
+        self.generation().map_or_else(
+            || wide_fields(self.stride()),
+            |generation| generation.layout.fields().to_vec(),
+        )
+    }
+
+    /// Shows a hidden view as PROT_NONE, unless that would count against a limit.
+    pub(super) fn reserve_hidden(self) {
+        if self.generation().is_some()
+            && self.limit() > 0
+            && sys::soft_limit(libc::RLIMIT_AS) == libc::RLIM_INFINITY
+        {
+            // SAFETY: nothing is in a hidden view.
+            unsafe { sys::reserve(self.base(), self.address(self.limit()) - self.base()) };
+        }
+    }
+
+    fn set_hidden(self, hidden: bool) {
+        table().hidden[usize::from(self.id)].store(hidden.into(), SeqCst);
+    }
+}
+
+/// A pool that nothing can write to, and which of its objects hold values, by group.
+pub struct Frozen {
+    pool: Handle,
+    pub live: Vec<u64>,
+}
+
+impl Frozen {
+    fn indices(number: u64) -> Range<u64> {
+        (number * GROUP).max(1)..(number + 1) * GROUP
+    }
+}
+
+impl Engine {
+    pub(super) fn freeze(&mut self, pool: Handle) -> Frozen {
+        EPOCH.fetch_add(1, SeqCst);
+        pool.set_hidden(true);
+        if let Some(generation) = pool.generation() {
+            table().generations[generation.number as usize]
+                .limit
+                .store(0, SeqCst);
+        }
+        self.state(pool.id).view.protect(libc::PROT_READ);
+        // Freed objects count as live: programs do read them, and get away with it.
+        let (cursor, unclaimed) = thread::unclaimed(pool.id);
+        let live = |number: u64| {
+            let fresh = if pool.address(number * GROUP) == cursor && pool.generation().is_none() {
+                unclaimed
+            } else {
+                0
+            };
+            if pool.group(number).swept.load(Relaxed) {
+                0
+            } else {
+                !fresh & !u64::from(number == 0)
+            }
+        };
+        Frozen {
+            pool,
+            live: (0..pool.pool.used.load(SeqCst)).map(live).collect(),
+        }
+    }
+
+    /// Lets a wide pool that was frozen carry on as it is.
+    pub(super) fn thaw(&mut self, Frozen { pool, .. }: Frozen) {
+        self.state(pool.id).view.protect(sys::READ_WRITE);
+        pool.set_hidden(false);
+        EPOCH.fetch_add(1, SeqCst);
+    }
+
+    /// Moves a frozen pool into new records, or gives it back if there is no room for them.
+    pub(super) fn pack(&mut self, frozen: Frozen, layout: Layout) -> Result<(), Frozen> {
+        let (pool, number) = (frozen.pool, self.space.next_generation);
+        let record_bytes = layout.record_bytes() as u64;
+        let reserved = (number < MAX_GENERATIONS as u32)
+            .then(|| self.reserve_records(pool, record_bytes).ok());
+        let Some((view, capacity)) = reserved.flatten() else {
+            return Err(frozen);
+        };
+        self.space.next_generation += 1;
+        let fields = layout.fields();
+        let generation: &Generation = Box::leak(Box::new(Generation {
+            number,
+            pool_base: view.start - record_bytes,
+            capacity,
+            first_fields: (0..layout.stride())
+                .step_by(8)
+                .map(|offset| fields.partition_point(|field| field.start() < offset) as u16)
+                .collect(),
+            keeps_zero: fields.iter().all(|field| field.constant() == 0),
+            layout,
+        }));
+
+        let (converter, from) = (
+            Converter::new(&pool.fields(), generation.layout.fields()),
+            pool.place(),
+        );
+        let mut old = std::mem::replace(&mut self.state(pool.id).view, view);
+        for (number, &live) in (0..).zip(&frozen.live).filter(|(_, live)| **live != 0) {
+            let indices = Frozen::indices(number);
+            old.drop_below(from.of(indices.start) & !(HUGE_PAGE - 1));
+            // SAFETY: both views cover every committed group, and the new one is fresh.
+            unsafe { converter.convert(from, generation.place(), indices, live) };
+        }
+        old.drop_below(old.end);
+
+        let descriptor = &table().generations[number as usize];
+        descriptor.pool_base.store(generation.pool_base, Relaxed);
+        descriptor.limit.store(pool.limit(), Release);
+        self.state(pool.id).last_layout = Some(&generation.layout);
+        self.publish(pool, std::ptr::from_ref(generation).cast_mut());
+        pool.reserve_hidden();
+        Ok(())
+    }
+
+    /// Refills the wide view of a frozen pool. A chunk is filled elsewhere and moved in whole.
+    pub(super) fn unpack(&mut self, frozen: Frozen) {
+        let pool = frozen.pool;
+        let (converter, from, stride) = (
+            Converter::new(&pool.fields(), &wide_fields(pool.stride())),
+            pool.place(),
+            pool.stride() as u64,
+        );
+        let wide = View {
+            start: pool.base(),
+            end: sys::page_up(pool.address(pool.limit())),
+        };
+        let mut old = std::mem::replace(&mut self.state(pool.id).view, wide);
+        // A whole number of pages and of groups, and about 16 MiB.
+        let chunk_groups = (16 << 20) / (PAGE * stride) * (PAGE / GROUP);
+        for first in (0..pool.limit() / GROUP).step_by(chunk_groups as usize) {
+            let start = pool.address(first * GROUP);
+            let len = (chunk_groups * GROUP * stride).min(wide.end - start);
+            let mut chunk = View::empty(STAGING.start + start % HUGE_PAGE);
+            chunk
+                .grow_to(chunk.start + len)
+                .unwrap_or_else(|| sys::die("out of memory while expanding a pool"));
+            let to = Place {
+                base: chunk.start.wrapping_sub(first * GROUP * stride),
+                step: stride,
+            };
+            let groups = (0..)
+                .zip(&frozen.live)
+                .skip(first as usize)
+                .take(chunk_groups as usize);
+            for (number, &live) in groups.filter(|(_, live)| **live != 0) {
+                old.drop_below(from.of(Frozen::indices(number).start) & !(HUGE_PAGE - 1));
+                // SAFETY: the records cover every committed group, and the chunk is fresh.
+                unsafe { converter.convert(from, to, Frozen::indices(number), live) };
+            }
+            chunk.protect(libc::PROT_READ);
+            let flags = (libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED) as u64;
+            // SAFETY: nothing is mapped in a hidden view.
+            if unsafe { sys::call(libc::SYS_mremap, [chunk.start, len, len, flags, start]) } < 0 {
+                sys::die("out of memory while expanding a pool");
+            }
+        }
+        old.drop_below(old.end);
+        wide.protect(sys::READ_WRITE);
+        self.publish(pool, std::ptr::null_mut());
+        pool.set_hidden(false);
+    }
+
+    fn publish(&mut self, pool: Handle, generation: *mut Generation) {
+        pool.pool.generation.store(generation, SeqCst);
+        EPOCH.fetch_add(1, SeqCst);
+        self.code.retire_pool(pool.id);
+    }
+
+    pub(super) fn log(&mut self, pool: PoolId, kind: Switch, offset: Option<usize>) {
+        if self.events.len() < MAX_EVENTS {
+            self.events.push(Event {
+                seconds: sys::seconds() - self.started,
+                pool,
+                kind,
+                offset,
+            });
+        }
+    }
+
+    /// Makes `id` wide. Only [`Reason::Stress`] lets it be compressed again.
+    pub fn expand(&mut self, id: PoolId, reason: Reason) {
+        let pool = super::get(id);
+        if pool.generation().is_some() {
+            self.state(id).stays_wide = Some(reason);
+            self.state(id).expansions += 1;
+            self.log(id, Switch::Expand, None);
+            let frozen = self.freeze(pool);
+            self.unpack(frozen);
+        }
+    }
+
+    /// Keeps `id` wide for good, because the kernel is about to get an address in it.
+    pub fn pin(&mut self, id: PoolId) {
+        self.expand(id, Reason::SystemCall);
+        let stays_wide = &mut self.state(id).stays_wide;
+        *stays_wide = stays_wide
+            .filter(|&reason| reason != Reason::Stress)
+            .or(Some(Reason::SystemCall));
+        super::get(id).pool.pinned.store(true, Release);
+    }
+}

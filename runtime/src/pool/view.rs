@@ -1,0 +1,75 @@
+//! The memory of a view, which grows at its end and is given up from its start.
+
+use crate::sys::{self, HUGE_PAGE};
+
+/// A view this large grows by huge pages. The last one is half empty on average, which a smaller
+/// view could not afford.
+pub const HUGE_FROM: u64 = 6 << 20;
+/// A view this large has its new pages faulted in by one call, which is cheaper than one by one.
+const POPULATE_FROM: u64 = 1 << 20;
+
+#[derive(Clone, Copy)]
+pub struct View {
+    pub start: u64,
+    pub end: u64,
+}
+
+impl View {
+    pub fn empty(start: u64) -> Self {
+        Self { start, end: start }
+    }
+
+    pub fn len(self) -> u64 {
+        self.end - self.start
+    }
+
+    /// Maps at least up to `end`.
+    pub fn grow_to(&mut self, end: u64) -> Option<()> {
+        let added = Self {
+            start: self.end,
+            end: sys::page_up(end).max(self.end),
+        };
+        sys::map_at(added.start, added.len(), sys::READ_WRITE)?;
+        self.end = added.end;
+        if self.len() >= HUGE_FROM || added.len() >= HUGE_PAGE {
+            added.advise(libc::MADV_HUGEPAGE);
+        }
+        Some(())
+    }
+
+    /// Like [`Self::grow_to`], for memory that is about to be used.
+    pub fn grow_eagerly_to(&mut self, end: u64) -> Option<()> {
+        let start = self.end;
+        self.grow_to(end)?;
+        let added = Self {
+            start,
+            end: self.end,
+        };
+        if self.len() >= POPULATE_FROM && added.len() < HUGE_PAGE {
+            added.advise(libc::MADV_POPULATE_WRITE);
+        }
+        Some(())
+    }
+
+    fn advise(self, advice: libc::c_int) {
+        // SAFETY: no advice that is given here discards anything.
+        unsafe { sys::advise(self.start, self.len(), advice) };
+    }
+
+    pub fn protect(self, protection: libc::c_int) {
+        // SAFETY: a fault on a view waits for the switch and tries again.
+        if self.len() > 0 && unsafe { sys::protect(self.start, self.len(), protection) }.is_none() {
+            sys::die("cannot change the protection of a pool");
+        }
+    }
+
+    /// Unmaps the whole pages below `address`.
+    pub fn drop_below(&mut self, address: u64) {
+        let end = sys::page_down(address).clamp(self.start, self.end);
+        if end > self.start {
+            // SAFETY: as for `protect`.
+            unsafe { sys::unmap(self.start, end - self.start) };
+        }
+        self.start = end;
+    }
+}

@@ -1,0 +1,188 @@
+//! Whether a file can be run with the runtime loaded. The launcher asks, and so does
+//! `--follow-exec`.
+
+use std::ffi::{CStr, CString};
+use std::fmt;
+
+use goblin::elf::header::{EI_CLASS, ELFCLASS64, ELFMAG, EM_X86_64};
+use goblin::elf::program_header::{PT_INTERP, PT_NOTE};
+use goblin::elf::{Dynamic, Elf, ProgramHeader};
+
+use crate::sys;
+
+/// Linux's limits on `#!`: the interpreters in a chain, and the length of the line.
+const MAX_INTERPRETERS: usize = 5;
+const MAX_LINE: usize = 256;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unsupported {
+    Static,
+    Go,
+    NotX86_64,
+    Setuid,
+    OtherLibc,
+    Sanitizer,
+    Unreadable,
+    /// Neither ELF nor a script: the kernel refuses it, or gives it to a handler of its own.
+    UnknownFormat,
+}
+
+impl fmt::Display for Unsupported {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(match self {
+            Self::Static => "it is statically linked",
+            Self::Go => "it is a Go program, with a heap of its own",
+            Self::NotX86_64 => "it is a 32-bit program, or for another processor than x86-64",
+            Self::Setuid => "it is setuid or setgid, or has file capabilities",
+            Self::OtherLibc => "it does not use glibc",
+            Self::Sanitizer => "it is built with a sanitizer, which must own malloc",
+            Self::Unreadable => "it cannot be read",
+            Self::UnknownFormat => "it is neither a valid ELF program nor a #! script",
+        })
+    }
+}
+
+/// Follows `#!` lines, and returns the ELF program that would run.
+pub fn check(path: &CStr) -> Result<CString, Unsupported> {
+    let mut path = path.to_owned();
+    for _ in 0..=MAX_INTERPRETERS {
+        let file = sys::File::open(&path, libc::O_RDONLY | libc::O_NONBLOCK)
+            .ok_or(Unsupported::Unreadable)?;
+        let contents = Mapped::new(&file).ok_or(Unsupported::UnknownFormat)?;
+        let Some(line) = contents.bytes().strip_prefix(b"#!") else {
+            check_elf(contents.bytes())?;
+            return if is_privileged(&file) {
+                Err(Unsupported::Setuid)
+            } else {
+                Ok(path)
+            };
+        };
+        let mut words = line[..line.len().min(MAX_LINE)].split(|byte| b" \t\n\0".contains(byte));
+        path = CString::new(words.find(|word| !word.is_empty()).unwrap_or_default())
+            .expect("split at NULs");
+    }
+    Err(Unsupported::UnknownFormat)
+}
+
+fn is_privileged(file: &sys::File) -> bool {
+    // SAFETY: the name is terminated, and with a size of 0 nothing is written.
+    let capabilities = unsafe {
+        sys::call(
+            libc::SYS_fgetxattr,
+            [file.0, sys::address_of(c"security.capability"), 0, 0],
+        )
+    };
+    capabilities > 0
+        || sys::status(file.0)
+            .is_some_and(|status| status.st_mode & (libc::S_ISUID | libc::S_ISGID) != 0)
+}
+
+fn check_elf(bytes: &[u8]) -> Result<(), Unsupported> {
+    let header = Elf::parse_header(bytes)
+        .ok()
+        .filter(|_| bytes.starts_with(ELFMAG))
+        .ok_or(Unsupported::UnknownFormat)?;
+    if header.e_ident[EI_CLASS] != ELFCLASS64 || header.e_machine != EM_X86_64 {
+        return Err(Unsupported::NotX86_64);
+    }
+    let context = goblin::container::Ctx::new(
+        goblin::container::Container::Big,
+        goblin::container::Endian::Little,
+    );
+    let segments = ProgramHeader::parse(
+        bytes,
+        header.e_phoff as usize,
+        header.e_phnum.into(),
+        context,
+    )
+    .or(Err(Unsupported::UnknownFormat))?;
+    let contents = |kind| {
+        segments
+            .iter()
+            .filter(move |segment| segment.p_type == kind)
+            .filter_map(|segment| bytes.get(segment.file_range()))
+    };
+    // The Go linker's build id: a note of type 4 from "Go".
+    if contents(PT_NOTE).any(|notes| memchr::memmem::find(notes, b"\x04\0\0\0Go\0\0").is_some()) {
+        return Err(Unsupported::Go);
+    }
+    if !contents(PT_INTERP)
+        .next()
+        .ok_or(Unsupported::Static)?
+        .ends_with(b"/ld-linux-x86-64.so.2\0")
+    {
+        return Err(Unsupported::OtherLibc);
+    }
+    let dynamic = Dynamic::parse(bytes, &segments, context)
+        .ok()
+        .flatten()
+        .ok_or(Unsupported::UnknownFormat)?;
+    let names = bytes
+        .get(dynamic.info.strtab..)
+        .and_then(|rest| rest.get(..dynamic.info.strsz))
+        .unwrap_or_default();
+    let sanitized = ["__asan_init", "__tsan_init", "__msan_init", "liblsan.so"]
+        .iter()
+        .any(|name| memchr::memmem::find(names, name.as_bytes()).is_some());
+    if sanitized {
+        Err(Unsupported::Sanitizer)
+    } else {
+        Ok(())
+    }
+}
+
+/// A file's contents, of which only the pages that are looked at get read.
+pub(crate) struct Mapped {
+    address: u64,
+    len: u64,
+}
+
+impl Mapped {
+    pub fn new(file: &sys::File) -> Option<Self> {
+        let len = sys::status(file.0)
+            .filter(|status| status.st_mode & libc::S_IFMT == libc::S_IFREG)?
+            .st_size as u64;
+        // SAFETY: a new mapping, wherever there is room.
+        let mapped = unsafe {
+            sys::call(
+                libc::SYS_mmap,
+                [
+                    0,
+                    len,
+                    libc::PROT_READ as u64,
+                    libc::MAP_PRIVATE as u64,
+                    file.0,
+                    0,
+                ],
+            )
+        };
+        Some(Self {
+            address: u64::try_from(mapped).ok()?,
+            len,
+        })
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: mapped until `self` is dropped.
+        unsafe { std::slice::from_raw_parts(self.address as *const u8, self.len as usize) }
+    }
+}
+
+impl Drop for Mapped {
+    fn drop(&mut self) {
+        // SAFETY: nothing borrows from `self` any more.
+        unsafe { sys::unmap(self.address, self.len) };
+    }
+}
+
+/// Duplicates `descriptor` out of the way of those that programs pick, with this `fcntl` command.
+pub fn move_high(descriptor: u64, command: libc::c_int) -> Option<u64> {
+    let floor = sys::soft_limit(libc::RLIMIT_NOFILE)
+        .min(1000)
+        .saturating_sub(8);
+    u64::try_from(sys::call_by_value(
+        libc::SYS_fcntl,
+        [descriptor, command as u64, floor],
+    ))
+    .ok()
+}

@@ -1,0 +1,163 @@
+//! What each thread has to itself.
+//!
+//! Static TLS comes out of every thread's stack, so it holds only the scratch area and a pointer.
+//! The rest is mapped, and passes to a new thread when its owner has gone.
+
+use std::arch::{asm, global_asm};
+use std::cell::Cell;
+use std::mem::offset_of;
+
+use emitter::PoolId;
+use emitter::descriptors::{MAX_POOLS, Scratch};
+
+use crate::engine::{self, Engine};
+use crate::kernel::signals::ThreadSignals;
+use crate::sys;
+
+/// Room for a signal frame with every vector register, and for the handler until it has the lock.
+const SIGNAL_STACK_BYTES: usize = 48 << 10;
+
+#[repr(C)]
+struct Local {
+    scratch: Scratch,
+    thread: *mut Thread,
+}
+
+// `thread_local!` may allocate, and has no fixed offset for emitted code to use.
+global_asm!(
+    ".pushsection .tbss.ptrpress_local,\"awT\",@nobits",
+    ".globl ptrpress_local",
+    ".hidden ptrpress_local",
+    ".type ptrpress_local,@object",
+    ".balign {align}",
+    "ptrpress_local: .zero {size}",
+    ".popsection",
+    align = const align_of::<Local>(),
+    size = const size_of::<Local>(),
+);
+
+/// Up to 64 neighbouring objects that this thread may hand out.
+pub struct Cursor {
+    pub free: Cell<u64>,
+    /// The address of the object for bit 0.
+    pub start: Cell<u64>,
+}
+
+/// All zeros is a valid, new one.
+#[repr(C)]
+pub struct Thread {
+    pub id: Cell<u64>,
+    pub signals: ThreadSignals,
+    pub cursors: [Cursor; MAX_POOLS],
+    signal_stack: [u8; SIGNAL_STACK_BYTES],
+}
+
+impl Thread {
+    pub fn signal_stack(&self) -> libc::stack_t {
+        libc::stack_t {
+            ss_sp: (&raw const self.signal_stack).cast_mut().cast(),
+            ss_flags: 0,
+            ss_size: SIGNAL_STACK_BYTES,
+        }
+    }
+}
+
+/// The offset of the scratch area from the thread pointer.
+#[inline(always)]
+pub fn scratch_offset() -> i64 {
+    let offset;
+    // SAFETY: reads a GOT entry that the loader has filled.
+    unsafe {
+        asm!("mov {}, qword ptr [rip + ptrpress_local@gottpoff]", out(reg) offset, options(pure, nomem, nostack, preserves_flags))
+    };
+    offset
+}
+
+fn local() -> *mut Local {
+    let thread_pointer: i64;
+    // SAFETY: the psABI keeps the thread pointer at fs:0.
+    unsafe {
+        asm!("mov {}, qword ptr fs:[0]", out(reg) thread_pointer, options(readonly, nostack, preserves_flags))
+    };
+    (thread_pointer + scratch_offset()) as *mut Local
+}
+
+pub fn scratch() -> *mut Scratch {
+    local().cast()
+}
+
+#[inline(always)]
+pub fn existing() -> Option<&'static Thread> {
+    let thread: *const Thread;
+    // SAFETY: reads this thread's `Local::thread`, which is null or a block that is never unmapped.
+    unsafe {
+        asm!("mov {}, qword ptr fs:[{} + {}]", lateout(reg) thread, in(reg) scratch_offset(), const offset_of!(Local, thread),
+            options(readonly, nostack, preserves_flags));
+        thread.as_ref()
+    }
+}
+
+pub fn current() -> &'static Thread {
+    existing().unwrap_or_else(|| engine::locked(Engine::thread))
+}
+
+/// The objects of `pool` in this thread's cursor, as (the first's address, a bit for each).
+pub fn unclaimed(pool: PoolId) -> (u64, u64) {
+    existing()
+        .map(|thread| &thread.cursors[usize::from(pool)])
+        .map_or((0, 0), |cursor| (cursor.start.get(), cursor.free.get()))
+}
+
+/// How many objects at the very end of `pool` this thread has taken but not handed out.
+pub fn never_used(pool: PoolId) -> u64 {
+    let (start, free) = unclaimed(pool);
+    if crate::pool::get(pool).is_last_group(start) {
+        free.leading_ones().into()
+    } else {
+        0
+    }
+}
+
+#[derive(Default)]
+pub struct Threads {
+    all: std::collections::VecDeque<&'static Thread>,
+    pub environments: rustc_hash::FxHashMap<u64, crate::kernel::Environment>,
+}
+
+impl Engine {
+    pub fn thread(&mut self) -> &'static Thread {
+        if let Some(thread) = existing() {
+            return thread;
+        }
+        let thread = self.threads.abandoned().unwrap_or_else(|| {
+            let block = sys::map(size_of::<Thread>() as u64, sys::READ_WRITE)
+                .unwrap_or_else(|| sys::die("out of memory"));
+            // SAFETY: zeroed, aligned and never unmapped.
+            let thread = unsafe { &*(block as *const Thread) };
+            self.threads.all.push_back(thread);
+            thread
+        });
+        thread.id.set(sys::thread_id());
+        thread.signals.reset();
+        // SAFETY: this thread's own.
+        unsafe { (*local()).thread = std::ptr::from_ref(thread).cast_mut() };
+        thread
+    }
+}
+
+impl Threads {
+    /// Looks at a few blocks in turn, so that a program with thousands of threads does not pay
+    /// for all of them at each new one.
+    fn abandoned(&mut self) -> Option<&'static Thread> {
+        // A child of `vfork` would see all of its parent's threads as gone.
+        let process = sys::process_id();
+        self.all.iter().find(|thread| thread.id.get() == process)?;
+        (0..self.all.len().min(8)).find_map(|_| {
+            self.all.rotate_left(1);
+            let thread = *self.all.back()?;
+            (sys::call_by_value(libc::SYS_tgkill, [process, thread.id.get(), 0])
+                == -i64::from(libc::ESRCH))
+            .then_some(thread)
+        })
+    }
+}

@@ -1,0 +1,206 @@
+//! `ptrpress run`: becomes the program, with the runtime preloaded from a memfd.
+
+mod planning;
+mod tuning;
+
+use std::convert::Infallible;
+use std::ffi::{CStr, CString, OsStr, OsString};
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail, ensure};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::resource::{Resource, getrlimit};
+use nix::unistd::{self, AccessFlags};
+use runtime::config::{Config, PRELOAD};
+use runtime::program;
+
+pub use tuning::Tuning;
+
+use crate::exit::CannotStart;
+
+/// The runtime, as a shared object.
+pub static RUNTIME: &[u8] = include_bytes!(env!("PTRPRESS_RUNTIME"));
+
+const EXAMPLES: &str = "\
+Examples:
+  ptrpress run -- tsort edges.txt
+  ptrpress run -v --threshold 1M -- xmllint --noout big.xml
+  ptrpress run --stats stats.json --exclude tsort+0x90c9 -- tsort edges.txt";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    #[command(flatten)]
+    tuning: Tuning,
+    /// At exit, describe each large pool on stderr: its layout and what it saved, or why it is wide
+    #[arg(short, long)]
+    verbose: bool,
+    /// At exit, write the same as JSON
+    #[arg(long, value_name = "FILE")]
+    stats: Option<PathBuf>,
+    /// At exit, write this run's pools, layouts and accesses as a plan
+    #[arg(long, value_name = "FILE")]
+    save_plan: Option<PathBuf>,
+    /// Write each region of emitted code, disassembled, into this directory
+    #[arg(long, value_name = "DIR")]
+    dump_code: Option<PathBuf>,
+    /// Name emitted code for `perf report`, in /tmp/perf-PID.map
+    #[arg(long)]
+    perf_map: bool,
+    /// Refuse a program that cannot be compressed, instead of running it unchanged
+    #[arg(long)]
+    strict: bool,
+    /// Plant a fault, to test the tests
+    #[arg(long, hide = true, value_parser = ["wrong-offset"])]
+    malfunction: Option<String>,
+    /// The program, which is looked for on PATH, and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    command: Vec<OsString>,
+}
+
+pub fn main(args: Args) -> anyhow::Result<()> {
+    let name = &args.command[0];
+    let arguments: Vec<CString> = args.command.iter().map(c_string).collect();
+    let cannot_start = |error: nix::Error| CannotStart {
+        program: name.clone(),
+        source: error.into(),
+    };
+    // Where there is nothing to preload into, `execvp` finds the right error, or the right shell.
+    let unchanged = || {
+        unistd::execvp(&arguments[0], &arguments)
+            .map(drop)
+            .map_err(|error| cannot_start(error).into())
+    };
+    let Some(path) = find(name) else {
+        return unchanged();
+    };
+    match check(&path) {
+        Ok(elf) => {
+            let Err(error) = launch(&args, &path, &elf, &arguments);
+            Err(error
+                .downcast()
+                .map_or_else(|other| other, |error| cannot_start(error).into()))
+        }
+        Err(cause) if args.strict => bail!("cannot compress {name:?}: {cause}"),
+        Err(cause) => {
+            let _ = writeln!(
+                io::stderr(),
+                "ptrpress: running {name:?} unchanged: {cause}"
+            );
+            unchanged()
+        }
+    }
+}
+
+pub fn c_string(text: impl AsRef<OsStr>) -> CString {
+    CString::new(text.as_ref().as_bytes()).expect("arguments, paths and variables have no NUL")
+}
+
+/// The file that `execvp` would run.
+fn find(name: &OsStr) -> Option<PathBuf> {
+    let runnable =
+        |path: &PathBuf| path.is_file() && unistd::eaccess(path, AccessFlags::X_OK).is_ok();
+    if name.as_bytes().contains(&b'/') {
+        return Some(name.into()).filter(runnable);
+    }
+    let search = std::env::var_os("PATH").unwrap_or_else(|| "/bin:/usr/bin".into());
+    std::env::split_paths(&search)
+        .map(|folder| folder.join(name))
+        .find(runnable)
+}
+
+/// The ELF file that will run, if the runtime can be loaded into it.
+fn check(path: &Path) -> anyhow::Result<PathBuf> {
+    let elf = program::check(&c_string(path)).map_err(|cause| anyhow::anyhow!("{cause}"))?;
+    ensure!(Path::new("/proc/self/fd").exists(), "/proc is not mounted");
+    let largest_file = getrlimit(Resource::RLIMIT_FSIZE)?.0;
+    ensure!(
+        largest_file >= 2 * RUNTIME.len() as u64,
+        "`ulimit -f` is too low for the runtime's memfd"
+    );
+    Ok(OsString::from_vec(elf.into_bytes()).into())
+}
+
+/// An error that is a plain `nix::Error` comes from `execve`.
+fn launch(
+    args: &Args,
+    path: &Path,
+    elf: &Path,
+    arguments: &[CString],
+) -> anyhow::Result<Infallible> {
+    let plan = planning::plan(&args.tuning, elf)?;
+    let mut config = Config {
+        verbose: args.verbose,
+        stats: args.stats.as_deref().map(output_file).transpose()?,
+        save_plan: args.save_plan.as_deref().map(output_file).transpose()?,
+        dump_code: args.dump_code.as_deref().map(output_folder).transpose()?,
+        perf_map: args.perf_map,
+        wrong_offset: args.malfunction.is_some(),
+        process: std::process::id().into(),
+        plan_at: plan.is_some().then_some(RUNTIME.len()),
+        ..args.tuning.config()
+    };
+    config.image = image(
+        plan.map(|plan| plan.to_json())
+            .unwrap_or_default()
+            .as_bytes(),
+    )
+    .context("cannot put the runtime in a memfd")?;
+
+    // Not `std::env`, which leaves out entries that have no `=`.
+    // SAFETY: nothing in this process changes the environment, which ends in a null.
+    let mut environment: Vec<&CStr> = unsafe {
+        let entries = (0..).map(|position| *environ.add(position));
+        entries
+            .take_while(|entry| !entry.is_null())
+            .map(|entry| CStr::from_ptr(entry))
+            .collect()
+    };
+    let user_preload = environment
+        .iter()
+        .rev()
+        .find_map(|entry| entry.to_bytes().strip_prefix(PRELOAD));
+    let ours = config.environment(user_preload.unwrap_or_default());
+    environment.extend(ours.iter().map(CString::as_c_str));
+    Ok(unistd::execve(&c_string(path), arguments, &environment)?)
+}
+
+unsafe extern "C" {
+    static environ: *const *const std::ffi::c_char;
+}
+
+/// A descriptor that survives `exec`, for the runtime followed by `plan`.
+fn image(plan: &[u8]) -> io::Result<u64> {
+    let mut file = File::from(memfd_create(c"ptrpress", MFdFlags::MFD_CLOEXEC)?);
+    file.write_all(RUNTIME)?;
+    file.write_all(plan)?;
+    program::move_high(file.as_raw_fd() as u64, nix::libc::F_DUPFD)
+        .ok_or_else(|| io::Error::other("no descriptor is free"))
+}
+
+/// Checked now, rather than after a long run.
+fn output_file(path: &Path) -> anyhow::Result<CString> {
+    let check = || {
+        let path = std::path::absolute(path)?;
+        ensure!(!path.is_dir(), "it is a directory");
+        let deciding = if path.exists() {
+            &path
+        } else {
+            path.parent().unwrap_or(&path)
+        };
+        unistd::eaccess(deciding, AccessFlags::W_OK).map_err(io::Error::from)?;
+        Ok(c_string(path))
+    };
+    check().with_context(|| format!("cannot write {}", path.display()))
+}
+
+fn output_folder(path: &Path) -> anyhow::Result<CString> {
+    let create = || fs::create_dir_all(path).and_then(|()| path.canonicalize());
+    create()
+        .map(c_string)
+        .with_context(|| format!("cannot create the directory {}", path.display()))
+}

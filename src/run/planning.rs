@@ -1,0 +1,41 @@
+//! The plan that a run starts with: the user's, or one from the program's DS Graph.
+
+use std::fs;
+use std::io::Read;
+use std::path::Path;
+
+use analysis::plan::{MAX_PLAN_BYTES, Plan};
+use anyhow::{Context, ensure};
+
+use super::tuning::{Mode, Tuning};
+
+pub fn plan(tuning: &Tuning, elf: &Path) -> anyhow::Result<Option<Plan>> {
+    if tuning.plan.is_none() && tuning.mode != Some(Mode::Static) {
+        return Ok(None);
+    }
+    // The runtime knows a module by the name that the kernel has for it, which is after links.
+    let elf = elf.canonicalize()?;
+    let name = elf.file_name().unwrap_or_default().to_string_lossy();
+    let file = fs::read(&elf).with_context(|| format!("cannot read {}", elf.display()))?;
+    Ok(Some(match &tuning.plan {
+        Some(path) => read(path, &name, &file)
+            .with_context(|| format!("cannot use the plan {}", path.display()))?,
+        None => Plan::for_file(&name, &file)
+            .with_context(|| format!("cannot analyze {}", elf.display()))?,
+    }))
+}
+
+fn read(path: &Path, name: &str, file: &[u8]) -> anyhow::Result<Plan> {
+    let mut text = Vec::new();
+    fs::File::open(path)?
+        .take(MAX_PLAN_BYTES as u64 + 1)
+        .read_to_end(&mut text)?;
+    let plan = Plan::parse(&text)?;
+    let module = plan.modules.iter().find(|module| module.name == name);
+    ensure!(
+        module.is_some(),
+        "it was made for another program than {name:?}"
+    );
+    module.map(|module| module.check(file)).transpose()?;
+    Ok(plan)
+}
