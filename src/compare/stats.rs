@@ -27,6 +27,8 @@ pub struct Pool {
     pub id: u32,
     pub sites: Vec<String>,
     pub object_bytes: u64,
+    /// What a wide object takes, with its padding.
+    pub stride_bytes: u64,
     pub record_bytes: u64,
     pub peak_objects: u64,
     pub state: String,
@@ -62,18 +64,14 @@ impl Stats {
         let mut all = Vec::new();
         for entry in fs::read_dir(file.parent().unwrap_or(file))? {
             let path = entry?.path();
-            if path
+            let suffix = path
                 .as_os_str()
                 .as_bytes()
-                .starts_with(file.as_os_str().as_bytes())
-            {
-                let json = fs::read(&path)?;
-                if !json.is_empty() {
-                    all.push(
-                        serde_json::from_slice::<Self>(&json)
-                            .context("cannot read the stats of a run")?,
-                    );
-                }
+                .strip_prefix(file.as_os_str().as_bytes());
+            // Any other suffix is of a file that is still being written.
+            if suffix.is_some_and(|suffix| suffix.iter().skip(1).all(u8::is_ascii_digit)) {
+                let stats = serde_json::from_slice::<Self>(&fs::read(&path)?);
+                all.push(stats.context("cannot read the stats of a run")?);
             }
         }
         Ok(all.into_iter().max_by_key(Self::pooled_bytes))
@@ -103,7 +101,7 @@ impl Pool {
     }
 
     pub fn wide_bytes(&self) -> u64 {
-        self.peak_objects * self.object_bytes
+        self.peak_objects * self.stride_bytes
     }
 
     /// The first site, and how many more there are.

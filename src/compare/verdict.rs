@@ -66,7 +66,7 @@ fn time(row: &Row) -> String {
 fn obstacle(comparison: &Comparison) -> String {
     let row = comparison.compressed();
     let Some(stats) = &row.stats else {
-        let silent = "the run left no stats, as when a program is killed, or executes another without --follow-exec";
+        let silent = "the run left no stats, as when a program is killed by a signal";
         return row
             .notice
             .as_deref()

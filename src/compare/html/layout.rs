@@ -30,7 +30,7 @@ fn section(pool: &Pool) -> Markup {
         section.pool {
             h3 title=(printable(&pool.sites.join(", "))) { "Pool " (pool.id) " " code { (printable(&pool.label())) } }
             p.note {
-                (units::count(pool.peak_objects)) " objects at the peak: " (total(pool.object_bytes))
+                (units::count(pool.peak_objects)) " objects of " (pool.object_bytes) " bytes at the peak: " (total(pool.stride_bytes))
                 @if pool.is_compressed() {
                     " wide, " (total(pool.record_bytes)) " compressed."
                 } @else {
@@ -39,8 +39,8 @@ fn section(pool: &Pool) -> Markup {
                 }
             }
             div.layout {
-                span { "object, " (pool.object_bytes) " B" }
-                (bytes(pool.object_bytes, &pool.fields, |field| (field.offset, field.size)))
+                span { "wide, " (pool.stride_bytes) " B" }
+                (bytes(pool.stride_bytes, &pool.fields, |field| (field.offset, field.size)))
                 @if !pool.fields.is_empty() {
                     span { "record, " (pool.record_bytes) " B" }
                     (bytes(pool.record_bytes, &pool.fields, |field| (field.record_offset, field.bytes)))
