@@ -39,8 +39,12 @@ enum Command {
     /// Measure a program's memory and time with and without compression
     Compare(Box<compare::Args>),
     /// Print a file's heap structures, and what compressing them would save
+    #[command(
+        after_help = "Example:\n  ptrpress analyze --format dot /usr/bin/tsort | dot -Tsvg > heap.svg"
+    )]
     Analyze(analyze::Args),
     /// Print a file's functions in SSA form
+    #[command(after_help = "Example:\n  ptrpress lift --function main ./a.out")]
     Lift(lift::Args),
     /// Print a completion script for a shell
     Completions(manual::CompletionsArgs),

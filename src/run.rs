@@ -18,7 +18,7 @@ use nix::unistd::{self, AccessFlags};
 use runtime::config::{Config, PRELOAD};
 use runtime::program;
 
-pub use tuning::Tuning;
+pub use tuning::{Mode, Tuning};
 
 use crate::exit::CannotStart;
 

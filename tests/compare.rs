@@ -406,3 +406,18 @@ fn bad_input_names_its_cause() {
         );
     }
 }
+
+#[test]
+fn tuning_options_reach_run() {
+    let bench = Bench::with_tree();
+    let compresses = |options: &str| {
+        let report = bench.json(0, &format!("{options} -- ./tree 20000"));
+        [1, 2].map(|variant| {
+            report["variants"][variant]["stats"]
+                .to_string()
+                .contains(r#""state":"compressed""#)
+        })
+    };
+    assert_eq!(compresses(""), [false, false]);
+    assert_eq!(compresses("--mode dynamic --threshold 64k"), [false, true]);
+}

@@ -7,6 +7,7 @@ use std::time::Duration;
 use clap::{ValueEnum, ValueHint, value_parser};
 
 use super::output::Part;
+use crate::run::Tuning;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -74,6 +75,9 @@ pub struct Args {
     /// The program to measure, and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
     pub command: Vec<OsString>,
+
+    #[command(flatten, next_help_heading = "Passed on to run")]
+    pub tuning: Tuning,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

@@ -9,6 +9,7 @@ use serde::Serialize;
 
 use super::Args;
 use super::scan::Point;
+use crate::run::Mode;
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -45,14 +46,16 @@ impl Variant {
 pub fn list(args: &Args, point: &Point) -> anyhow::Result<Vec<Variant>> {
     let command: Vec<OsString> = args.command.iter().map(|word| point.fill(word)).collect();
     let program = |name, kind| Variant::plain(name, kind, command.clone());
+    let mut pool_only = args.tuning.clone();
+    pool_only.mode = Some(Mode::Pool);
     let mut variants = vec![
         program("native", Kind::Native),
         Variant {
-            run_options: Some(vec!["--mode=pool".into()]),
+            run_options: Some(pool_only.to_args()),
             ..program("pool-only", Kind::PoolOnly)
         },
         Variant {
-            run_options: Some(Vec::new()),
+            run_options: Some(args.tuning.to_args()),
             ..program("compressed", Kind::Compressed)
         },
     ];
