@@ -7,7 +7,7 @@ mod text;
 use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
 
-use analysis::graph::{Extent, Flags, Graph, Kind, Node};
+use analysis::graph::{Extent, Field, Flags, Graph, Kind, Node};
 use analysis::layout::Layout;
 use analysis::plan::{self, Module, Plan};
 use analysis::site::Site;
@@ -134,6 +134,22 @@ fn describe(extent: Extent) -> String {
         Extent::Growing { header, element } => format!("{header} + {element}n bytes"),
         Extent::Unknown => "size unknown".to_owned(),
     }
+}
+
+/// The node's fields, with each run of four or more like neighbours as one, and its length.
+fn runs(node: &Node) -> impl Iterator<Item = (&Field, u64)> {
+    let alike = |a: &Field, b: &Field| {
+        *b == Field {
+            offset: a.offset + a.size,
+            ..*a
+        }
+    };
+    node.fields.chunk_by(alike).flat_map(|run| {
+        let count = if run.len() < 4 { 1 } else { run.len() };
+        run.iter()
+            .step_by(count)
+            .map(move |field| (field, count as u64))
+    })
 }
 
 fn kind_name(kind: Kind) -> &'static str {

@@ -69,6 +69,8 @@ pub struct Field {
     pub kind: Kind,
     /// In a node too large or too variable to list each element, the distance to the next one.
     pub stride: Option<u64>,
+    /// Whether parts of it are also written by themselves, as in a union.
+    pub overlaid: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,11 +1,12 @@
-//! The graph for Graphviz: a table for each node, with a port for each field.
+//! The graph for Graphviz: a table for each node, with a row and a port for each field: its
+//! offset, its size and what it holds. An edge is dashed unless it leads only to objects' starts.
 
 use std::io::{self, Write};
 
 use analysis::graph::{Kind, Node};
 use maud::{Markup, html};
 
-use super::{Report, describe, kind_name, memory_name};
+use super::{Report, describe, kind_name, memory_name, runs};
 
 const COMPRESSIBLE: &str = "#cfe8cf";
 const WIDE: &str = "#f6d9c4";
@@ -18,7 +19,7 @@ pub fn write(out: &mut impl Write, report: &Report) -> io::Result<()> {
         first_sites[allocation.node].get_or_insert(allocation.path[0]);
     }
     writeln!(out, "digraph heap {{")?;
-    writeln!(out, "  rankdir=LR; ranksep=0.8;")?;
+    writeln!(out, "  nodesep=0.5; pack=24; packmode=array_t4;")?;
     writeln!(
         out,
         "  node [shape=plain, fontname=Helvetica, fontsize=11];"
@@ -31,14 +32,14 @@ pub fn write(out: &mut impl Write, report: &Report) -> io::Result<()> {
             "  n{id} [label=<{}>];",
             table(id, node, site).into_string()
         )?;
-        for field in &node.fields {
+        for (field, _) in runs(node) {
             if let Kind::Pointer {
                 node: target,
                 to_starts,
             } = field.kind
             {
                 let style = if to_starts { "solid" } else { "dashed" };
-                let side = if target == id { "e" } else { "w" };
+                let side = if target == id { "e" } else { "n" };
                 writeln!(
                     out,
                     "  n{id}:f{}:e -> n{target}:head:{side} [style={style}];",
@@ -59,18 +60,20 @@ fn table(id: usize, node: &Node, site: Option<String>) -> Markup {
     let obstacle = node.obstacle.filter(|_| node.flags.heap);
     html! {
         table border="0" cellborder="1" cellspacing="0" cellpadding="4" {
-            tr { td port="head" colspan="2" bgcolor=(colour) { b { "node " (id) ": " (title) ", " (node.flags) } } }
+            tr { td port="head" colspan="3" bgcolor=(colour) { b { "node " (id) ": " (title) ", " (node.flags) } } }
             @if let Some(site) = site {
-                tr { td colspan="2" bgcolor=(colour) { (site) } }
+                tr { td colspan="3" bgcolor=(colour) { (site) } }
             }
             @if let Some((obstacle, _)) = obstacle {
-                tr { td colspan="2" bgcolor=(colour) { "stays wide: " (obstacle) } }
+                tr { td colspan="3" bgcolor=(colour) { "stays wide: " (obstacle) } }
             }
-            @for field in &node.fields {
+            @for (field, count) in runs(node) {
                 tr {
                     td align="right" { (field.offset) }
+                    td align="right" { (field.size * count) }
                     td align="left" port={ "f" (field.offset) } {
-                        (kind_name(field.kind)) ", " (field.size)
+                        @if count > 1 { (count) " x " }
+                        (kind_name(field.kind))
                         @if let Some(stride) = field.stride { ", every " (stride) }
                     }
                 }

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use analysis::graph::{Allocation, Field, Kind, Node};
 use analysis::layout::{Encoding, Layout};
 
-use super::{Report, describe};
+use super::{Report, describe, kind_name, memory_name, runs};
 
 /// How many of a node's sites and functions are named. JSON has them all.
 const LISTED: usize = 8;
@@ -129,37 +129,39 @@ fn write_fields(
         }
     };
     let mut end = 0;
-    for field in node.fields.iter().map(Some).chain([None]) {
-        let start = field.map(|it| it.offset).or(node.size()).unwrap_or(end);
+    for run in runs(node).map(Some).chain([None]) {
+        let start = run.map(|it| it.0.offset).or(node.size()).unwrap_or(end);
         if start > end && node.fields.iter().all(|it| it.stride.is_none()) {
             row(&end, &(start - end), "(hole)", after(end, start - end))?;
         }
-        if let Some(field) = field {
+        if let Some((field, count)) = run {
+            let size = field.size * count;
             row(
                 &field.offset,
-                &field.size,
-                &holds(report, field),
-                after(field.offset, field.size),
+                &size,
+                &holds(report, field, count),
+                after(field.offset, size),
             )?;
-            end = field.offset + field.size;
+            end = field.offset + size;
         }
     }
     Ok(())
 }
 
-fn holds(report: &Report, field: &Field) -> String {
+fn holds(report: &Report, field: &Field, count: u64) -> String {
     let kind = match field.kind {
         Kind::Pointer { node, .. } if !report.graph.nodes[node].flags.heap => {
             format!(
                 "pointer to {} memory",
-                super::memory_name(report.graph.nodes[node].flags)
+                memory_name(report.graph.nodes[node].flags)
             )
         }
         Kind::Pointer { node, .. } => format!("pointer to node {node}"),
-        kind => super::kind_name(kind).to_owned(),
+        kind => kind_name(kind).to_owned(),
     };
     match field.stride {
         Some(stride) => format!("{kind}, every {stride}"),
+        None if count > 1 => format!("{count} x {kind}"),
         None => kind,
     }
 }

@@ -74,7 +74,7 @@ pub struct Call<'a> {
     pub targets: Vec<Target<'a>>,
     pub through: Option<Pointer>,
     pub arguments: Vec<(u8, Pointer)>,
-    /// How many of the arguments unknown code is taken to receive.
+    /// How many of the arguments are taken to reach unknown code, if the callee is unknown.
     pub prepared: u8,
     pub sizes: [Size; SIZE_ARGUMENTS],
     pub results: [Option<Local>; 2],
@@ -503,6 +503,7 @@ impl<'a> Extractor<'_, 'a> {
                 return None;
             }
         }
+        let is_hook = operands.get(ARGUMENTS).is_some_and(|&it| self.is_hook(it));
         let mut arguments = Vec::new();
         for (position, &operand) in (0..).zip(&operands[..ARGUMENTS]) {
             if position != 2 || !self.is_leftover(operand) {
@@ -515,11 +516,26 @@ impl<'a> Extractor<'_, 'a> {
             targets: target.into_iter().collect(),
             through,
             arguments,
-            prepared: call.prepared.max(1),
+            prepared: if is_hook { 0 } else { call.prepared.max(1) },
             sizes: std::array::from_fn(|position| Size::of(self.function, operands[position])),
             results,
         });
         Some(self.facts.calls.len() - 1)
+    }
+
+    /// Whether a call's target is read from a global that starts out null. If nothing in the file
+    /// sets such a hook, it is taken to stay unset.
+    fn is_hook(&self, target: Value) -> bool {
+        matches!(self.function[target].op, Op::Load(_)) && {
+            let slot = self.terms.of(self.function.operands_of(target)[0]);
+            slot.base == Base::Data
+                && self
+                    .unit
+                    .program
+                    .image()
+                    .pointer_at(slot.offset as u64)
+                    .is_none()
+        }
     }
 
     /// A call that the library makes, from a stack depth that the analysis cannot know.

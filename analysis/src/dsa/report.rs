@@ -99,6 +99,7 @@ impl Reporter<'_> {
             size: piece.size as u64,
             kind,
             stride,
+            overlaid: piece.pointer.is_some() && piece.uses.any(Uses::TEXT),
         }
     }
 

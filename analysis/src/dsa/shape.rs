@@ -2,7 +2,7 @@
 //!
 //! An indexed access says where an array starts and not where it ends. The array is taken to run
 //! until it meets an access that cannot be to one of its elements. Accesses *disagree*, and the
-//! node collapses, when a part of a pointer is overwritten or a wider field is indexed by bytes.
+//! node collapses, when pointers overlap or a wider field is written through a byte index.
 
 use super::gcd;
 use super::size::Size;
@@ -185,11 +185,12 @@ impl Finder<'_> {
     fn piece(&self, field: &solver::Field) -> Option<Piece> {
         let (mut size, mut stride) = (i64::from(field.size), i64::from(field.stride));
         let mut target = field.target.map(|it| self.solver.find(it));
+        let is_untyped = self.size.scale == 1 && !target.is_some_and(|it| self.is_pointer(it));
         if self.is_small() && (1..size).contains(&stride) {
             // A member at an offset that the program keeps in a variable could be any member.
             return None;
-        } else if self.is_small() && field.uses.any(Uses::BULK) {
-            // In a small object, a run of unknown length is text.
+        } else if field.uses.any(Uses::BULK) && (self.is_small() || is_untyped) {
+            // A run of unknown length is text, unless it is seen to be an array.
             (size, stride, target) = (1, 1, None);
         } else if stride != 0 {
             // An unrolled loop steps over several elements, and an unscaled index by whole ones.
@@ -275,12 +276,10 @@ impl Finder<'_> {
                 };
                 if array.size == 1 && other.offset == array.offset && other.size > 1 {
                     // Library calls on a whole object, such as `memcmp`, say nothing of its type.
-                    if !array.uses.any(Uses::BULK)
-                        && (other.pointer.is_some()
-                            || other.is_number()
-                            || other.uses.any(Uses::EXACT_WRITE))
-                        && array.uses.any(Uses::WRITE)
-                    {
+                    let is_typed = other.pointer.is_some()
+                        || other.is_number()
+                        || other.uses.any(Uses::EXACT_WRITE);
+                    if is_typed && array.uses.any(Uses::WRITE) && !array.uses.any(Uses::BULK) {
                         self.shape.conflict.get_or_insert(array.at);
                     }
                     return false;
@@ -391,10 +390,13 @@ impl Finder<'_> {
                 if (other.offset, other.size) == (piece.offset, piece.size) {
                     other.uses |= piece.uses;
                     self.shape.merges.extend(other.pointer.zip(piece.target));
-                } else if other.pointer.is_some()
-                    && (piece.pointer.is_some() || piece.uses.any(Uses::EXACT_WRITE))
-                {
-                    self.shape.conflict.get_or_insert(piece.at);
+                } else if other.pointer.is_some() && piece.pointer.is_some() {
+                    if other.uses.any(Uses::OWN) && piece.uses.any(Uses::OWN) {
+                        self.shape.conflict.get_or_insert(piece.at);
+                    }
+                } else if other.pointer.is_some() && piece.uses.any(Uses::EXACT_WRITE) {
+                    // A union. Only this word is in doubt, so the rest of the node keeps its fields.
+                    other.uses |= Uses::TEXT;
                 } else if other.pointer.is_none() && piece.size < other.size {
                     // Its parts are used by themselves.
                     other.uses |= Uses::TEXT

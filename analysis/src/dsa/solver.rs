@@ -27,7 +27,7 @@ use super::size::Size;
 const MAX_FIELDS: usize = 384;
 /// A class forgets the flows past this many.
 const MAX_FLOWS: usize = 96;
-/// A field that has been copied across this many offsets is going round a loop.
+/// A field that has been copied across this many offsets is going round a loop, and is dropped.
 const MAX_HOPS: u8 = 4;
 /// How many entries of a table of pointers in the file's data are followed.
 const MAX_TABLE: i64 = 32;
@@ -298,19 +298,17 @@ impl<'u> Solver<'u> {
             && self.node(flow.source).kind == Kind::Class
     }
 
-    /// Whether the class points to the starts of heap objects of different sizes.
+    /// Whether the class points to heap objects of different sizes, or to different members.
     fn is_mixed(&self, class: Id) -> bool {
-        let flows = self.nodes[class.0 as usize]
-            .flows
-            .iter()
-            .filter(|flow| flow.offset == 0);
-        let mut sizes = flows.filter_map(|flow| match self.node(flow.source).kind {
-            Kind::Heap(size) => Some(size.fixed()),
+        let flows = self.nodes[class.0 as usize].flows.iter();
+        let mut places = flows.filter_map(|flow| match self.node(flow.source).kind {
+            Kind::Heap(size) => Some((size.fixed(), flow.offset)),
+            Kind::Class if flow.offset > 0 && flow.stride == 0 => Some((None, flow.offset)),
             _ => None,
         });
-        sizes
+        places
             .next()
-            .is_some_and(|first| sizes.any(|size| size != first))
+            .is_some_and(|first| places.any(|place| place != first))
     }
 
     fn merge(&mut self, first: Id, second: Id) {
@@ -569,12 +567,15 @@ fn across(field: Field, flow: &Flow, is_loop: bool, is_mixed: bool) -> Option<Fi
         .without(Uses::SURE.when(!flow.sure) | Uses::OWN.when(is_mixed));
     let mut stride = gcd(field.stride.into(), flow.stride.into());
     let (mut offset, mut hops) = (field.offset, field.hops);
-    let is_address = flow.source == DATA;
-    if is_address || !is_loop && hops < MAX_HOPS {
-        offset = offset.wrapping_add(flow.offset);
-        hops = hops.saturating_add((flow.offset != 0).into());
-    } else {
+
+    if is_loop {
         stride = gcd(stride, flow.offset.unsigned_abs());
+    } else if flow.offset != 0 {
+        if flow.source != DATA && hops >= MAX_HOPS {
+            return None;
+        }
+        offset = offset.wrapping_add(flow.offset);
+        hops += 1;
     }
     Some(Field {
         offset,

@@ -88,7 +88,7 @@ fn static_fields(node: &Node, pool_of: &dyn Fn(usize) -> Option<usize>) -> Vec<F
     for field in &node.fields {
         let (mut offset, end) = (field.offset as usize, (field.offset + field.size) as usize);
         let encoding = match field.kind {
-            _ if field.size != 8 || !offset.is_multiple_of(8) => Encoding::Raw,
+            _ if field.overlaid || field.size != 8 || !offset.is_multiple_of(8) => Encoding::Raw,
             Kind::Pointer { node, to_starts } => match pool_of(node).filter(|_| to_starts) {
                 Some(pool) => Encoding::Index {
                     target: pool as u16,
