@@ -7,18 +7,16 @@
 use std::mem::offset_of;
 
 use analysis::layout::{Demand, Encoding, Field, low_bytes};
-use iced_x86::{
-    Code, CpuidFeature, Instruction, MemoryOperand, Mnemonic, OpKind, Register, RflagsBits,
-};
+use iced_x86::{Code, CpuidFeature, Instruction, MemoryOperand, Mnemonic, OpKind, Register};
 
 use crate::descriptors::Scratch;
 use crate::effects::{Control, Operand, Reg, number, sized};
 use crate::fields::Source;
 use crate::guard::Record;
 use crate::region::Trap;
-use crate::state::Holds;
+
+use crate::PoolId;
 use crate::versions::{Emitter, Path, asm};
-use crate::{Pass, PoolId};
 
 /// The part of one field that an operand covers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -271,17 +269,20 @@ impl Emitter<'_> {
         self.finish()
     }
 
-    pub fn buffer(&self, offset: usize) -> MemoryOperand {
-        let displacement = self.scratch(offset_of!(Scratch, buffer) + offset).into();
+    pub fn in_scratch(&self, offset: usize) -> MemoryOperand {
         MemoryOperand::new(
             Register::None,
             Register::None,
             1,
-            displacement,
+            self.scratch(offset).into(),
             8,
             false,
             Register::FS,
         )
+    }
+
+    pub fn buffer(&self, offset: usize) -> MemoryOperand {
+        self.in_scratch(offset_of!(Scratch, buffer) + offset)
     }
 
     /// The instruction with `reg` for its operand, if it has such a form.
@@ -296,72 +297,6 @@ impl Emitter<'_> {
         instruction.set_op_kind(operand.position, OpKind::Register);
         instruction.set_op_register(operand.position, sized(reg, operand.size));
         self.can_encode(&instruction).then_some(instruction)
-    }
-
-    /// Loads, stores and null tests that need not turn an index into an address.
-    fn pointer_access(&mut self, piece: &Piece, record: Record) -> Option<Path> {
-        let node = self.node();
-        let (instruction, field) = (&node.instruction, piece.field);
-        let stored = record.operand(0);
-        match (instruction.code(), field.encoding) {
-            (
-                Code::Mov_r64_rm64,
-                Encoding::Index {
-                    target, outliers, ..
-                },
-            ) if self.options.has(Pass::Indices) && self.compressed(target).is_some() => {
-                let to =
-                    number(instruction.op0_register()).filter(|&to| to != crate::effects::RSP)?;
-                if outliers {
-                    self.free_flags();
-                }
-                self.snapshot();
-                self.load_bytes(to, stored, field.bytes());
-                self.state.overwrite(1 << to);
-                if outliers {
-                    let outlier = self.cold(move |emitter| {
-                        let spare = emitter.temporary();
-                        emitter.decode_outlier(to, spare);
-                        Path::Continues
-                    });
-                    asm!(self; test Rd(to), Rd(to); js =>outlier);
-                }
-                self.state.set(to, Holds::Index(target));
-            }
-            (
-                Code::Mov_rm64_r64,
-                Encoding::Index {
-                    target, bytes: 4, ..
-                },
-            ) => {
-                let from = number(instruction.op1_register())
-                    .filter(|&from| self.state.index_in(from) == Some(target))?;
-                self.snapshot();
-                self.store_bytes(stored, from, 4);
-            }
-            (Code::Cmp_rm64_imm8, _) if field.is_pointer() && instruction.immediate(1) == 0 => {
-                let ordered = matches!(
-                    field.encoding,
-                    Encoding::Index {
-                        outliers: false,
-                        bytes: 4,
-                        ..
-                    }
-                );
-                let differing = RflagsBits::PF | if ordered { 0 } else { RflagsBits::SF };
-                if node.flags_after & differing != 0 {
-                    return None;
-                }
-                let code = if field.bytes() == 4 {
-                    Code::Cmp_rm32_imm8
-                } else {
-                    Code::Cmp_rm16_imm8
-                };
-                return Some(self.run_on(Instruction::with2(code, stored, 0).ok()?));
-            }
-            _ => return None,
-        }
-        Some(Path::Continues)
     }
 
     fn read(&mut self, shape: &Shape, record: Record) -> Path {

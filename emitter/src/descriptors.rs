@@ -56,9 +56,8 @@ pub struct PoolDescriptor {
     pub inverse: AtomicU64,
     /// See [`reciprocal`].
     pub reciprocal: AtomicU64,
-    /// The highest index that a 4-byte and a 2-byte field may hold.
+    /// The highest index that has memory.
     pub reach: AtomicU64,
-    pub short_reach: AtomicU64,
 }
 
 #[repr(C)]
@@ -88,11 +87,14 @@ pub struct Scratch {
     pub spills: [u64; 16],
     /// The program's flags, as `lahf` and `seto al` leave them.
     pub flags: u64,
-    pub parked_rax: u64,
+    /// A register that is needed for a moment, between two snapshots.
+    pub parked: u64,
     /// The address that `buffer` stands for.
     pub address: u64,
     /// The value that did not fit.
     pub misfit: u64,
+    /// A bit for each byte of the buffer.
+    pub mask: u64,
 }
 
 /// Below the red zone, emitted code pushes the original instruction's address and a request.
@@ -116,6 +118,8 @@ pub enum Request {
     },
     /// Look at a system call. Leaves `rcx` zero if emitted code is still to make it.
     SystemCall,
+    /// Store those that the mask picks.
+    CommitMasked(u8),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -149,6 +153,7 @@ impl Request {
                 repeat,
             } => [3, operation as u8, size, repeat as u8],
             Self::SystemCall => [4, 0, 0, 0],
+            Self::CommitMasked(size) => [5, size, 0, 0],
         })
     }
 }
@@ -196,7 +201,7 @@ pub(crate) mod at {
             }
         )*};
     }
-    entries!(pools: PoolDescriptor[PoolId]: base, first, inverse, reciprocal, reach, short_reach);
+    entries!(pools: PoolDescriptor[PoolId]: base, first, inverse, reciprocal, reach);
     entries!(generations: GenerationDescriptor[u32]: limit, pool_base);
 }
 

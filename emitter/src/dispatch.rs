@@ -64,6 +64,7 @@ impl Emitter<'_> {
     pub fn dispatch(&mut self) -> Path {
         let node = self.node();
         self.give_back(node.effects.reads | node.effects.address);
+        self.base().inspect(|&base| self.exclude_outlier(base));
         let mut attempts = Vec::new();
         if let Some((pool, base_offset)) = self.base().and_then(|base| self.state.object_of(base)) {
             let offset = i64::from(base_offset) + self.displacement();
@@ -142,7 +143,7 @@ impl Emitter<'_> {
                 .any(|attempt| matches!(attempt, Attempt::Array(array) if array.pool == pool))
         {
             attempts.extend(
-                self.array(pool, target.base_offset, Some(first))
+                self.array(pool, target.extent, Some(first))
                     .map(Attempt::Array),
             );
         }

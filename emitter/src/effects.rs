@@ -11,6 +11,9 @@ pub type Reg = u8;
 pub type Regs = u16;
 
 pub const RSP: Reg = 4;
+/// By the psABI: rbx, rbp and r12 to r15; and rdi, rsi, rdx, rcx, r8 and r9.
+pub const CALLEE_SAVED: Regs = 0b1111_0000_0010_1000;
+pub const ARGUMENTS: Regs = 0b0000_0011_1100_0110;
 pub const ALL_FLAGS: u32 = RflagsBits::OF
     | RflagsBits::SF
     | RflagsBits::ZF

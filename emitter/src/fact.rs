@@ -15,20 +15,20 @@ pub(crate) struct Target {
     pub pool: PoolId,
     /// Where in an object the operand starts.
     pub offsets: Vec<u16>,
-    /// Where in an object the operand's base register points.
-    pub base_offset: i32,
+    /// Where in an object the operand's base register points; for `rep stos`, how many bytes it stores.
+    pub extent: i32,
 }
 
 impl Fact {
     /// Adds an access, and says whether it is news.
-    pub fn add(&mut self, pool: PoolId, offset: u16, base_offset: i32) -> bool {
+    pub fn add(&mut self, pool: PoolId, offset: u16, extent: i32) -> bool {
         match self.targets.iter_mut().find(|target| target.pool == pool) {
             Some(target) if target.offsets.contains(&offset) => return false,
             Some(target) => target.offsets.push(offset),
             None => self.targets.push(Target {
                 pool,
                 offsets: vec![offset],
-                base_offset,
+                extent,
             }),
         }
         true

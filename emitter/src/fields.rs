@@ -2,7 +2,7 @@
 
 use std::mem::offset_of;
 
-use analysis::layout::{Encoding, WINDOW_BITS, low_bytes, sign_extend};
+use analysis::layout::{Encoding, Field, WINDOW_BITS, low_bytes, sign_extend};
 use dynasmrt::DynamicLabel;
 use iced_x86::{Code, Instruction, MemoryOperand};
 
@@ -51,7 +51,7 @@ impl Emitter<'_> {
         self.encode(Instruction::with2(code, to, sized(from, size)));
     }
 
-    fn store_immediate(&mut self, to: MemoryOperand, value: u64, size: usize) {
+    pub fn store_immediate(&mut self, to: MemoryOperand, value: u64, size: usize) {
         let code = match size {
             1 => Code::Mov_rm8_imm8,
             2 => Code::Mov_rm16_imm16,
@@ -136,7 +136,7 @@ impl Emitter<'_> {
     }
 
     /// Without this, a loop that reads only constant fields would never notice a switch.
-    fn touch(&mut self, spare: Reg, record: Record) {
+    pub fn touch(&mut self, spare: Reg, record: Record) {
         self.snapshot();
         self.load_bytes(spare, record.operand(0), 1);
     }
@@ -179,7 +179,7 @@ impl Emitter<'_> {
                 self.extract(to, piece.skip, piece.len);
             }
             Encoding::Index { .. } | Encoding::Window => {
-                self.load_pointer(to, field.encoding, from);
+                self.load_pointer(to, field, from);
                 self.extract(to, piece.skip, piece.len);
             }
             _ => {
@@ -196,39 +196,30 @@ impl Emitter<'_> {
         }
     }
 
-    fn load_pointer(&mut self, to: Reg, encoding: Encoding, from: MemoryOperand) {
-        if let Encoding::Index {
-            target,
-            bytes,
-            outliers: false,
-        } = encoding
-        {
+    fn load_pointer(&mut self, to: Reg, field: Field, from: MemoryOperand) {
+        let Encoding::Index {
+            target, outliers, ..
+        } = field.encoding
+        else {
+            let spare = self.temporary();
             self.snapshot();
-            self.load_bytes(to, from, bytes.into());
-            return self.decode_index(to, target);
-        }
-        let spare = self.temporary();
-        self.snapshot();
-        self.load_bytes(to, from, 4);
-        if let Encoding::Index { target, .. } = encoding {
-            let done = self.label();
-            let outlier = self.cold(move |emitter| {
-                emitter.decode_outlier(to, spare);
-                asm!(emitter; jmp =>done);
-                Path::Ended
-            });
-            asm!(self; test Rd(to), Rd(to); js =>outlier);
-            self.decode_index(to, target);
-            asm!(self; =>done);
-        } else {
+            self.load_bytes(to, from, field.bytes());
             self.decode_window(to, spare);
-        }
-        self.release(spare);
+            return self.release(spare);
+        };
+        self.snapshot();
+        self.load_bytes(to, from, field.bytes());
+        self.decode_index(to, target, outliers);
     }
 
-    pub fn decode_outlier(&mut self, code: Reg, spare: Reg) {
-        asm!(self; btr Rd(code), BYTE OUTLIER_BIT as i8);
+    pub fn decode_outlier(&mut self, code: Reg) {
+        let (spare, parked) = (
+            Reg::from(code == 0),
+            self.scratch(offset_of!(Scratch, parked)),
+        );
+        asm!(self; fs mov [parked], Rq(spare); btr Rd(code), BYTE OUTLIER_BIT as i8);
         self.decode_window(code, spare);
+        asm!(self; fs mov Rq(spare), [parked]);
     }
 
     fn decode_window(&mut self, code: Reg, spare: Reg) {
@@ -400,14 +391,12 @@ impl Emitter<'_> {
         done: DynamicLabel,
         otherwise: DynamicLabel,
     ) {
-        let reach = if bytes == 2 {
-            at::short_reach(pool)
-        } else {
-            at::reach(pool)
-        };
         asm!(self; test Rq(reg), Rq(reg); jz =>done; sub Rq(reg), [at::first(pool)]);
         self.divide_exactly(reg, pool);
-        asm!(self; cmp Rq(reg), [reach]; jae =>otherwise; inc Rd(reg); =>done);
+        if bytes < 4 {
+            asm!(self; cmp Rq(reg), low_bytes(bytes.into()) as i32; jae =>otherwise);
+        }
+        asm!(self; cmp Rq(reg), [at::reach(pool)]; jae =>otherwise; inc Rd(reg); =>done);
     }
 
     fn encode_window(

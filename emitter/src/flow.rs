@@ -8,11 +8,17 @@ use iced_x86::{
 };
 use rustc_hash::FxHashMap;
 
-use crate::Program;
-use crate::effects::{ALL_FLAGS, Control, Effects, Reg, Regs, bit, number};
+use crate::callees::{Callee, Callees};
+use crate::effects::{
+    ALL_FLAGS, ARGUMENTS, CALLEE_SAVED, Control, Effects, RSP, Reg, Regs, bit, number,
+};
+use crate::{Options, Pass, Program};
 
 /// The most instructions in a region's graph; code beyond them gets regions of its own.
 const BUDGET: usize = 600;
+const CLONE_BUDGET: usize = 2000;
+/// A callee this simple is cloned even if it touches no pool, to save leaving the region.
+const FEW_ACCESSES: usize = 8;
 /// How far into a callee to look for the flags being overwritten.
 const PEEK: usize = 24;
 /// No convention returns parity or the auxiliary carry, and an index has its own parity.
@@ -24,12 +30,15 @@ pub struct Node {
     pub instruction: Instruction,
     pub bytes: [u8; 15],
     pub effects: Effects,
-    /// The following instruction, and a jump's or branch's target.
+    /// The following instruction, and the target of a jump, a branch or a call to a clone. A call
+    /// has a following instruction only if the region makes it.
     pub next: Option<NodeId>,
     pub target: Option<NodeId>,
     /// Whether it is known to touch a pool that is compressed, or is a system call.
     pub touches: bool,
     pub in_loop: bool,
+    /// It is in a clone, whose callers are all in the region.
+    pub cloned: bool,
     pub before: Live,
     pub flags_after: u32,
 }
@@ -44,6 +53,8 @@ pub struct Live {
     /// Registers that any later instruction of the region uses.
     pub used: Regs,
     pub touches: bool,
+    /// A return follows in a straight line.
+    pub epilogue: bool,
 }
 
 impl Live {
@@ -54,6 +65,7 @@ impl Live {
             bases: self.bases | other.bases,
             used: self.used | other.used,
             touches: self.touches || other.touches,
+            epilogue: false,
         }
     }
 }
@@ -96,41 +108,65 @@ pub fn decode(program: &dyn Program, address: u64) -> (Instruction, [u8; 15]) {
 }
 
 impl Flow {
-    pub fn discover(program: &dyn Program, entries: &[u64]) -> Self {
-        let mut factory = InstructionInfoFactory::new();
-        let mut addresses = entries.to_vec();
-        let mut ids: FxHashMap<u64, NodeId> = entries.iter().copied().zip(0..).collect();
-        let mut nodes: Vec<Node> = Vec::new();
-        while let Some(&address) = addresses.get(nodes.len()) {
+    pub fn discover(program: &dyn Program, entries: &[u64], options: &Options) -> Self {
+        let (mut factory, own_callees) = (InstructionInfoFactory::new(), Callees::default());
+        let callees = program.callees().unwrap_or(&own_callees);
+        let has_fact = |address: u64| {
+            program.fact(address).is_some_and(|fact| {
+                fact.targets
+                    .iter()
+                    .any(|target| program.compressed(target.pool).is_some())
+            })
+        };
+        let mut places: Vec<(u64, bool)> = entries.iter().map(|&entry| (entry, false)).collect();
+        let mut ids: FxHashMap<(u64, bool), NodeId> = places.iter().copied().zip(0..).collect();
+        let (mut nodes, mut room) = (Vec::<Node>::new(), [BUDGET, CLONE_BUDGET]);
+        while let Some(&(address, cloned)) = places.get(nodes.len()) {
             let (instruction, bytes) = decode(program, address);
             let mut effects = Effects::of(&instruction, &mut factory);
-            if nodes.len() >= BUDGET && !program.is_patched(address) {
+            let room = &mut room[usize::from(cloned)];
+            if *room == 0 && !program.is_patched(address) {
                 (effects.control, effects.operand) = (Control::Stop, None);
             }
-            let mut visit = |address: u64| {
-                *ids.entry(address).or_insert_with(|| {
-                    addresses.push(address);
-                    addresses.len() - 1
+            *room = room.saturating_sub(1);
+            let mut visit = |address: u64, cloned: bool| {
+                *ids.entry((address, cloned)).or_insert_with(|| {
+                    places.push((address, cloned));
+                    places.len() - 1
                 })
             };
             let control = effects.control;
-            let next = matches!(
-                control,
-                Control::Next | Control::Branch | Control::SystemCall
-            )
-            .then(|| visit(instruction.next_ip()));
-            let target = matches!(control, Control::Jump | Control::Branch)
-                .then(|| visit(instruction.near_branch_target()));
-            let compressed = |pool| program.compressed(pool).is_some();
-            let touches = match control {
-                Control::Stop => false,
-                Control::SystemCall => true,
-                _ => program
-                    .fact(address)
-                    .is_some_and(|fact| fact.targets.iter().any(|target| compressed(target.pool))),
+            let (following, destination) =
+                (instruction.next_ip(), instruction.near_branch_target());
+            let (next, target) = match control {
+                Control::Next | Control::SystemCall => (Some(visit(following, cloned)), None),
+                Control::Jump => (None, Some(visit(destination, cloned))),
+                Control::Branch => (
+                    Some(visit(following, cloned)),
+                    Some(visit(destination, cloned)),
+                ),
+                Control::Call if options.has(Pass::Clones) => {
+                    match callees.of(program, &instruction) {
+                        Callee::Closed(accesses)
+                            if cloned
+                                || accesses.len() <= FEW_ACCESSES
+                                || accesses.iter().copied().any(has_fact) =>
+                        {
+                            (
+                                Some(visit(following, cloned)),
+                                Some(visit(destination, true)),
+                            )
+                        }
+                        Callee::Leaf => (Some(visit(following, cloned)), None),
+                        _ => (None, None),
+                    }
+                }
+                _ => (None, None),
             };
+            let touches =
+                control == Control::SystemCall || control != Control::Stop && has_fact(address);
             let flags_after = match control {
-                Control::Call => flags_into_callee(program, &instruction),
+                Control::Call if next.is_none() => flags_into_callee(program, &instruction),
                 Control::Return => RETURNED_FLAGS,
                 Control::IndirectJump | Control::Stop => ALL_FLAGS,
                 _ => 0,
@@ -143,6 +179,7 @@ impl Flow {
                 target,
                 touches,
                 in_loop: false,
+                cloned,
                 before: Live::default(),
                 flags_after,
             });
@@ -156,24 +193,56 @@ impl Flow {
     fn find_liveness(&mut self) {
         let mut order: Vec<NodeId> = (0..self.nodes.len()).collect();
         order.sort_unstable_by_key(|&id| std::cmp::Reverse(self.nodes[id].address()));
+        let clone_calls = self
+            .nodes
+            .iter()
+            .filter(|node| node.effects.control == Control::Call && node.target.is_some());
+        let returns_to: Vec<NodeId> = clone_calls.filter_map(|node| node.next).collect();
         let mut changed = true;
         while std::mem::take(&mut changed) {
+            let returned = returns_to
+                .iter()
+                .map(|&id| self.nodes[id].before)
+                .fold(Live::default(), Live::join);
             for &id in &order {
-                let node = &self.nodes[id];
-                let after = [node.next, node.target]
-                    .into_iter()
-                    .flatten()
-                    .map(|successor| self.nodes[successor].before)
-                    .reduce(Live::join)
-                    .unwrap_or(Live {
-                        regs: !0,
-                        flags: node.flags_after,
-                        ..Live::default()
-                    });
-                let before = live_before(node, after);
-                changed |= before != node.before;
+                let after = self.live_after(&self.nodes[id], returned);
+                let before = live_before(&self.nodes[id], after);
+                changed |= before != self.nodes[id].before;
                 (self.nodes[id].before, self.nodes[id].flags_after) = (before, after.flags);
             }
+        }
+    }
+
+    /// `returned` is what is live after any call to a clone.
+    fn live_after(&self, node: &Node, returned: Live) -> Live {
+        let [next, target] =
+            [node.next, node.target].map(|successor| successor.map(|id| self.nodes[id].before));
+        match (node.effects.control, next, target) {
+            (Control::Call, Some(next), callee) => {
+                // A leaf takes its arguments, and a count of vector registers in `al`.
+                let callee = callee.unwrap_or(Live {
+                    regs: ARGUMENTS | 1 | 1 << RSP,
+                    ..Live::default()
+                });
+                callee.join(Live {
+                    regs: next.regs & CALLEE_SAVED,
+                    bases: next.bases & CALLEE_SAVED,
+                    flags: 0,
+                    ..next
+                })
+            }
+            // A clone gives the callee-saved registers back even where its caller has no use for them.
+            (Control::Return, ..) if node.cloned => Live {
+                regs: returned.regs | CALLEE_SAVED,
+                flags: returned.flags,
+                ..Live::default()
+            },
+            (_, Some(next), Some(target)) => next.join(target),
+            _ => next.or(target).unwrap_or(Live {
+                regs: !0,
+                flags: node.flags_after,
+                ..Live::default()
+            }),
         }
     }
 
@@ -182,6 +251,8 @@ impl Flow {
     fn find_loops(&mut self) {
         let count = self.nodes.len();
         let edges: Vec<(NodeId, NodeId)> = (self.nodes.iter().enumerate())
+            // Nothing that emitted code keeps in a spare register survives a call.
+            .filter(|(_, node)| node.effects.control != Control::Call)
             .flat_map(|(id, node)| {
                 [node.next, node.target]
                     .into_iter()
@@ -242,6 +313,7 @@ fn live_before(node: &Node, after: Live) -> Live {
         bases,
         used: after.used | effects.uses(),
         touches: after.touches || node.touches,
+        epilogue: after.epilogue || effects.control == Control::Return,
     }
 }
 

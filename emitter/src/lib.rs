@@ -9,26 +9,33 @@
 //! [`descriptors`].
 
 mod access;
+mod callees;
+mod calls;
 pub mod descriptors;
 mod dispatch;
 mod effects;
 mod fact;
 mod fields;
 mod flow;
+mod foresight;
 mod guard;
+mod indices;
 mod listing;
 mod options;
 mod region;
 mod registers;
 mod slow;
 mod state;
+mod strings;
 mod versions;
 
 use analysis::layout::Layout;
 
+pub use callees::Callees;
 pub use effects::{Operand, can_emit, operand_of};
 pub use fact::Fact;
 pub use flow::decode;
+pub use foresight::{Foreseen, foresee};
 pub use listing::listing;
 pub use options::{Options, Pass};
 pub use region::{Recovery, Region, Snapshot, Trap};
@@ -54,6 +61,14 @@ pub trait Program {
     /// `None` while the pool is wide.
     fn compressed(&self, pool: PoolId) -> Option<Compressed<'_>>;
     fn stride(&self, pool: PoolId) -> usize;
+    /// The name of the symbol that the GOT entry at `slot` is for, in the module with the code at `address`.
+    fn import(&self, _address: u64, _slot: u64) -> Option<&[u8]> {
+        None
+    }
+    /// Somewhere to remember callees between regions.
+    fn callees(&self) -> Option<&Callees> {
+        None
+    }
 }
 
 /// An instruction cannot be encoded where the region is, which is too far from its operand.
@@ -67,6 +82,6 @@ pub fn emit(
     origin: u64,
     options: &Options,
 ) -> Result<Region, OutOfReach> {
-    let flow = flow::Flow::discover(program, entries);
+    let flow = flow::Flow::discover(program, entries, options);
     versions::Emitter::new(program, &flow, origin, options).run(entries.len())
 }

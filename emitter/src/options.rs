@@ -14,14 +14,20 @@ pub enum Pass {
     HoistBase,
     /// An array of like fields is indexed directly.
     Arrays,
+    /// Closed functions are cloned into the region, and take indices.
+    Clones,
+    /// One fault teaches the accesses that follow from it.
+    Foresight,
 }
 
 impl Pass {
-    pub const ALL: [(&str, Self); 4] = [
+    pub const ALL: [(&str, Self); 6] = [
         ("indices", Self::Indices),
         ("merge-tests", Self::MergeTests),
         ("hoist-base", Self::HoistBase),
         ("arrays", Self::Arrays),
+        ("clones", Self::Clones),
+        ("foresight", Self::Foresight),
     ];
 }
 

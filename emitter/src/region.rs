@@ -21,6 +21,8 @@ pub struct Region {
     pub addresses: Vec<u64>,
     /// The generations that the code was emitted for.
     pub generations: Vec<(PoolId, u32)>,
+    /// Return addresses in it may be on the stack.
+    pub makes_calls: bool,
 }
 
 /// A point where emitted code can be left for the start of an original instruction.
@@ -63,7 +65,7 @@ pub struct Recovery {
 impl Recovery {
     pub const NO_INDEX: PoolId = PoolId::MAX;
 
-    /// `registers` are in the order of their encoding; `address_of` locates an object.
+    /// `registers` are in the order of their encoding; `address_of` decodes an index or an outlier.
     pub fn apply(
         &self,
         registers: &mut [u64; 16],

@@ -9,7 +9,7 @@ use crate::PoolId;
 use crate::descriptors::{Scratch, at};
 use crate::effects::{RSP, Reg, Regs, each};
 use crate::state::{Holds, State};
-use crate::versions::{Emitter, asm};
+use crate::versions::{Emitter, Path, asm};
 
 /// How many instructions count as "soon" when choosing a register.
 const LOOKAHEAD: usize = 12;
@@ -109,6 +109,7 @@ impl Emitter<'_> {
                 && self.state.index_in(reg).is_some()
                 && self.options.has(crate::Pass::MergeTests)
             {
+                self.exclude_outlier(reg);
                 self.record_register(reg);
             }
             self.index_to_address(reg);
@@ -118,16 +119,44 @@ impl Emitter<'_> {
     fn index_to_address(&mut self, reg: Reg) {
         if let Some(pool) = self.state.index_in(reg) {
             self.free_flags();
-            self.decode_index(reg, pool);
+            self.decode_index(reg, pool, self.state.may_be_outlier(reg));
             self.state.set(reg, Holds::Plain);
             self.state.tested = self.state.tested.filter(|&tested| tested != reg);
         }
     }
 
-    pub fn decode_index(&mut self, reg: Reg, pool: PoolId) {
+    /// Makes sure that `reg` is a true index. An outlier becomes an address, and the current
+    /// instruction starts again, so nothing of it may have been done.
+    pub fn exclude_outlier(&mut self, reg: Reg) {
+        if let Some(pool) = self
+            .state
+            .index_in(reg)
+            .filter(|_| self.state.may_be_outlier(reg))
+        {
+            self.free_flags();
+            let outlier = self.cold(move |emitter| {
+                emitter.decode_outlier(reg);
+                emitter.state.set(reg, Holds::Plain);
+                emitter.state.tested = None;
+                emitter.instruction()
+            });
+            asm!(self; test Rd(reg), Rd(reg); js =>outlier);
+            self.state.set_index(reg, pool, false);
+        }
+    }
+
+    pub fn decode_index(&mut self, reg: Reg, pool: PoolId, outliers: bool) {
+        let (done, base) = (self.label(), at::base(pool));
+        if outliers {
+            let outlier = self.cold(move |emitter| {
+                emitter.decode_outlier(reg);
+                asm!(emitter; jmp =>done);
+                Path::Ended
+            });
+            asm!(self; test Rd(reg), Rd(reg); js =>outlier);
+        }
         self.multiply(reg, reg, self.program.stride(pool));
-        let base = at::base(pool);
-        asm!(self; add Rq(reg), [base]; cmp Rq(reg), [base]; cmove Rq(reg), [at::ZERO]);
+        asm!(self; add Rq(reg), [base]; cmp Rq(reg), [base]; cmove Rq(reg), [at::ZERO]; =>done);
     }
 
     /// May change the flags.
@@ -160,7 +189,7 @@ impl Emitter<'_> {
     }
 
     fn with_rax(&mut self, emit: impl FnOnce(&mut Self, i32)) {
-        let parked = self.scratch(offset_of!(Scratch, parked_rax));
+        let parked = self.scratch(offset_of!(Scratch, parked));
         asm!(self; fs mov [parked], rax);
         emit(self, self.scratch(offset_of!(Scratch, flags)));
         asm!(self; fs mov rax, [parked]);

@@ -25,6 +25,8 @@ pub struct State {
     pub holds: [Holds; 16],
     /// Registers whose program value is in the scratch area.
     pub borrowed: Regs,
+    /// Indices that may be an outlier's code instead.
+    pub outliers: Regs,
     /// The program's flags are in the scratch area.
     pub flags_saved: bool,
     /// The zero flag says whether this register is null.
@@ -66,6 +68,25 @@ impl State {
 
     pub fn set(&mut self, reg: Reg, holds: Holds) {
         self.holds[usize::from(reg)] = holds;
+        self.outliers &= !(1 << reg);
+    }
+
+    pub fn set_index(&mut self, reg: Reg, pool: PoolId, outliers: bool) {
+        self.set(reg, Holds::Index(pool));
+        self.outliers |= Regs::from(outliers) << reg;
+    }
+
+    pub fn may_be_outlier(&self, reg: Reg) -> bool {
+        self.outliers & (1 << reg) != 0
+    }
+
+    pub fn with_indices_of(mut self, other: &Self) -> Self {
+        for reg in each(!0) {
+            other
+                .index_in(reg)
+                .inspect(|&pool| self.set_index(reg, pool, other.may_be_outlier(reg)));
+        }
+        self
     }
 
     /// Forgets the records of all pointers but `kept`.
@@ -105,7 +126,9 @@ impl State {
 
     /// How many indices and records are lost in becoming `other`, if that can be done at all.
     pub fn losses_to(&self, other: &Self) -> Option<usize> {
-        if other.tested.is_some() && other.tested != self.tested {
+        let unchecked =
+            each(self.outliers & !other.outliers).any(|reg| other.index_in(reg).is_some());
+        if unchecked || other.tested.is_some() && other.tested != self.tested {
             return None;
         }
         let mut losses = 0;

@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 
 use dynasmrt::x64::X64Relocation;
 use dynasmrt::{DynamicLabel, DynasmApi, DynasmLabelApi, VecAssembler};
-use iced_x86::{ConditionCode, Encoder, IcedError, Instruction, Mnemonic, RflagsBits};
+use iced_x86::{ConditionCode, Encoder, IcedError, Instruction};
 use rustc_hash::FxHashMap;
 
 use crate::effects::{Control, Regs, each};
@@ -140,6 +140,11 @@ impl<'a> Emitter<'a> {
             traps: self.traps,
             addresses: self.flow.nodes.iter().map(Node::address).collect(),
             generations: self.generations,
+            makes_calls: self
+                .flow
+                .nodes
+                .iter()
+                .any(|node| node.effects.control == Control::Call && node.next.is_some()),
         })
     }
 
@@ -193,7 +198,7 @@ impl<'a> Emitter<'a> {
     }
 
     /// Emits straight-line code from `id` until it joins a version or leaves the region.
-    fn walk(&mut self, mut id: NodeId) {
+    pub fn walk(&mut self, mut id: NodeId) {
         loop {
             (self.id, self.pinned) = (id, 0);
             let node = self.node();
@@ -248,11 +253,10 @@ impl<'a> Emitter<'a> {
     fn is_done(&self) -> bool {
         let node = self.node();
         let knows_a_base = each(node.before.bases).any(|reg| self.state.object_of(reg).is_some());
+        // The last few instructions are cheaper to copy than to jump to, and may make indices dead.
+        let worthwhile = node.before.touches || knows_a_base || node.cloned || node.before.epilogue;
         node.effects.control == Control::Stop
-            || !node.before.touches
-                && !knows_a_base
-                && node.effects.control != Control::Return
-                && !self.program.is_patched(node.address())
+            || !worthwhile && !self.program.is_patched(node.address())
     }
 
     /// Goes to the current instruction's original.
@@ -268,18 +272,19 @@ impl<'a> Emitter<'a> {
         ));
     }
 
-    fn instruction(&mut self) -> Path {
+    pub fn instruction(&mut self) -> Path {
         let node = self.node();
         self.pinned = node.effects.uses();
         match node.effects.control {
             Control::Jump => Path::Continues,
             Control::Branch => self.branch(),
             Control::SystemCall => self.system_call(),
+            Control::Call if node.next.is_some() => self.call_within(),
             _ if node.effects.operand.is_some() => self.dispatch(),
             _ if node.touches && node.instruction.is_string_instruction() => {
                 self.string_instruction()
             }
-            _ if self.on_known_pointers() => Path::Continues,
+            _ if self.between_registers() => Path::Continues,
             _ => self.original(),
         }
     }
@@ -301,7 +306,7 @@ impl<'a> Emitter<'a> {
         self.finish()
     }
 
-    fn copy(&mut self) {
+    pub fn copy(&mut self) {
         let node = self.node();
         if node.instruction.is_ip_rel_memory_operand() {
             self.encode(Ok(node.instruction));
@@ -324,46 +329,6 @@ impl<'a> Emitter<'a> {
         }
     }
 
-    /// Copies, null tests and comparisons mean the same on indices as on addresses, but for the
-    /// parity flag and the auxiliary carry.
-    fn on_known_pointers(&mut self) -> bool {
-        let node = self.node();
-        if let Some((to, from)) = node
-            .registers_of(Mnemonic::Mov)
-            .filter(|(to, from)| to != from && *to != crate::effects::RSP)
-        {
-            let index = self.state.index_in(from);
-            if index.is_none() {
-                self.restore(1 << from);
-            }
-            self.copy();
-            self.state.overwrite(1 << to);
-            if let Some((holder, ..)) = self.state.record_of(from)
-                && let Holds::Record { of, .. } = &mut self.state.holds[usize::from(holder)]
-            {
-                *of |= 1 << to;
-            }
-            self.state.set(to, index.map_or(Holds::Plain, Holds::Index));
-            return true;
-        }
-        let null_test = node
-            .registers_of(Mnemonic::Test)
-            .filter(|(first, second)| first == second);
-        let Some((first, second)) = null_test.or(node.registers_of(Mnemonic::Cmp)) else {
-            return false;
-        };
-        let index = self.state.index_in(first);
-        if index.is_none()
-            || index != self.state.index_in(second)
-            || node.flags_after & (RflagsBits::PF | RflagsBits::AF) != 0
-        {
-            return false;
-        }
-        self.copy();
-        (self.state.flags_saved, self.state.tested) = (false, null_test.map(|_| first));
-        true
-    }
-
     fn branch(&mut self) -> Path {
         let node = self.node();
         self.prepare_flags();
@@ -376,13 +341,20 @@ impl<'a> Emitter<'a> {
             (Some(reg), ConditionCode::ne) => following.set(reg, Holds::Plain),
             _ => {}
         }
-        let target = node.target.expect("a branch has a target");
+        let label = self.label_of(node.target.expect("a branch has a target"));
+        self.jump_if(condition, label);
+        self.state = following;
+        Path::Continues
+    }
+
+    /// Where to go for the instruction `target` in the present state.
+    pub fn label_of(&mut self, target: NodeId) -> DynamicLabel {
         self.state.trim(self.flow.nodes[target].before);
         let known = self.versions[target]
             .iter()
             .find(|version| version.0 == self.state)
             .map(|version| version.1);
-        let label = known.unwrap_or_else(|| {
+        known.unwrap_or_else(|| {
             let path = self.deferred(move |emitter| {
                 emitter.walk(target);
                 Path::Ended
@@ -390,10 +362,7 @@ impl<'a> Emitter<'a> {
             let label = path.label;
             self.hot.push(path);
             label
-        });
-        self.jump_if(condition, label);
-        self.state = following;
-        Path::Continues
+        })
     }
 
     fn jump_if(&mut self, condition: ConditionCode, label: DynamicLabel) {

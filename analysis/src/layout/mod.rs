@@ -17,11 +17,13 @@ pub const MAX_OBJECT_BYTES: usize = 1024;
 pub const WINDOW_BITS: u32 = 20;
 
 /// The distance between objects in the wide view, which keeps malloc's alignment.
+#[inline]
 pub const fn stride_of(object_bytes: usize) -> usize {
     object_bytes.next_multiple_of(16)
 }
 
 /// The low `bytes` bytes, for 0 to 8 of them.
+#[inline]
 pub const fn low_bytes(bytes: usize) -> u64 {
     if bytes >= 8 {
         !0
@@ -31,6 +33,7 @@ pub const fn low_bytes(bytes: usize) -> u64 {
 }
 
 /// The low `bytes` bytes of `value`, read as a signed integer.
+#[inline]
 pub const fn sign_extend(value: u64, bytes: usize) -> i64 {
     let spare = 64 - 8 * bytes;
     ((value << spare) as i64) >> spare
@@ -81,15 +84,18 @@ impl Field {
         }
     }
 
+    #[inline]
     pub fn start(&self) -> usize {
         self.offset.into()
     }
 
+    #[inline]
     pub fn end(&self) -> usize {
         self.start() + usize::from(self.size)
     }
 
     /// Its size in the record.
+    #[inline]
     pub fn bytes(&self) -> usize {
         usize::from(match self.encoding {
             Encoding::Constant { .. } => 0,
@@ -99,17 +105,20 @@ impl Field {
         })
     }
 
+    #[inline]
     pub fn is_pointer(&self) -> bool {
         matches!(self.encoding, Encoding::Index { .. } | Encoding::Window)
     }
 
     /// Whether it can only be written whole. In any other field, each byte is either stored as
     /// it is or constant.
+    #[inline]
     pub fn is_coded(&self) -> bool {
         self.is_pointer() || matches!(self.encoding, Encoding::Narrow { signed: true, .. })
     }
 
     /// The value of the bytes that a field which is not coded leaves out.
+    #[inline]
     pub fn constant(&self) -> u64 {
         if let Encoding::Constant { value } = self.encoding {
             value
@@ -127,7 +136,7 @@ impl Field {
                 Encoding::Narrow { bytes, .. } => matches!(bytes, 1 | 2 | 4) && bytes < self.size,
                 Encoding::Index {
                     bytes, outliers, ..
-                } => size == 8 && (bytes == 4 || bytes == 2 && !outliers),
+                } => size == 8 && (bytes == 4 || matches!(bytes, 1 | 2) && !outliers),
                 Encoding::Window => size == 8,
                 Encoding::Raw => true,
             }
@@ -213,14 +222,17 @@ impl Layout {
         })
     }
 
+    #[inline]
     pub fn fields(&self) -> &[Field] {
         &self.fields
     }
 
+    #[inline]
     pub fn record_bytes(&self) -> usize {
         self.record_bytes
     }
 
+    #[inline]
     pub fn stride(&self) -> usize {
         self.fields.last().map_or(0, Field::end)
     }

@@ -4,8 +4,10 @@
 //! A region that is out of date is only *retired*: its patches trap, and it is emitted again when
 //! one is next used. Threads that are still in it carry on, since its tests and the MMU keep it right.
 
+mod imports;
 pub mod modules;
 mod patches;
+mod returns;
 pub mod system_calls;
 pub mod text;
 
@@ -13,7 +15,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
-use emitter::{Compressed, Fact, Options, Pass, PoolId, Program, Region, Snapshot, Trap};
+use emitter::{Callees, Compressed, Fact, Options, Pass, PoolId, Program, Region, Snapshot, Trap};
 use iced_x86::{FlowControl, Instruction};
 use rustc_hash::FxHashMap;
 
@@ -74,6 +76,9 @@ pub struct Code {
     entries: FxHashMap<u64, u64>,
     /// Code whose system calls are patched.
     watched: Vec<Range<u64>>,
+    callees: Callees,
+    /// Some region makes calls of its own.
+    makes_calls: bool,
     pub regions_emitted: u64,
     pub bytes_emitted: u64,
 }
@@ -106,6 +111,14 @@ impl Program for Code {
 
     fn stride(&self, pool: PoolId) -> usize {
         pool::get(pool).stride()
+    }
+
+    fn import(&self, address: u64, slot: u64) -> Option<&[u8]> {
+        self.modules.at(address)?.import(slot)
+    }
+
+    fn callees(&self) -> Option<&Callees> {
+        Some(&self.callees)
     }
 }
 
@@ -191,6 +204,35 @@ impl Code {
         news
     }
 
+    /// Adds facts for the accesses that are likely to follow from `registers` at `address`.
+    pub fn foresee(&mut self, address: u64, registers: [u64; 16]) {
+        let pointee = |value: u64| {
+            let pool = pool::containing(value).filter(|pool| pool.generation().is_some())?;
+            Some((pool.id, pool.locate(value)?.1 as i32))
+        };
+        let mut foreseen = emitter::foresee(self, address, registers.map(pointee));
+        foreseen.retain(|access| !self.facts.contains_key(&access.address));
+        foreseen.iter().for_each(|access| {
+            _ = self.learn(
+                access.address,
+                access.pool,
+                access.offset,
+                access.base_offset,
+            )
+        });
+        let addresses: rustc_hash::FxHashSet<u64> =
+            foreseen.iter().map(|access| access.address).collect();
+        if !addresses.is_empty() {
+            self.retire(|loaded| {
+                loaded
+                    .region
+                    .addresses
+                    .iter()
+                    .any(|address| addresses.contains(address))
+            });
+        }
+    }
+
     /// Makes the instruction at `address` a jump into emitted code, if there is any way to.
     pub fn patch(&mut self, address: u64) -> Option<()> {
         if self.patches.jumps_at(address) {
@@ -230,6 +272,7 @@ impl Code {
         if self.watched.iter().any(overlaps) {
             self.retire(|loaded| overlaps(&loaded.span));
             self.patches.forget(range);
+            self.callees = Callees::default();
             self.facts.retain(|address, _| !range.contains(address));
             self.watched.retain(|text| !overlaps(text));
             self.modules.all.retain(|module| !overlaps(&module.text));
@@ -271,6 +314,7 @@ impl Code {
         };
         text::write_new(origin, &region.code)?;
         self.regions_emitted += 1;
+        self.makes_calls |= region.makes_calls;
         self.bytes_emitted += region.code.len() as u64;
         for (&entry, &offset) in entries.iter().zip(&region.entries) {
             self.entries.insert(entry, origin + offset as u64);
@@ -323,6 +367,7 @@ impl Engine {
             let region = &mut self.code.regions.get_mut(&origin)?.region;
             region.code = Vec::new();
             region.snapshots.shrink_to_fit();
+            region.recoveries.shrink_to_fit();
         }
         self.code.entries.get(&address).copied()
     }

@@ -13,7 +13,7 @@ use gimli::{
     RegisterRule, UnwindContext, UnwindSection, X86_64,
 };
 use goblin::elf64::header::{ELFMAG, Header};
-use goblin::elf64::program_header::{PT_GNU_EH_FRAME, PT_LOAD, ProgramHeader};
+use goblin::elf64::program_header::{PT_DYNAMIC, PT_GNU_EH_FRAME, PT_LOAD, ProgramHeader};
 
 use crate::sys;
 
@@ -33,6 +33,7 @@ pub struct Module {
     pub text: Range<u64>,
     pub is_loader: bool,
     pub is_runtime: bool,
+    pub dynamic: Option<u64>,
     /// `.eh_frame_hdr`, and the segment that it shares with `.eh_frame`.
     unwind_tables: Option<(u64, Range<u64>)>,
 }
@@ -76,7 +77,7 @@ impl Module {
     }
 
     /// The entry for the last function that starts at or before `address`, or else for the first.
-    fn entry_near(
+    pub(super) fn entry_near(
         &self,
         address: u64,
     ) -> Option<(FrameDescriptionEntry<Bytes>, EhFrame<Bytes>, BaseAddresses)> {
@@ -272,6 +273,10 @@ fn module(header: u64, mapping: &Mapping) -> Option<Module> {
         is_loader: header == unsafe { libc::getauxval(libc::AT_BASE) },
         is_runtime: text.contains(&(suspect_change as *const () as u64)),
         text,
+        dynamic: segments
+            .iter()
+            .find(|segment| segment.p_type == PT_DYNAMIC)
+            .map(|segment| range(segment).start),
         unwind_tables: tables.and_then(|header| {
             Some((
                 header,

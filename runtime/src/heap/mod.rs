@@ -29,19 +29,19 @@ fn pooled(size: usize, frame: Frame) -> Option<(u64, PoolId)> {
     if size > MAX_OBJECT_BYTES {
         return None;
     }
-    let object_bytes = size.max(1).next_multiple_of(8);
-    let pool = sites::known(object_bytes, frame).or_else(|| sites::resolve(object_bytes, frame))?;
-    from_cursor(pool, object_bytes)
+    let size = size.max(1);
+    let pool = sites::known(size, frame).or_else(|| sites::resolve(size, frame))?;
+    from_cursor(pool, size)
         .or_else(|| refill(pool))
         .map(|address| (address, pool))
 }
 
 #[inline(always)]
-fn from_cursor(pool: PoolId, object_bytes: usize) -> Option<u64> {
+fn from_cursor(pool: PoolId, size: usize) -> Option<u64> {
     let cursor = &thread::existing()?.cursors[usize::from(pool) % MAX_POOLS];
     let free = Some(cursor.free.get()).filter(|&free| free != 0)?;
     cursor.free.set(free & (free - 1));
-    Some(cursor.start.get() + u64::from(free.trailing_zeros()) * stride_of(object_bytes) as u64)
+    Some(cursor.start.get() + u64::from(free.trailing_zeros()) * stride_of(size) as u64)
 }
 
 #[inline(never)]
@@ -71,13 +71,10 @@ fn grow(id: PoolId) -> Option<()> {
 /// # Safety
 /// `frame` must be the caller's, here and in the other allocators.
 pub unsafe extern "C" fn malloc(size: usize, frame: Frame) -> *mut c_void {
-    if size.wrapping_sub(1) < MAX_OBJECT_BYTES {
-        let object_bytes = size.next_multiple_of(8);
-        if let Some(address) =
-            sites::known(object_bytes, frame).and_then(|pool| from_cursor(pool, object_bytes))
-        {
-            return address as *mut c_void;
-        }
+    if size.wrapping_sub(1) < MAX_OBJECT_BYTES
+        && let Some(address) = sites::known(size, frame).and_then(|pool| from_cursor(pool, size))
+    {
+        return address as *mut c_void;
     }
     allocate(size, frame)
 }

@@ -78,8 +78,8 @@ const MIX: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// The size keeps its own bits, so keys that collide at worst share a pool of the right size.
 #[inline(always)]
-fn first_key(return_address: u64, object_bytes: usize) -> u64 {
-    return_address << 11 | object_bytes as u64
+fn first_key(return_address: u64, size: usize) -> u64 {
+    return_address << 11 | size as u64
 }
 
 #[inline(always)]
@@ -114,9 +114,9 @@ fn return_address(stack: u64) -> u64 {
 }
 
 #[inline(always)]
-fn lookup(object_bytes: usize, frame: Frame) -> Option<(&'static Entry, u16)> {
+fn lookup(size: usize, frame: Frame) -> Option<(&'static Entry, u16)> {
     let (table, mut stack) = (table(), frame.stack);
-    let mut key = first_key(return_address(stack), object_bytes);
+    let mut key = first_key(return_address(stack), size);
     loop {
         let entry = table.place(key).ok()?;
         match entry.kind.load(Acquire) {
@@ -128,26 +128,26 @@ fn lookup(object_bytes: usize, frame: Frame) -> Option<(&'static Entry, u16)> {
 }
 
 #[inline(always)]
-pub fn known(object_bytes: usize, frame: Frame) -> Option<PoolId> {
-    lookup(object_bytes, frame)
+pub fn known(size: usize, frame: Frame) -> Option<PoolId> {
+    lookup(size, frame)
         .filter(|&(_, kind)| kind == kind::POOL)
         .map(|(entry, _)| entry.pool.load(Relaxed))
 }
 
 /// Everything that [`known`] leaves.
 #[inline(never)]
-pub fn resolve(object_bytes: usize, frame: Frame) -> Option<PoolId> {
+pub fn resolve(size: usize, frame: Frame) -> Option<PoolId> {
     if !POOLING.load(Relaxed) {
         return None;
     }
-    let found = lookup(object_bytes, frame).filter(|&(entry, kind)| {
+    let found = lookup(size, frame).filter(|&(entry, kind)| {
         let left = entry.data.load(Relaxed).saturating_sub(1);
         entry.data.store(left, Relaxed);
         kind != kind::PROBATION || left > 0
     });
     let entry = found
         .map(|found| found.0)
-        .or_else(|| engine::locked(|engine| engine.classify(object_bytes, frame)))?;
+        .or_else(|| engine::locked(|engine| engine.classify(size, frame)))?;
     let pool = entry.pool.load(Relaxed);
     match entry.kind.load(Relaxed) {
         kind::LOADER => {
@@ -243,9 +243,10 @@ struct Call {
 
 impl Engine {
     /// Decides on a site at its first allocation, and again at the end of its probation.
-    fn classify(&mut self, object_bytes: usize, frame: Frame) -> Option<&'static Entry> {
+    fn classify(&mut self, size: usize, frame: Frame) -> Option<&'static Entry> {
         POOLING.load(Relaxed).then_some(())?;
-        let mut key = first_key(return_address(frame.stack), object_bytes);
+        let object_bytes = size.next_multiple_of(8);
+        let mut key = first_key(return_address(frame.stack), size);
         if self
             .code
             .module_at(return_address(frame.stack))
@@ -277,19 +278,21 @@ impl Engine {
         {
             sites.push(path[site].clone());
         }
-        let (kind, pool) =
-            match planned.or_else(|| self.own_pool(path.get(..=site)?, object_bytes, served)) {
-                Some(pool) if self.stress.is_some() => (kind::STRESS, pool),
-                Some(pool) => (kind::POOL, pool),
-                None => (
-                    if served { kind::POOL } else { kind::PROBATION },
-                    self.shared_pool(object_bytes)?,
-                ),
-            };
-        Some(
-            self.sites
-                .insert(key, kind, pool, (PROBATION_BYTES / object_bytes) as u32),
-        )
+        let (kind, pool) = match planned.or_else(|| self.own_pool(path.get(..=site)?, size, served))
+        {
+            Some(pool) if self.stress.is_some() => (kind::STRESS, pool),
+            Some(pool) => (kind::POOL, pool),
+            None => (
+                if served { kind::POOL } else { kind::PROBATION },
+                self.shared_pool(object_bytes)?,
+            ),
+        };
+        Some(self.sites.insert(
+            key,
+            kind,
+            pool,
+            (PROBATION_BYTES / object_bytes / if size == object_bytes { 1 } else { 7 }) as u32,
+        ))
     }
 
     /// The calls from the allocator's outwards, as far as could matter, and how many of the first
@@ -351,15 +354,18 @@ impl Engine {
     }
 
     /// `path` runs from the call to the allocator, through its wrappers, to the site.
-    fn own_pool(&mut self, path: &[Site], object_bytes: usize, earned: bool) -> Option<PoolId> {
+    fn own_pool(&mut self, path: &[Site], size: usize, earned: bool) -> Option<PoolId> {
+        // A structure with a pointer has a multiple of 8 bytes, so the sizes between are kept apart from it.
+        let object_bytes = size.next_multiple_of(8);
+        let class = object_bytes - usize::from(size != object_bytes);
         let site = path.last()?;
         let excluded = path.iter().any(|site| self.config.exclude.contains(site));
         let sizes = self.sites.sizes.entry(site.clone()).or_default();
         let position = sizes
             .iter()
-            .position(|size| size.0 == object_bytes)
+            .position(|size| size.0 == class)
             .unwrap_or_else(|| {
-                sizes.push((object_bytes, None));
+                sizes.push((class, None));
                 sizes.len() - 1
             });
         let mut sizes = sizes.clone();

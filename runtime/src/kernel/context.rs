@@ -2,7 +2,7 @@
 
 use iced_x86::{Instruction, Register};
 
-use crate::code::Exit;
+use crate::code::{Code, Exit};
 use crate::{pool, thread};
 
 /// Where each register is in the frame, in the order of their encoding.
@@ -73,19 +73,33 @@ impl Context {
             .wrapping_add(instruction.memory_displacement64())
     }
 
-    /// Turns a context in emitted code into the original program's.
-    pub fn leave(&mut self, exit: &Exit) {
-        let mut registers = PLACES.map(|place| self.general[place]);
-        // SAFETY: this thread's own, which only its interrupted code uses.
-        let scratch = unsafe { &*thread::scratch() };
-        exit.recovery()
-            .apply(&mut registers, &mut self.flags, scratch, |id, index| {
-                pool::get(id).address(index)
-            });
+    /// In the order of their encoding.
+    pub fn registers(&self) -> [u64; 16] {
+        PLACES.map(|place| self.general[place])
+    }
+
+    fn set_registers(&mut self, registers: [u64; 16]) {
         PLACES
             .into_iter()
             .zip(registers)
             .for_each(|(place, value)| self.general[place] = value);
+    }
+
+    /// Leaves no trace of emitted code on the stack of a context that is the original program's.
+    pub fn restore_returns(&mut self, code: &Code) {
+        let mut registers = self.registers();
+        code.restore_returns(self.instruction, &mut registers);
+        self.set_registers(registers);
+    }
+
+    /// Turns a context in emitted code into the original program's.
+    pub fn leave(&mut self, exit: &Exit) {
+        let mut registers = self.registers();
+        // SAFETY: this thread's own, which only its interrupted code uses.
+        let scratch = unsafe { &*thread::scratch() };
+        exit.recovery()
+            .apply(&mut registers, &mut self.flags, scratch, pool::decode_index);
+        self.set_registers(registers);
         self.instruction = exit.original();
     }
 }

@@ -171,6 +171,7 @@ impl Engine {
         } else if is_synchronous && waiting.info.address == emitted_at {
             waiting.info.address = context.instruction;
         }
+        context.restore_returns(&self.code);
         let in_runtime = self
             .code
             .modules

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use analysis::reason::Reason;
 use emitter::Trap;
-use iced_x86::Mnemonic;
+use iced_x86::{Mnemonic, Register};
 
 use super::context::{Context, Info};
 use crate::code::is_plain_string;
@@ -93,7 +93,10 @@ impl Engine {
         if WATCHING.load(Relaxed) && emitter::can_emit(&self.code.instruction(address)) {
             match self.entry(address, also) {
                 Some(code) => context.instruction = code,
-                None => self.withdraw(Reason::OutOfSpace),
+                None => {
+                    context.restore_returns(&self.code);
+                    self.withdraw(Reason::OutOfSpace);
+                }
             }
         }
     }
@@ -163,21 +166,38 @@ impl Engine {
                         .unwrap_or(0),
                 )
             }
-            (_, Some(hidden)) if is_plain_string(&instruction) => (hidden, 0, 0),
+            (_, Some(hidden)) if is_plain_string(&instruction) => {
+                let offset = hidden
+                    .locate(context.get(Register::RDI))
+                    .map_or(0, |place| place.1);
+                let len = context
+                    .get(Register::RCX)
+                    .saturating_mul(instruction.memory_size().size() as u64);
+                (hidden, offset, i32::try_from(len).unwrap_or(0))
+            }
             (_, Some(hidden)) => return self.expand(hidden.id, Reason::Instruction),
             // A null index was followed, or the pool has been expanded: the original will tell.
             (_, None) => return,
         };
         let news = self.code.learn(at, pool.id, offset, base_offset);
+        let covered = news && self.code.retire_around(at);
+        if news
+            && !self
+                .config
+                .disabled_passes
+                .contains(&emitter::Pass::Foresight)
+        {
+            self.code.foresee(at, context.registers());
+        }
         match left {
-            Some(left) if news || left.retired => _ = news && self.code.retire_around(at),
+            Some(left) if news || left.retired => {}
             // Its region may predate the pool's compression.
             Some(_) => {
                 self.code.retire_around(at);
                 self.fruitless(Some(pool), context);
             }
             // A patch nearby may lead here once its region knows of this access, and save making another.
-            None if self.code.retire_around(at) && news => {}
+            None if covered => {}
             None if self.code.patch(at).is_some() => {}
             None => {
                 self.pools[usize::from(pool.id)].slow_faults += 1;

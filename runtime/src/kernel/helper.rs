@@ -79,6 +79,10 @@ extern "C" fn serve(caller: &mut Caller) {
             return;
         }
         Request::Commit(size) => (size, None),
+        Request::CommitMasked(size) => (
+            size.min(64 - scratch.mask.leading_zeros() as u8),
+            Some(scratch.mask),
+        ),
         Request::CommitChanges(size) => {
             let changed =
                 (0..size.into()).filter(|&byte| scratch.buffer[byte] != scratch.fetched[byte]);

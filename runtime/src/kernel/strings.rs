@@ -4,6 +4,7 @@ use analysis::layout::low_bytes;
 use emitter::descriptors::{Repeat, StringOperation};
 
 use super::helper::{Caller, count, until_done};
+use crate::pool;
 use crate::pool::access::{self, CHUNK};
 
 const DIRECTION: u64 = 1 << 10;
@@ -13,14 +14,15 @@ const ARITHMETIC: u64 = 0x8d5;
 pub fn run(caller: &mut Caller, operation: StringOperation, size: usize, repeat: Repeat) {
     use StringOperation::{Compare, Load, Move, Scan, Store};
     count(
-        if matches!(operation, Load | Move | Compare)
-            && crate::pool::containing(caller.rsi).is_some()
-        {
+        if matches!(operation, Load | Move | Compare) && pool::containing(caller.rsi).is_some() {
             caller.rsi
         } else {
             caller.rdi
         },
     );
+    if operation == Store && repeat != Repeat::Once {
+        learn_clearing(caller, size);
+    }
     let backwards = caller.flags & DIRECTION != 0;
     let mut left = if repeat == Repeat::Once {
         1
@@ -106,6 +108,21 @@ pub fn run(caller: &mut Caller, operation: StringOperation, size: usize, repeat:
         {
             break;
         }
+    }
+}
+
+/// The slow path never faults, so it has to say itself what is worth emitting.
+fn learn_clearing(caller: &Caller, size: usize) {
+    const EVERY: u64 = 1024;
+    let pool =
+        pool::containing(caller.rdi).filter(|pool| pool.slow_accesses().is_multiple_of(EVERY));
+    if let Some((pool, (_, offset))) = pool.and_then(|pool| Some((pool, pool.locate(caller.rdi)?)))
+    {
+        let len = i32::try_from(caller.rcx.saturating_mul(size as u64)).unwrap_or(0);
+        crate::engine::locked(|engine| {
+            engine.code.learn(caller.original, pool.id, offset, len)
+                && engine.code.retire_around(caller.original)
+        });
     }
 }
 

@@ -4,6 +4,7 @@
 //! makes the routine return a failure instead. If a switch was the cause, the access starts again.
 
 use std::arch::global_asm;
+use std::mem::MaybeUninit;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use analysis::layout::{Demand, Field, low_bytes};
@@ -158,9 +159,15 @@ impl Part {
     fn read(self, bytes: &mut [u8]) -> Result<(), Stopped> {
         self.check_single()?;
         let mut words = [0u64; CHUNK / 8 + 1];
+        let mut touched = false;
         for field in self.fields() {
-            words[field.start() / 8 - self.offset / 8] |=
-                self.load(field)? << (field.start() % 8 * 8);
+            let value = if field.bytes() == 0 && touched {
+                field.constant()
+            } else {
+                self.load(field)?
+            };
+            words[field.start() / 8 - self.offset / 8] |= value << (field.start() % 8 * 8);
+            touched = true;
         }
         bytes.copy_from_slice(
             &words.map(u64::to_le_bytes).as_flattened()[self.offset % 8..][..self.len],
@@ -171,69 +178,73 @@ impl Part {
     /// Stores the bytes whose bit is set in `mask`. Checks every field before it stores any.
     fn write(self, bytes: &[u8], mask: u64) -> Result<(), Stopped> {
         self.check_single()?;
-        let mut padded = [0; CHUNK + 8];
-        padded[..self.len].copy_from_slice(bytes);
-        for storing in [false, true] {
-            let mut touched = false;
-            for field in self.fields() {
-                let start = field.start().max(self.offset);
-                let (at, skip, len) = (
-                    start - self.offset,
-                    start - field.start(),
-                    field.end().min(self.offset + self.len) - start,
-                );
-                let changed = (mask >> at) & ((1 << len) - 1);
-                let value = u64::from_le_bytes(padded[at..at + 8].try_into().expect("8 bytes"))
-                    & low_bytes(len);
-                if changed == 0 {
-                    continue;
-                }
-                if field.is_coded() && len < field.size.into() {
-                    return Err(Stopped::Demand {
-                        offset: start,
-                        len,
-                        demand: Demand::Split,
-                    });
-                }
-                let whole =
-                    field.constant() & !(low_bytes(len) << (8 * skip)) | value << (8 * skip);
-                let code = codec::encode(field, whole).ok_or(Stopped::Misfit {
+        // Each is a value, its offset in the record and its size. None is smaller than a byte.
+        let mut stores = [MaybeUninit::<(u64, u16, u8)>::uninit(); CHUNK];
+        let mut count = 0;
+        let mut plan = |value: u64, offset: usize, size: usize| {
+            stores[count].write((value, offset as u16, size as u8));
+            count += 1;
+        };
+        for field in self.fields() {
+            let start = field.start().max(self.offset);
+            let (at, skip, len) = (
+                start - self.offset,
+                start - field.start(),
+                field.end().min(self.offset + self.len) - start,
+            );
+            let changed = (mask >> at) & ((1 << len) - 1);
+            if changed == 0 {
+                continue;
+            }
+            let whole_field = changed + 1 == 1 << field.size;
+            if field.is_coded() && len < field.size.into() {
+                return Err(Stopped::Demand {
                     offset: start,
                     len,
-                    value,
-                })?;
-                let (address, stored) = (
-                    self.record + u64::from(field.record_offset),
-                    if storing { field.bytes() } else { 0 },
-                );
-                if stored > 0 && (field.is_coded() || changed.count_ones() == u32::from(field.size))
-                {
-                    // SAFETY: the field's own bytes of the record.
-                    succeeded(unsafe { ptrpress_store(address, code, stored) })?;
-                    touched = true;
-                    continue;
-                }
-                let count = stored.saturating_sub(skip).min(len);
-                let size = if changed.count_ones() as usize == len && count.is_power_of_two() {
-                    count
-                } else {
-                    1
-                };
-                for byte in (0..count)
-                    .step_by(size)
+                    demand: Demand::Split,
+                });
+            }
+            let value = match bytes[at..].first_chunk() {
+                Some(&word) => u64::from_le_bytes(word) & low_bytes(len),
+                None => bytes[at..at + len]
+                    .iter()
+                    .rev()
+                    .fold(0, |value, &byte| value << 8 | u64::from(byte)),
+            };
+            let whole = field.constant() & !(low_bytes(len) << (8 * skip)) | value << (8 * skip);
+            let code = codec::encode(field, whole).ok_or(Stopped::Misfit {
+                offset: start,
+                len,
+                value,
+            })?;
+            let (place, stored) = (
+                usize::from(field.record_offset),
+                field.bytes().saturating_sub(skip).min(len),
+            );
+            if stored > 0 && (whole_field || field.is_coded()) {
+                plan(code, place, field.bytes());
+            } else if changed + 1 == 1 << len && stored.is_power_of_two() {
+                plan(value, place + skip, stored);
+            } else {
+                (0..stored)
                     .filter(|byte| changed >> byte & 1 != 0)
-                {
-                    // SAFETY: as above.
-                    succeeded(unsafe {
-                        ptrpress_store(address + (skip + byte) as u64, value >> (8 * byte), size)
-                    })?;
-                    touched = true;
-                }
+                    .for_each(|byte| plan(value >> (8 * byte), place + skip + byte, 1));
             }
-            if storing && !touched {
-                // The constants that were matched may be a retired generation's.
-                self.load(&self.generation.layout.fields()[0])?;
+        }
+        for store in &stores[..count] {
+            // SAFETY: `plan` has written it, and it names bytes of this record.
+            unsafe {
+                let (value, offset, size) = store.assume_init();
+                succeeded(ptrpress_store(
+                    self.record + u64::from(offset),
+                    value,
+                    size.into(),
+                ))?;
             }
+        }
+        if count == 0 {
+            // The constants that were matched may be a retired generation's.
+            self.load(&self.generation.layout.fields()[0])?;
         }
         Ok(())
     }
@@ -387,7 +398,7 @@ pub unsafe fn write_masked(
 /// # Safety
 /// Any bytes must make a valid `T`.
 pub unsafe fn read_value<T>(address: u64) -> Result<T, BadAddress> {
-    let mut value = std::mem::MaybeUninit::<T>::zeroed();
+    let mut value = MaybeUninit::<T>::zeroed();
     // SAFETY: the bytes of `value`, which are initialised.
     read(address, unsafe {
         std::slice::from_raw_parts_mut(value.as_mut_ptr().cast(), size_of::<T>())

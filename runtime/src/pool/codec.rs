@@ -21,9 +21,18 @@ pub fn decode(field: &Field, code: u64) -> u64 {
         } => sign_extend(code, bytes.into()) as u64 & low_bytes(field.size.into()),
         Encoding::Narrow { .. } | Encoding::Raw => code,
         Encoding::Index { .. } if code == 0 => 0,
-        Encoding::Index { target, .. } if code < OUTLIER => super::get(target).address(code),
-        Encoding::Index { .. } => decode_window(code - OUTLIER),
+        Encoding::Index { target, .. } => decode_index(target, code),
         Encoding::Window => decode_window(code),
+    }
+}
+
+/// An index field's code, which is not null.
+#[inline(always)]
+pub fn decode_index(target: emitter::PoolId, code: u64) -> u64 {
+    if code < OUTLIER {
+        super::get(target).address(code)
+    } else {
+        decode_window(code - OUTLIER)
     }
 }
 

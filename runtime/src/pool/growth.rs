@@ -112,9 +112,6 @@ impl Engine {
             return None;
         }
         pool.descriptor().reach.store(limit - 1, Release);
-        pool.descriptor()
-            .short_reach
-            .store((limit - 1).min(u16::MAX.into()), Release);
         if let Some(generation) = pool.generation() {
             table().generations[generation.number as usize]
                 .limit

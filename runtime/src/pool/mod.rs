@@ -28,7 +28,7 @@ use emitter::descriptors::{
     ARENA_START, MAX_POOLS, PoolDescriptor, SLOT_BITS, TABLE_ADDRESS, Table,
 };
 
-pub use codec::Windows;
+pub use codec::{Windows, decode_index};
 pub use groups::GROUP;
 pub use sweep::is_sweep_due;
 pub use view::View;

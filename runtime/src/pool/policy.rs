@@ -30,6 +30,8 @@ const AFFORDABLE_SHARE: f64 = 0.25;
 
 struct LiveHeap {
     short_indices: bool,
+    /// Pools are large by the time that they are compressed.
+    mature: bool,
 }
 
 impl Heap for LiveHeap {
@@ -41,10 +43,11 @@ impl Heap for LiveHeap {
 
     fn index_bytes(&self, pool: u16) -> u8 {
         let objects = super::get(pool).pool.used.load(Relaxed) * GROUP;
-        if self.short_indices && objects <= 1 << 16 {
-            2
-        } else {
-            4
+        match objects {
+            // Such as the document that every node belongs to. It would have grown by now.
+            ..=GROUP if self.mature => 1,
+            ..=0x10000 if self.short_indices => 2,
+            _ => 4,
         }
     }
 
@@ -64,6 +67,7 @@ impl Engine {
     fn heap(&self) -> LiveHeap {
         LiveHeap {
             short_indices: self.config.short_indices,
+            mature: self.config.threshold >= LARGE_POOL && !self.config.planned_layouts,
         }
     }
 

@@ -34,6 +34,14 @@ impl View {
         if self.len() >= HUGE_FROM || added.len() >= HUGE_PAGE {
             added.advise(libc::MADV_HUGEPAGE);
         }
+        if self.len() >= HUGE_FROM && (1..HUGE_FROM).contains(&(added.start - self.start)) {
+            // The oldest objects are often the hottest: they are the top of the tree.
+            Self {
+                start: self.start,
+                end: added.start,
+            }
+            .advise(libc::MADV_COLLAPSE);
+        }
         Some(())
     }
 

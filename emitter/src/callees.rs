@@ -1,0 +1,189 @@
+//! Which calls emitted code may make itself, with a return address of its own.
+//!
+//! No unwinder knows such an address, so the callee must be *closed*: it cannot throw, and calls
+//! only closed functions and a few of libc's that cannot either. It must also leave its return
+//! address alone, and only save and restore the callee-saved registers, which may hold indices.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use iced_x86::{Code, Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::Program;
+use crate::effects::{CALLEE_SAVED, Control, Effects, RSP, Regs};
+use crate::flow::decode;
+
+/// The most instructions in a closed function, with all that it calls.
+const BUDGET: usize = 1500;
+
+/// Imports that neither unwind, nor call back, nor look at their caller.
+const LEAVES: &str = "free _ZdlPv _ZdlPvm _ZdaPv _ZdaPvm memcpy memmove memset memcmp bcmp memchr strlen strnlen strcmp \
+    strncmp strcpy strchr strrchr sqrt sqrtf pow exp log log2 sin cos tan atan2 floor ceil fmod hypot";
+/// Imports that end the process by a signal, whose handler gets the original return addresses.
+const DEAD_ENDS: &str = "abort __assert_fail __stack_chk_fail";
+
+#[derive(Clone)]
+pub enum Callee {
+    /// With the addresses of its accesses, and its callees'.
+    Closed(Rc<[u64]>),
+    Leaf,
+    DeadEnd,
+    Open,
+}
+
+/// Remembers callees from one region to the next. It must be cleared when code is unloaded.
+#[derive(Default)]
+pub struct Callees(RefCell<FxHashMap<u64, Callee>>);
+
+impl Callees {
+    /// `transfer` is a call, or a jump that may be a tail call.
+    pub(crate) fn of(&self, program: &dyn Program, transfer: &Instruction) -> Callee {
+        let through_slot = transfer.is_ip_rel_memory_operand();
+        let key = if through_slot {
+            transfer.ip_rel_memory_address()
+        } else {
+            transfer.near_branch_target()
+        };
+        if key == 0 {
+            return Callee::Open;
+        }
+        let find = || {
+            import(program, transfer)
+                .or_else(|| closed(program, key).filter(|_| !through_slot))
+                .unwrap_or(Callee::Open)
+        };
+        self.0.borrow_mut().entry(key).or_insert_with(find).clone()
+    }
+}
+
+/// What `transfer` reaches, if it goes through the GOT or the PLT.
+fn import(program: &dyn Program, transfer: &Instruction) -> Option<Callee> {
+    let mut jump = *transfer;
+    if !jump.is_ip_rel_memory_operand() {
+        jump = decode(program, transfer.near_branch_target()).0;
+        if jump.code() == Code::Endbr64 {
+            jump = decode(program, jump.next_ip()).0;
+        }
+        (jump.is_jmp_near_indirect() && jump.is_ip_rel_memory_operand()).then_some(())?;
+    }
+    let name = program.import(jump.ip(), jump.ip_rel_memory_address());
+    let listed = |names: &str| {
+        name.is_some_and(|name| {
+            names
+                .split_whitespace()
+                .any(|listed| listed.as_bytes() == name)
+        })
+    };
+    Some(if listed(LEAVES) {
+        Callee::Leaf
+    } else if listed(DEAD_ENDS) {
+        Callee::DeadEnd
+    } else {
+        Callee::Open
+    })
+}
+
+/// A function's stack frame at one instruction.
+#[derive(Clone, Copy)]
+struct Frame {
+    /// How far the stack pointer, and the frame pointer if there is one, are below the return address.
+    depth: i64,
+    frame_depth: Option<i64>,
+    /// The callee-saved registers that still hold the caller's values.
+    callers: Regs,
+}
+
+impl Frame {
+    const ENTRY: Self = Self {
+        depth: 0,
+        frame_depth: None,
+        callers: CALLEE_SAVED,
+    };
+
+    /// `None` if the instruction does something that a closed function may not.
+    fn step(mut self, instruction: &Instruction, effects: &Effects) -> Option<Self> {
+        let (target, source) = (instruction.op0_register(), instruction.op1_register());
+        let saves = instruction.code() == Code::Push_r64;
+        let base_depth = match instruction.memory_base() {
+            Register::RSP => Some(self.depth),
+            Register::RBP => self.frame_depth,
+            _ => None,
+        };
+        let above_frame = base_depth.is_some_and(|depth| {
+            (instruction.memory_displacement64() as i64).wrapping_sub(depth) as u64 <= 7
+        });
+        if !saves && (effects.reads | effects.address) & self.callers != 0
+            || above_frame && instruction.mnemonic() != Mnemonic::Lea
+        {
+            return None;
+        }
+        self.callers &= !effects.writes;
+        let immediate = instruction
+            .try_immediate(1)
+            .ok()
+            .map(|immediate| immediate as i64);
+        match (instruction.mnemonic(), target, source) {
+            (Mnemonic::Call | Mnemonic::Ret, ..) => {}
+            (Mnemonic::Push | Mnemonic::Pop, ..) => {
+                self.depth -= i64::from(instruction.stack_pointer_increment())
+            }
+            (Mnemonic::Sub, Register::RSP, _) => self.depth += immediate?,
+            (Mnemonic::Add, Register::RSP, _) => self.depth -= immediate?,
+            (Mnemonic::Mov, Register::RBP, Register::RSP) => {
+                return Some(Self {
+                    frame_depth: Some(self.depth),
+                    ..self
+                });
+            }
+            (Mnemonic::Leave, ..) => self.depth = self.frame_depth? - 8,
+            _ if effects.writes & (1 << RSP) != 0 => return None,
+            _ => {}
+        }
+        self.frame_depth = self
+            .frame_depth
+            .filter(|_| effects.writes & crate::effects::bit(Register::RBP) == 0);
+        (self.depth >= 0).then_some(self)
+    }
+}
+
+fn closed(program: &dyn Program, entry: u64) -> Option<Callee> {
+    let mut factory = InstructionInfoFactory::new();
+    let (mut seen, mut accesses) = (FxHashSet::default(), Vec::new());
+    let mut paths = vec![(entry, Frame::ENTRY)];
+    while let Some((address, frame)) = paths.pop() {
+        if !seen.insert((address, frame.callers)) {
+            continue;
+        }
+        let instruction = decode(program, address).0;
+        let effects = Effects::of(&instruction, &mut factory);
+        let after = frame
+            .step(&instruction, &effects)
+            .filter(|_| seen.len() <= BUDGET)?;
+        accesses.extend(effects.operand.map(|_| address));
+        let (next, target) = (
+            (instruction.next_ip(), after),
+            instruction.near_branch_target(),
+        );
+        let direct = instruction.op0_kind() == OpKind::NearBranch64;
+        match effects.control {
+            Control::Next => paths.push(next),
+            Control::Jump => paths.push((target, after)),
+            Control::Branch => paths.extend([(target, after), next]),
+            Control::Return if after.depth == 0 && instruction.op_count() == 0 => {}
+            Control::Stop if instruction.mnemonic() == Mnemonic::Ud2 => {}
+            Control::Call | Control::IndirectJump
+                if direct || instruction.is_ip_rel_memory_operand() =>
+            {
+                match import(program, &instruction) {
+                    None => paths.extend([next, (target, Frame::ENTRY)]),
+                    Some(Callee::Leaf) if effects.control == Control::Call => paths.push(next),
+                    Some(Callee::Leaf | Callee::DeadEnd) => {}
+                    Some(_) => return None,
+                }
+            }
+            _ => return None,
+        }
+    }
+    Some(Callee::Closed(accesses.into()))
+}

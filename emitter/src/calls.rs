@@ -1,0 +1,104 @@
+//! Calls. Most run at their original address; those of closed functions stay in the region.
+
+use iced_x86::{Code, Instruction, OpKind};
+
+use crate::effects::{CALLEE_SAVED, Control, each, number};
+use crate::state::State;
+use crate::versions::{Emitter, Path, asm};
+
+impl Emitter<'_> {
+    /// Calls a clone of a closed function, or a leaf of libc, with a return address in the region.
+    ///
+    /// Arguments pass to a clone as the indices that they are. Callee-saved registers keep theirs
+    /// too, and the callee is not told: it only saves and restores them.
+    pub fn call_within(&mut self) -> Path {
+        let node = self.node();
+        let (mut kept, mut passed) = (State::default(), State::default());
+        for reg in each(!0) {
+            let Some(pool) = self.state.index_in(reg) else {
+                continue;
+            };
+            let outliers = self.state.may_be_outlier(reg);
+            if CALLEE_SAVED & (1 << reg) != 0 {
+                kept.set_index(reg, pool, outliers);
+            } else if node.target.is_some() {
+                passed.set_index(reg, pool, outliers);
+            }
+        }
+        self.convert_to(&kept.with_indices_of(&passed));
+        self.snapshot();
+        if let Some(callee) = node.target {
+            self.state = passed;
+            let clone = self.label_of(callee);
+            asm!(self; call =>clone);
+        } else if node.instruction.is_call_near() {
+            self.encode(Instruction::with_branch(
+                Code::Call_rel32_64,
+                node.instruction.near_branch_target(),
+            ));
+        } else {
+            self.encode(Ok(node.instruction));
+        }
+        // The runtime turns this return address back into the original before a signal handler sees it.
+        (self.state, self.id) = (
+            kept,
+            node.next
+                .expect("a call within the region has a next instruction"),
+        );
+        self.boundary();
+        self.walk(self.id);
+        Path::Ended
+    }
+
+    /// A call runs at its original address, so that the callee sees the return address that
+    /// unwinders know. Where a patch has overwritten it, that address is pushed by hand.
+    pub fn call(&mut self) -> Path {
+        let node = self.node();
+        let instruction = &node.instruction;
+        if !self.program.is_patched(node.address()) {
+            self.leave();
+        } else if instruction.is_call_near() {
+            self.settle();
+            self.push_return_address();
+            self.jump_out(instruction.near_branch_target());
+        } else {
+            self.restore(node.effects.reads | node.effects.address);
+            let callee = number(instruction.op0_register()).unwrap_or_else(|| {
+                let callee = self.temporary();
+                let mut load = *instruction;
+                load.set_code(Code::Mov_r64_rm64);
+                load.set_op0_kind(OpKind::Register);
+                load.set_op0_register(crate::effects::sized(callee, 8));
+                load.set_op1_kind(OpKind::Memory);
+                self.snapshot();
+                self.encode(Ok(load));
+                callee
+            });
+            self.store_bytes(self.buffer(0), callee, 8);
+            self.transfer_through_buffer();
+        }
+        Path::Ended
+    }
+
+    /// Calls or jumps to the address in the buffer, as the current instruction would.
+    pub fn transfer_through_buffer(&mut self) {
+        self.settle();
+        if self.node().effects.control == Control::Call {
+            self.push_return_address();
+        }
+        self.encode(Instruction::with1(Code::Jmp_rm64, self.buffer(0)));
+    }
+
+    /// With a real call, so that the CPU mispredicts one return and not every one after it.
+    fn push_return_address(&mut self) {
+        let (address, pushed) = (self.node().instruction.next_ip(), self.label());
+        self.snapshot();
+        asm!(self
+            ; call =>pushed
+            ; int3
+            ; =>pushed
+            ; mov DWORD [rsp], address as i32
+            ; mov DWORD [rsp + 4], (address >> 32) as i32
+        );
+    }
+}

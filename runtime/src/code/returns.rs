@@ -1,0 +1,87 @@
+//! Takes emitted code's return addresses off a stack, before a signal handler can unwind it.
+//!
+//! Each becomes the original return address, and the indices that its caller had left in
+//! callee-saved registers become addresses, wherever those have been saved since.
+
+use gimli::{CfaRule, RegisterRule, UnwindContext, X86_64};
+
+use super::Code;
+use crate::{pool, sys};
+
+/// Only closed functions and libc's leaves can be between emitted frames, so this many original
+/// ones in a row mean that there are no more.
+const ORIGINAL_FRAMES: usize = 64;
+const MAX_FRAME_BYTES: u64 = 1 << 20;
+/// The callee-saved registers, by DWARF's numbers and by their encoding.
+const SAVED: [(gimli::Register, usize); 6] = [
+    (X86_64::RBP, 5),
+    (X86_64::RBX, 3),
+    (X86_64::R12, 12),
+    (X86_64::R13, 13),
+    (X86_64::R14, 14),
+    (X86_64::R15, 15),
+];
+
+impl Code {
+    /// `registers` are those of the original program at `instruction`, in the order of their encoding.
+    pub fn restore_returns(&self, mut instruction: u64, registers: &mut [u64; 16]) -> Option<()> {
+        self.makes_calls.then_some(())?;
+        let (mut stack, mut budget, mut checked_page) = (registers[4], ORIGINAL_FRAMES, 0);
+        let registers = registers.as_mut_ptr();
+        let mut places = SAVED.map(|(_, number)| registers.wrapping_add(number));
+        let mut context = UnwindContext::new();
+        loop {
+            let (entry, frames, bases) = self.modules.at(instruction)?.entry_near(instruction)?;
+            let row = entry
+                .unwind_info_for_address(&frames, &bases, &mut context, instruction)
+                .ok()?;
+            let top = match *row.cfa() {
+                CfaRule::RegisterAndOffset {
+                    register: X86_64::RSP,
+                    offset,
+                } => stack.checked_add_signed(offset)?,
+                // SAFETY: here and below, a place is in `registers` or in a frame that has been checked.
+                CfaRule::RegisterAndOffset {
+                    register: X86_64::RBP,
+                    offset,
+                } => unsafe { *places[0] }.checked_add_signed(offset)?,
+                // The PLT has an expression, and all but its first call have no frame.
+                CfaRule::Expression(_) if !entry.is_signal_trampoline() => stack + 8,
+                _ => return None,
+            };
+            let page = sys::page_down(top.checked_sub(8)?);
+            (top > stack
+                && top - stack < MAX_FRAME_BYTES
+                && top.is_multiple_of(8)
+                && (page == checked_page || sys::is_mapped(page)))
+            .then_some(())?;
+            let slot = |register| match row.register(register) {
+                // A leaf function saves in its red zone.
+                Some(RegisterRule::Offset(offset)) => top
+                    .checked_add_signed(offset)
+                    .filter(|slot| (stack - 128..top).contains(slot))
+                    .map(|slot| slot as *mut u64),
+                _ => None,
+            };
+            for (place, (register, _)) in places.iter_mut().zip(SAVED) {
+                *place = slot(register).unwrap_or(*place);
+            }
+            let return_address = slot(X86_64::RA)?;
+            // SAFETY: see above.
+            unsafe {
+                budget = budget.checked_sub(1)?;
+                if let Some(exit) = self.exit_at(*return_address) {
+                    for (place, (_, number)) in places.into_iter().zip(SAVED) {
+                        let pool = exit.recovery().indices[number];
+                        if pool != emitter::Recovery::NO_INDEX && *place != 0 {
+                            *place = pool::decode_index(pool, *place);
+                        }
+                    }
+                    (*return_address, budget) = (exit.original(), ORIGINAL_FRAMES);
+                }
+                instruction = (*return_address).checked_sub(1)?;
+            }
+            (stack, checked_page) = (top, page);
+        }
+    }
+}
