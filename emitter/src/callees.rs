@@ -25,8 +25,8 @@ const DEAD_ENDS: &str = "abort __assert_fail __stack_chk_fail";
 
 #[derive(Clone)]
 pub enum Callee {
-    /// With the addresses of its accesses, and its callees'.
-    Closed(Rc<[u64]>),
+    /// With the addresses of its accesses, and the registers that it writes: its callees' too.
+    Closed(Rc<[u64]>, Regs),
     Leaf,
     DeadEnd,
     Open,
@@ -150,7 +150,7 @@ impl Frame {
 fn closed(program: &dyn Program, entry: u64) -> Option<Callee> {
     let mut factory = InstructionInfoFactory::new();
     let (mut seen, mut accesses) = (FxHashSet::default(), Vec::new());
-    let mut paths = vec![(entry, Frame::ENTRY)];
+    let (mut paths, mut written) = (vec![(entry, Frame::ENTRY)], 0);
     while let Some((address, frame)) = paths.pop() {
         if !seen.insert((address, frame.callers)) {
             continue;
@@ -161,6 +161,7 @@ fn closed(program: &dyn Program, entry: u64) -> Option<Callee> {
             .step(&instruction, &effects)
             .filter(|_| seen.len() <= BUDGET)?;
         accesses.extend(effects.operand.map(|_| address));
+ written |= effects.writes;
         let (next, target) = (
             (instruction.next_ip(), after),
             instruction.near_branch_target(),
@@ -185,5 +186,5 @@ fn closed(program: &dyn Program, entry: u64) -> Option<Callee> {
             _ => return None,
         }
     }
-    Some(Callee::Closed(accesses.into()))
+    Some(Callee::Closed(accesses.into(), written))
 }

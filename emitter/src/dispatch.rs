@@ -47,6 +47,8 @@ struct Array {
     pool: PoolId,
     base_offset: i32,
     first_index: i32,
+    /// An element is `1 << step_bits` steps of the index register.
+    step_bits: u32,
     count: i32,
     shape: Shape,
     record_offset: usize,
@@ -194,43 +196,27 @@ impl Emitter<'_> {
 
     /// The run of like fields around `seen`, or around the element that index 0 picks.
     fn array(&mut self, pool: PoolId, base_offset: i32, seen: Option<usize>) -> Option<Array> {
-        self.base()
-            .zip(self.index())
-            .filter(|(base, index)| base != index && self.options.has(Pass::Arrays))?;
+        self.base().zip(self.index()).filter(|(base, index)| base != index && self.options.has(Pass::Arrays))?;
         let scale = i64::from(self.node().instruction.memory_index_scale());
+        let element_bytes = scale.max(1 << self.operand().size.ilog2());
         let origin = i64::from(base_offset) + self.displacement();
         let fact = self.program.fact(self.node().address());
-        let seen = seen.or_else(|| {
-            fact?
-                .accesses()
-                .find(|access| access.0 == pool)
-                .map(|access| access.1[0].into())
-        });
-        let middle = seen.map_or(0, |seen| (seen as i64 - origin) / scale);
-        let mut element =
-            |index: i64| self.shape_at(pool, usize::try_from(origin + index * scale).ok()?);
-        let (shape, record_offset) = element(middle).filter(|(shape, _)| !shape.is_slow())?;
-        let record_step = shape.record_bytes() * scale as usize / shape.size().max(1);
+        let seen = seen.or_else(|| fact?.accesses().find(|access| access.0 == pool).map(|access| access.1[0].into()));
+        let middle = seen.map_or(origin, |seen| origin + (seen as i64 - origin) / scale * scale);
+        let mut element = |distance: i64| self.shape_at(pool, usize::try_from(middle + distance * element_bytes).ok()?);
+        let (shape, record_offset) = element(0).filter(|(shape, _)| !shape.is_slow())?;
+        let record_step = shape.record_bytes() * element_bytes as usize / shape.size().max(1);
         let mut reach = |direction: i64| {
-            let expected = |distance: i64| {
-                usize::try_from(record_offset as i64 + distance * record_step as i64).ok()
-            };
-            let alike = |distance: &i64| {
-                element(middle + distance)
-                    .is_some_and(|found| found.0 == shape && Some(found.1) == expected(*distance))
-            };
-            (1..)
-                .map(|steps| steps * direction)
-                .take_while(alike)
-                .count() as i64
+            let expected = |distance: i64| usize::try_from(record_offset as i64 + distance * record_step as i64).ok();
+            let alike = |&distance: &i64| element(distance).is_some_and(|found| found.0 == shape && Some(found.1) == expected(distance));
+            (1..).map(|steps| steps * direction).take_while(alike).count() as i64
         };
         let (below, above) = (reach(-1), reach(1));
         let array = Array {
             pool,
             base_offset,
-            first_index: i32::try_from(middle - below)
-                .ok()
-                .filter(|first| first.unsigned_abs() < 1 << 16)?,
+            first_index: i32::try_from((middle - below * element_bytes - origin) / scale).ok().filter(|first| first.unsigned_abs() < 1 << 16)?,
+            step_bits: (element_bytes / scale).ilog2(),
             count: (below + 1 + above) as i32,
             record_offset: record_offset - below as usize * record_step,
             record_step: record_step as u32,
@@ -309,7 +295,7 @@ impl Emitter<'_> {
     fn fixed(&mut self, pool: PoolId, offset: usize, rest: Chain) -> Path {
         self.restore(self.node().effects.address);
         self.free_flags();
-        let holder = self.take_register(Lifetime::Lasting);
+        let holder = self.record_holder(self.node().effects.address);
         let otherwise = self.otherwise(&rest);
         self.effective_address(holder, -(offset as i64));
         self.test_object(holder, pool, otherwise);
@@ -346,13 +332,16 @@ impl Emitter<'_> {
             self.remember(holder, base, array.pool, array.base_offset.into());
             holder
         };
-        let element = if array.first_index == 0 {
+        let element = if (array.first_index, array.step_bits) == (0, 0) {
             index
         } else {
             self.temporary()
         };
         if element != index {
             asm!(self; lea Rq(element), [Rq(index) - array.first_index]);
+        }
+        if array.step_bits > 0 {
+            asm!(self; ror Rq(element), array.step_bits as i8);
         }
         let otherwise = self.otherwise(&rest);
         asm!(self; cmp Rq(element), array.count; jae =>otherwise);

@@ -142,11 +142,11 @@ impl Emitter<'_> {
     }
 
     /// Loads a piece, zero-extended. The record is read once and first, so `to` may be one of
-    /// the registers that address it.
-    pub fn load_piece(&mut self, to: Reg, piece: &Piece, record: Record, must_touch: bool) {
+    /// the registers that address it. It is `alone` if it is all that the instruction does.
+    pub fn load_piece(&mut self, to: Reg, piece: &Piece, record: Record, alone: bool) {
         let field = piece.field;
         if !piece.touches_record() {
-            if must_touch {
+            if alone {
                 self.touch(to, record);
             }
             return self.load_immediate(to, constant_of(piece));
@@ -179,7 +179,7 @@ impl Emitter<'_> {
                 self.extract(to, piece.skip, piece.len);
             }
             Encoding::Index { .. } | Encoding::Window => {
-                self.load_pointer(to, field, from);
+                self.load_pointer(to, field, from, alone);
                 self.extract(to, piece.skip, piece.len);
             }
             _ => {
@@ -196,14 +196,18 @@ impl Emitter<'_> {
         }
     }
 
-    fn load_pointer(&mut self, to: Reg, field: Field, from: MemoryOperand) {
+    fn load_pointer(&mut self, to: Reg, field: Field, from: MemoryOperand, is_last: bool) {
         let Encoding::Index {
             target, outliers, ..
         } = field.encoding
         else {
-            let spare = self.temporary();
             self.snapshot();
             self.load_bytes(to, from, field.bytes());
+            if is_last {
+                self.pinned = self.node().effects.uses();
+                self.state.keep_records(self.later_bases());
+            }
+            let spare = self.temporary();
             self.decode_window(to, spare);
             return self.release(spare);
         };

@@ -24,7 +24,11 @@ const PEEK: usize = 24;
 /// No convention returns parity or the auxiliary carry, and an index has its own parity.
 const RETURNED_FLAGS: u32 = ALL_FLAGS & !(RflagsBits::PF | RflagsBits::AF);
 
+/// Where compilers return values, which may be passed on as they are: rax, rcx, rdx and r8.
+const RESULTS: Regs = 0b1_0000_0111;
+
 pub type NodeId = usize;
+type CloneId = usize;
 
 pub struct Node {
     pub instruction: Instruction,
@@ -37,8 +41,8 @@ pub struct Node {
     /// Whether it is known to touch a pool that is compressed, or is a system call.
     pub touches: bool,
     pub in_loop: bool,
-    /// It is in a clone, whose callers are all in the region.
-    pub cloned: bool,
+    /// The clone that it is in, if any. A clone's callers are all in the region.
+    pub clone: Option<CloneId>,
     pub before: Live,
     pub flags_after: u32,
 }
@@ -47,6 +51,8 @@ pub struct Node {
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub struct Live {
     pub regs: Regs,
+    /// Those of them that are seen to be read, and not only assumed to be at a call or a return.
+    pub read: Regs,
     pub flags: u32,
     /// Registers whose value is the base of a later access.
     pub bases: Regs,
@@ -61,6 +67,7 @@ impl Live {
     fn join(self, other: Self) -> Self {
         Self {
             regs: self.regs | other.regs,
+ read: self.read | other.read,
             flags: self.flags | other.flags,
             bases: self.bases | other.bases,
             used: self.used | other.used,
@@ -92,6 +99,8 @@ impl Node {
 /// The entries are its first nodes.
 pub struct Flow {
     pub nodes: Vec<Node>,
+    /// Each clone's original address, and the registers that it writes.
+    clones: Vec<(u64, Regs)>,
 }
 
 /// The original instruction at `address`, and its bytes.
@@ -118,20 +127,21 @@ impl Flow {
                     .any(|target| program.compressed(target.pool).is_some())
             })
         };
-        let mut places: Vec<(u64, bool)> = entries.iter().map(|&entry| (entry, false)).collect();
-        let mut ids: FxHashMap<(u64, bool), NodeId> = places.iter().copied().zip(0..).collect();
+        let mut places: Vec<(u64, Option<CloneId>)> = entries.iter().map(|&entry| (entry, None)).collect();
+        let mut ids: FxHashMap<(u64, Option<CloneId>), NodeId> = places.iter().copied().zip(0..).collect();
         let (mut nodes, mut room) = (Vec::<Node>::new(), [BUDGET, CLONE_BUDGET]);
-        while let Some(&(address, cloned)) = places.get(nodes.len()) {
+        let mut clones: Vec<(u64, Regs)> = Vec::new();
+        while let Some(&(address, clone)) = places.get(nodes.len()) {
             let (instruction, bytes) = decode(program, address);
             let mut effects = Effects::of(&instruction, &mut factory);
-            let room = &mut room[usize::from(cloned)];
+            let room = &mut room[usize::from(clone.is_some())];
             if *room == 0 && !program.is_patched(address) {
                 (effects.control, effects.operand) = (Control::Stop, None);
             }
             *room = room.saturating_sub(1);
-            let mut visit = |address: u64, cloned: bool| {
-                *ids.entry((address, cloned)).or_insert_with(|| {
-                    places.push((address, cloned));
+            let mut visit = |address: u64, clone: Option<CloneId>| {
+                *ids.entry((address, clone)).or_insert_with(|| {
+                    places.push((address, clone));
                     places.len() - 1
                 })
             };
@@ -139,25 +149,26 @@ impl Flow {
             let (following, destination) =
                 (instruction.next_ip(), instruction.near_branch_target());
             let (next, target) = match control {
-                Control::Next | Control::SystemCall => (Some(visit(following, cloned)), None),
-                Control::Jump => (None, Some(visit(destination, cloned))),
+                Control::Next | Control::SystemCall => (Some(visit(following, clone)), None),
+                Control::Jump => (None, Some(visit(destination, clone))),
                 Control::Branch => (
-                    Some(visit(following, cloned)),
-                    Some(visit(destination, cloned)),
+                    Some(visit(following, clone)),
+                    Some(visit(destination, clone)),
                 ),
                 Control::Call if options.has(Pass::Clones) => {
                     match callees.of(program, &instruction) {
-                        Callee::Closed(accesses)
-                            if cloned
+                        Callee::Closed(accesses, written)
+                            if clone.is_some()
                                 || accesses.len() <= FEW_ACCESSES
                                 || accesses.iter().copied().any(has_fact) =>
                         {
-                            (
-                                Some(visit(following, cloned)),
-                                Some(visit(destination, true)),
-                            )
+                            let callee = clones.iter().position(|clone| clone.0 == destination).unwrap_or_else(|| {
+ clones.push((destination, written));
+ clones.len() - 1
+ });
+ (Some(visit(following, clone)), Some(visit(destination, Some(callee))))
                         }
-                        Callee::Leaf => (Some(visit(following, cloned)), None),
+                        Callee::Leaf => (Some(visit(following, clone)), None),
                         _ => (None, None),
                     }
                 }
@@ -179,12 +190,12 @@ impl Flow {
                 target,
                 touches,
                 in_loop: false,
-                cloned,
+                clone,
                 before: Live::default(),
                 flags_after,
             });
         }
-        let mut flow = Self { nodes };
+        let mut flow = Self { nodes, clones };
         flow.find_liveness();
         flow.find_loops();
         flow
@@ -193,19 +204,16 @@ impl Flow {
     fn find_liveness(&mut self) {
         let mut order: Vec<NodeId> = (0..self.nodes.len()).collect();
         order.sort_unstable_by_key(|&id| std::cmp::Reverse(self.nodes[id].address()));
-        let clone_calls = self
-            .nodes
-            .iter()
-            .filter(|node| node.effects.control == Control::Call && node.target.is_some());
-        let returns_to: Vec<NodeId> = clone_calls.filter_map(|node| node.next).collect();
+        let calls = self.nodes.iter().filter(|node| node.effects.control == Control::Call);
+        let returns: Vec<(CloneId, NodeId)> = calls.filter_map(|node| self.nodes[node.target?].clone.zip(node.next)).collect();
         let mut changed = true;
         while std::mem::take(&mut changed) {
-            let returned = returns_to
-                .iter()
-                .map(|&id| self.nodes[id].before)
-                .fold(Live::default(), Live::join);
+            let mut returned = vec![Live::default(); self.clones.len()];
+            for &(clone, next) in &returns {
+                returned[clone] = returned[clone].join(self.nodes[next].before);
+            }
             for &id in &order {
-                let after = self.live_after(&self.nodes[id], returned);
+                let after = self.live_after(&self.nodes[id], &returned);
                 let before = live_before(&self.nodes[id], after);
                 changed |= before != self.nodes[id].before;
                 (self.nodes[id].before, self.nodes[id].flags_after) = (before, after.flags);
@@ -213,36 +221,26 @@ impl Flow {
         }
     }
 
-    /// `returned` is what is live after any call to a clone.
-    fn live_after(&self, node: &Node, returned: Live) -> Live {
-        let [next, target] =
-            [node.next, node.target].map(|successor| successor.map(|id| self.nodes[id].before));
-        match (node.effects.control, next, target) {
-            (Control::Call, Some(next), callee) => {
+    /// `returned` is what is live after any call to each clone.
+    fn live_after(&self, node: &Node, returned: &[Live]) -> Live {
+        let [next, target] = [node.next, node.target].map(|successor| successor.map(|id| self.nodes[id].before));
+        match (node.effects.control, next, target, node.clone) {
+            (Control::Call, Some(next), callee, _) => {
                 // A leaf takes its arguments, and a count of vector registers in `al`.
-                let callee = callee.unwrap_or(Live {
-                    regs: ARGUMENTS | 1 | 1 << RSP,
-                    ..Live::default()
-                });
-                callee.join(Live {
-                    regs: next.regs & CALLEE_SAVED,
-                    bases: next.bases & CALLEE_SAVED,
-                    flags: 0,
-                    ..next
-                })
+                let callee = callee.unwrap_or(Live { regs: ARGUMENTS | 1 | 1 << RSP, read: RESULTS, ..Live::default() });
+                let saved = |regs: Regs| regs & CALLEE_SAVED;
+                callee.join(Live { regs: saved(next.regs), read: saved(next.read), bases: saved(next.bases), flags: 0, ..next })
             }
-            // A clone gives the callee-saved registers back even where its caller has no use for them.
-            (Control::Return, ..) if node.cloned => Live {
-                regs: returned.regs | CALLEE_SAVED,
-                flags: returned.flags,
-                ..Live::default()
-            },
-            (_, Some(next), Some(target)) => next.join(target),
-            _ => next.or(target).unwrap_or(Live {
-                regs: !0,
-                flags: node.flags_after,
-                ..Live::default()
-            }),
+            (Control::Return, .., Some(clone)) => {
+                // Even `-fipa-ra` does not rely on a register that the callee writes, but for a result.
+                let Live { regs, read, flags, .. } = returned[clone];
+                Live { regs: regs & !self.clones[clone].1 | read | CALLEE_SAVED | 1 << RSP, read, flags, ..Live::default() }
+            }
+            (_, Some(next), Some(target), _) => next.join(target),
+            (control, ..) => {
+                let read = if matches!(control, Control::Call | Control::Return) { RESULTS } else { !0 };
+                next.or(target).unwrap_or(Live { regs: !0, read, flags: node.flags_after, ..Live::default() })
+            }
         }
     }
 
@@ -292,8 +290,7 @@ fn live_before(node: &Node, after: Live) -> Live {
     let effects = &node.effects;
     if matches!(effects.control, Control::Stop | Control::SystemCall) {
         return Live {
-            regs: !0,
-            flags: ALL_FLAGS,
+            regs: !0, read: !0, flags: ALL_FLAGS,
             touches: node.touches,
             ..Live::default()
         };
@@ -309,7 +306,8 @@ fn live_before(node: &Node, after: Live) -> Live {
     }
     Live {
         regs: after.regs & !effects.writes | effects.reads | effects.address,
-        flags: after.flags & !effects.flags_written | effects.flags_read,
+        read: after.read & !effects.writes | effects.reads | effects.address,
+ flags: after.flags & !effects.flags_written | effects.flags_read,
         bases,
         used: after.used | effects.uses(),
         touches: after.touches || node.touches,

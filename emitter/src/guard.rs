@@ -153,7 +153,9 @@ impl<'a> Emitter<'a> {
     /// The register with the pool's `PoolBase`, which a loop is worth setting one aside for.
     fn base_register(&mut self, pool: PoolId) -> Option<Reg> {
         let holder = self.state.holder(Holds::Base(pool)).or_else(|| {
-            let hoisted = self.node().in_loop && self.options.has(Pass::HoistBase);
+            let bytes = self.generation(pool).layout.record_bytes();
+            let scales = matches!(bytes >> bytes.trailing_zeros().min(3), 1 | 2 | 3 | 5 | 9);
+            let hoisted = scales && self.node().in_loop && self.options.has(Pass::HoistBase) && self.has_lasting_register();
             let reg = hoisted.then(|| self.take_register(Lifetime::Lasting))?;
             let pool_base = self.pool_base(pool);
             asm!(self; mov Rq(reg), [pool_base]);
@@ -175,7 +177,7 @@ impl<'a> Emitter<'a> {
             .index_in(pointer)
             .expect("a known pointer is an index or has a record");
         self.base_register(pool);
-        let holder = self.take_register(Lifetime::Lasting);
+        let holder = self.record_holder(1 << pointer);
         self.index_to_record(holder, pointer, pool);
         self.state.set(
             holder,

@@ -76,6 +76,32 @@ impl Emitter<'_> {
         reg
     }
 
+    /// Whether some register is of no use to the rest of the region.
+    pub fn has_lasting_register(&self) -> bool {
+        let unused = !(self.node().before.used | self.pinned | 1 << RSP);
+        each(unused).any(|reg| self.state.holds[usize::from(reg)] == Holds::Plain)
+    }
+
+    /// The registers whose present value is the base of an access after the current instruction.
+    pub fn later_bases(&self) -> Regs {
+        let node = self.node();
+        node.next.map_or(0, |next| self.flow.nodes[next].before.bases & !node.effects.writes)
+    }
+
+    /// A register for the record that `pointer` points into. If a load is the last access to it,
+    /// the load's own destination will do.
+    pub fn record_holder(&mut self, pointer: Regs) -> Reg {
+        let node = self.node();
+        let destination = node.effects.writes & !node.before.regs;
+        let is_load = node.instruction.mnemonic() == iced_x86::Mnemonic::Mov && node.instruction.op0_register().is_gpr();
+        if !is_load || destination == 0 || self.later_bases() & pointer != 0 || !node.effects.operand.is_some_and(|operand| operand.reads) {
+            return self.take_register(Lifetime::Lasting);
+        }
+        let holder = destination.trailing_zeros() as Reg;
+        self.state.set(holder, Holds::Plain);
+        holder
+    }
+
     pub fn release(&mut self, reg: Reg) {
         self.pinned &= !(1 << reg);
     }
@@ -101,10 +127,7 @@ impl Emitter<'_> {
     pub fn restore(&mut self, regs: Regs) {
         self.give_back(regs);
         for reg in each(regs) {
-            let node = self.node();
-            let base_later = node.next.is_some_and(|next| {
-                self.flow.nodes[next].before.bases & !node.effects.writes & (1 << reg) != 0
-            });
+            let base_later = self.later_bases() & (1 << reg) != 0;
             if base_later
                 && self.state.index_in(reg).is_some()
                 && self.options.has(crate::Pass::MergeTests)
@@ -218,8 +241,15 @@ impl Emitter<'_> {
         for reg in each(!0).filter(|&reg| goal.index_in(reg).is_none()) {
             self.index_to_address(reg);
         }
-        self.give_back(!goal.borrowed);
         each(goal.borrowed).for_each(|reg| self.borrow(reg));
+        for (holder, wanted) in (0..).zip(goal.holds) {
+            if let Holds::Record { of, pool, offset } = wanted
+                && let Some(source) = self.state.record_source(holder, of, (pool, offset), goal).filter(|&source| source != holder)
+            {
+                asm!(self; mov Rq(holder), Rq(source));
+            }
+        }
+        self.give_back(!goal.borrowed);
         for (reg, wanted) in (0..).zip(goal.holds) {
             if let Holds::Base(pool) = wanted
                 && self.state.holds[usize::from(reg)] != wanted

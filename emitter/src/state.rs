@@ -5,6 +5,9 @@ use crate::effects::{Reg, Regs, each};
 use crate::flow::Live;
 use crate::region::Recovery;
 
+/// Losing track of a pointer that will be followed is this much worse than converting any other.
+pub const BASE_LOSS: usize = 16;
+
 /// What a register holds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Holds {
@@ -90,7 +93,7 @@ impl State {
     }
 
     /// Forgets the records of all pointers but `kept`.
-    fn keep_records(&mut self, kept: Regs) {
+    pub fn keep_records(&mut self, kept: Regs) {
         for holds in &mut self.holds {
             if let Holds::Record { of, .. } = holds {
                 *of &= kept;
@@ -124,31 +127,38 @@ impl State {
             .filter(|&reg| live.flags != 0 && self.index_in(reg).is_some());
     }
 
-    /// How many indices and records are lost in becoming `other`, if that can be done at all.
-    pub fn losses_to(&self, other: &Self) -> Option<usize> {
-        let unchecked =
-            each(self.outliers & !other.outliers).any(|reg| other.index_in(reg).is_some());
-        if unchecked || other.tested.is_some() && other.tested != self.tested {
+    /// What it costs to become `other`, if that can be done at all. `bases` will be followed.
+    pub fn losses_to(&self, other: &Self, bases: Regs) -> Option<usize> {
+        if other.tested.is_some() && other.tested != self.tested {
             return None;
         }
         let mut losses = 0;
-        for (have, want) in self.holds.iter().zip(other.holds) {
-            match (*have, want) {
-                (have, want) if have == want => {}
-                (
-                    Holds::Record { of, pool, offset },
-                    Holds::Record {
-                        of: fewer,
-                        pool: same,
-                        offset: equal,
-                    },
-                ) if fewer & !of == 0 && (pool, offset) == (same, equal) => losses += 1,
-                (_, Holds::Index(_) | Holds::Record { .. }) => return None,
-                (Holds::Index(_) | Holds::Record { .. }, _) => losses += 1,
-                _ => {}
+        for reg in each(!0) {
+            let (index, wanted) = (self.index_in(reg), other.index_in(reg));
+            let unchecked = self.may_be_outlier(reg) && !other.may_be_outlier(reg);
+            if wanted.is_some() && (wanted != index || unchecked) {
+                return None;
+            }
+            let known = self.object_of(reg);
+            match other.holds[usize::from(reg)] {
+                Holds::Record { of, pool, offset } => _ = self.record_source(reg, of, (pool, offset), other)?,
+                _ => losses += usize::from(index != wanted),
+            }
+            if bases & (1 << reg) != 0 && known.is_some() && other.object_of(reg).is_none() {
+                losses += BASE_LOSS;
             }
         }
         Some(losses)
+    }
+
+    /// The register from which `holder` can get the record that `goal` has in it.
+    pub fn record_source(&self, holder: Reg, pointers: Regs, object: (PoolId, i32), goal: &Self) -> Option<Reg> {
+        let (source, pool, offset) = self.record_of(pointers.trailing_zeros() as Reg)?;
+        let complete = each(pointers).all(|pointer| self.record_of(pointer).is_some_and(|record| record.0 == source));
+        // A move must not overwrite another record, or have its own overwritten.
+        let is_record = |holds: Holds| matches!(holds, Holds::Record { .. });
+        let movable = source == holder || !is_record(self.holds[usize::from(holder)]) && !is_record(goal.holds[usize::from(source)]);
+        (complete && movable && (pool, offset) == object).then_some(source)
     }
 
     pub fn recovery(&self) -> Recovery {

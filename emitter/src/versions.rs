@@ -14,11 +14,17 @@ use rustc_hash::FxHashMap;
 use crate::effects::{Control, Regs, each};
 use crate::flow::{Flow, Node, NodeId};
 use crate::region::{Recovery, Region, Snapshot, Trap};
-use crate::state::{Holds, State};
+use crate::state::{BASE_LOSS, Holds, State};
 use crate::{Compressed, Options, OutOfReach, PoolId, Program};
 
-const VERSIONS_IN_LOOP: usize = 5;
-const VERSIONS_ELSEWHERE: usize = 3;
+/// The most versions of an instruction: in a loop, elsewhere, and for the cold section.
+const VERSIONS_IN_LOOP: usize = 10;
+const VERSIONS_ELSEWHERE: usize = 4;
+const VERSIONS_COLD: usize = 2;
+/// A loop gets this many versions for finding a state that needs no conversion at all.
+const EXACT_VERSIONS: usize = 3;
+/// Past this size a region is treated as cold, to keep it in the instruction cache.
+const LARGE_REGION: usize = 32 << 10;
 
 macro_rules! asm {
     ($emitter:expr; $($code:tt)*) => {{
@@ -61,6 +67,7 @@ pub struct Emitter<'a> {
     origin: u64,
     encoder: Encoder,
     out_of_reach: bool,
+ in_cold: bool,
     versions: Vec<Vec<(State, DynamicLabel)>>,
     hot: Vec<Deferred<'a>>,
     cold: VecDeque<Deferred<'a>>,
@@ -89,6 +96,7 @@ impl<'a> Emitter<'a> {
             origin,
             encoder: Encoder::new(64),
             out_of_reach: false,
+ in_cold: false,
             versions: vec![Vec::new(); flow.nodes.len()],
             hot: Vec::new(),
             cold: VecDeque::new(),
@@ -110,6 +118,7 @@ impl<'a> Emitter<'a> {
             }
         }
         let cold = self.offset();
+ self.in_cold = true;
         while let Some(path) = self.hot.pop().or_else(|| self.cold.pop_front()) {
             self.resume(path);
         }
@@ -227,20 +236,23 @@ impl<'a> Emitter<'a> {
         if let Some(&exact) = versions.iter().find(|version| version.0 == self.state) {
             return Some(exact);
         }
-        let in_loop = self.node().in_loop;
-        let full = versions.len()
-            >= if in_loop {
-                VERSIONS_IN_LOOP
-            } else {
-                VERSIONS_ELSEWHERE
-            };
+        let (node, frugal) = (self.node(), self.in_cold || self.offset() > LARGE_REGION);
+        let most = match node.in_loop {
+            _ if frugal => VERSIONS_COLD,
+            true => VERSIONS_IN_LOOP,
+            false => VERSIONS_ELSEWHERE,
+        };
         // The latest of equals, since a loop's later versions are nearer its steady state.
         let nearest = (versions.iter().rev())
-            .filter_map(|version| Some((self.state.losses_to(&version.0)?, *version)))
+            .filter_map(|version| Some((self.state.losses_to(&version.0, node.before.bases)?, *version)))
             .min_by_key(|(losses, _)| *losses);
+        // A conversion inside a loop would run on every iteration.
+        let may_convert = frugal || !node.in_loop || versions.len() >= EXACT_VERSIONS;
+        // An access that has just failed its test still deserves one version that knows its pool.
+        let full = versions.len() >= most + if self.in_cold { VERSIONS_ELSEWHERE } else { 0 };
         match nearest {
-            // A conversion inside a loop would run on every iteration.
-            Some((losses, version)) if full || losses == 0 && !in_loop => Some(version),
+            Some((losses, version)) if full || versions.len() >= most && losses < BASE_LOSS => Some(version),
+            Some((0, version)) if may_convert => Some(version),
             None if full => {
                 self.settle();
                 None
@@ -254,7 +266,7 @@ impl<'a> Emitter<'a> {
         let node = self.node();
         let knows_a_base = each(node.before.bases).any(|reg| self.state.object_of(reg).is_some());
         // The last few instructions are cheaper to copy than to jump to, and may make indices dead.
-        let worthwhile = node.before.touches || knows_a_base || node.cloned || node.before.epilogue;
+        let worthwhile = node.before.touches || knows_a_base || node.clone.is_some() || node.before.epilogue;
         node.effects.control == Control::Stop
             || !worthwhile && !self.program.is_patched(node.address())
     }

@@ -24,6 +24,7 @@ pub enum Mode {
 
 /// Paths are absolute, since the program may change directory.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Config {
     pub mode: Mode,
     pub threshold: u64,

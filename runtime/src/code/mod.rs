@@ -267,6 +267,12 @@ impl Code {
         Some(())
     }
 
+    /// Patches one more of the instructions that run into `address`.
+    pub fn patch_before(&mut self, address: u64) -> Option<u64> {
+        let candidates = self.ways_into(address);
+        candidates.into_iter().find(|&candidate| !self.patches.jumps_at(candidate) && self.patch(candidate).is_some())
+    }
+
     pub fn unload(&mut self, range: &Range<u64>) {
         let overlaps = |other: &Range<u64>| other.start < range.end && range.start < other.end;
         if self.watched.iter().any(overlaps) {

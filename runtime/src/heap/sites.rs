@@ -25,7 +25,9 @@ const MAX_FRAME_BYTES: u64 = 4096;
 /// the sizes at one site.
 const FREE_POOLS: usize = 256;
 const FREE_SIZES: usize = 2;
-/// What it earns one with.
+/// Enough objects for their links to show, and few enough to be rare outliers after a merge.
+const YOUTH: u32 = 4;
+/// What a site earns a pool with.
 const PROBATION_BYTES: usize = 16 << 10;
 /// The last pools are kept for the shared ones, one for each stride.
 const OWN_POOLS: usize = MAX_POOLS - MAX_OBJECT_BYTES / 16;
@@ -40,6 +42,8 @@ mod kind {
     pub const STRESS: u16 = 3;
     /// The loader's blocks are never pooled.
     pub const LOADER: u16 = 4;
+    /// The allocations that are left before its pool is first reviewed for merging.
+    pub const YOUNG: u16 = 5;
 }
 
 #[derive(Default)]
@@ -143,7 +147,7 @@ pub fn resolve(size: usize, frame: Frame) -> Option<PoolId> {
     let found = lookup(size, frame).filter(|&(entry, kind)| {
         let left = entry.data.load(Relaxed).saturating_sub(1);
         entry.data.store(left, Relaxed);
-        kind != kind::PROBATION || left > 0
+        !matches!(kind, kind::PROBATION | kind::YOUNG) || left > 0
     });
     let entry = found
         .map(|found| found.0)
@@ -269,9 +273,11 @@ impl Engine {
             );
             key = next_key(key, return_address(pair[1].frame.stack));
         }
-        let served = table()
-            .place(key)
-            .is_ok_and(|entry| entry.kind.load(Relaxed) == kind::PROBATION);
+        let before = table().place(key).ok().map(|entry| entry.kind.load(Relaxed));
+        let served = before == Some(kind::PROBATION);
+        if before == Some(kind::YOUNG) {
+            self.review_size(object_bytes);
+        }
         let planned = planned.and_then(|position| self.planned_pool(position));
         if let Some(sites) = planned.map(|pool| &mut self.pools[usize::from(pool)].sites)
             && !sites.contains(&path[site])
@@ -281,7 +287,8 @@ impl Engine {
         let (kind, pool) = match planned.or_else(|| self.own_pool(path.get(..=site)?, size, served))
         {
             Some(pool) if self.stress.is_some() => (kind::STRESS, pool),
-            Some(pool) => (kind::POOL, pool),
+            Some(pool) if before != Some(kind::YOUNG) && size == object_bytes => return Some(self.sites.insert(key, kind::YOUNG, pool, YOUTH)),
+ Some(pool) => (kind::POOL, pool),
             None => (
                 if served { kind::POOL } else { kind::PROBATION },
                 self.shared_pool(object_bytes)?,

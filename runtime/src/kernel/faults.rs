@@ -198,7 +198,7 @@ impl Engine {
             }
             // A patch nearby may lead here once its region knows of this access, and save making another.
             None if covered => {}
-            None if self.code.patch(at).is_some() => {}
+            None if self.code.patch(at).is_some() || self.code.patch_before(at).is_some() => {}
             None => {
                 self.pools[usize::from(pool.id)].slow_faults += 1;
                 self.govern(pool.id);

@@ -14,6 +14,8 @@ use crate::engine::Engine;
 /// Pools are reviewed each time they grow, until they are this large.
 const LATEST: u64 = 512 << 10;
 const SAMPLE: u64 = 128;
+/// How many pools of one size are reviewed for a new site.
+const NEWEST: usize = 8;
 
 /// The links from a wide pool's latest objects to objects of the same size: (offset, pool).
 fn links(pool: Handle) -> Vec<(usize, PoolId)> {
@@ -39,6 +41,12 @@ impl Engine {
     fn may_merge(&self, id: PoolId) -> bool {
         let state = &self.pools[usize::from(id)];
         state.stays_wide.is_none() && state.planned.is_none()
+    }
+
+    /// A new site's objects have no links yet, but older objects have links to them.
+    pub fn review_size(&mut self, object_bytes: usize) {
+        let alike = (0..self.pools.len() as PoolId).filter(|&id| super::get(id).object_bytes() == object_bytes);
+        alike.rev().take(NEWEST).for_each(|id| self.review_links(id));
     }
 
     pub(super) fn review_links(&mut self, id: PoolId) {
