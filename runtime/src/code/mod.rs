@@ -15,7 +15,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
-use emitter::{Callees, Compressed, Fact, Options, Pass, PoolId, Program, Region, Snapshot, Trap};
+use emitter::{Callees, Compressed, Fact, Foreseen, Options, Pass, PoolId, Program, Region, Snapshot, Trap};
 use iced_x86::{FlowControl, Instruction};
 use rustc_hash::FxHashMap;
 
@@ -26,6 +26,8 @@ use modules::{Module, Modules};
 pub use patches::Patches;
 
 const ARENA_BYTES: u64 = 2 << 20;
+/// How many like accesses in a function foretell the others.
+const TWINS: usize = 3;
 
 /// A region in memory.
 pub struct Loaded {
@@ -211,7 +213,8 @@ impl Code {
             Some((pool.id, pool.locate(value)?.1 as i32))
         };
         let mut foreseen = emitter::foresee(self, address, registers.map(pointee));
-        foreseen.retain(|access| !self.facts.contains_key(&access.address));
+        foreseen.extend(self.twins(address).unwrap_or_default());
+ foreseen.retain(|access| !self.facts.contains_key(&access.address));
         foreseen.iter().for_each(|access| {
             _ = self.learn(
                 access.address,
@@ -231,6 +234,21 @@ impl Code {
                     .any(|address| addresses.contains(address))
             });
         }
+    }
+
+    /// Inlining and unrolling copy an access many times. Once several copies in a function have
+    /// touched one field, so will the rest.
+    fn twins(&self, address: u64) -> Option<Vec<Foreseen>> {
+        let function = self.modules.at(address)?.function_at(address).filter(|function| function.end - function.start < 64 << 10)?;
+        let (model, (pool, offsets)) = (self.instruction(address), self.facts.get(&address)?.accesses().next()?);
+        let form = |instruction: &Instruction| (instruction.code(), instruction.memory_displacement64(), instruction.memory_index());
+        let code = self.original(function.clone());
+        let decoder = iced_x86::Decoder::with_ip(64, &code, function.start, iced_x86::DecoderOptions::NONE);
+        let twins: Vec<u64> = decoder.into_iter().filter(|other| form(other) == form(&model) && other.memory_base() != iced_x86::Register::RSP).map(|twin| twin.ip()).collect();
+        let known = twins.iter().filter_map(|twin| self.facts.get(twin)).filter(|fact| fact.accesses().eq([(pool, offsets)]));
+        let offset = usize::from(offsets[0]);
+        let base_offset = i32::try_from(offset as i64 - model.memory_displacement64() as i64).ok().filter(|_| known.count() >= TWINS)?;
+        Some(twins.into_iter().map(|address| Foreseen { address, pool, offset, base_offset }).collect())
     }
 
     /// Makes the instruction at `address` a jump into emitted code, if there is any way to.

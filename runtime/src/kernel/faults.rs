@@ -40,6 +40,10 @@ impl Engine {
                 entries: exit.loaded.entries.clone(),
             }
         });
+        if left.as_ref().is_some_and(|left| left.retired) {
+            // Or a loop further up the stack would keep coming back to it.
+            context.restore_returns(&self.code);
+        }
         let address = context.instruction;
         let mut also = left
             .as_ref()
