@@ -204,6 +204,7 @@ impl Flow {
     fn find_liveness(&mut self) {
         let mut order: Vec<NodeId> = (0..self.nodes.len()).collect();
         order.sort_unstable_by_key(|&id| std::cmp::Reverse(self.nodes[id].address()));
+        let endless = self.find_endless(&order);
         let calls = self.nodes.iter().filter(|node| node.effects.control == Control::Call);
         let returns: Vec<(CloneId, NodeId)> = calls.filter_map(|node| self.nodes[node.target?].clone.zip(node.next)).collect();
         let mut changed = true;
@@ -214,7 +215,8 @@ impl Flow {
             }
             for &id in &order {
                 let after = self.live_after(&self.nodes[id], &returned);
-                let before = live_before(&self.nodes[id], after);
+                let mut before = live_before(&self.nodes[id], after);
+                before.regs |= if endless[id] { !0 } else { 0 };
                 changed |= before != self.nodes[id].before;
                 (self.nodes[id].before, self.nodes[id].flags_after) = (before, after.flags);
             }
@@ -242,6 +244,21 @@ impl Flow {
                 next.or(target).unwrap_or(Live { regs: !0, read, flags: node.flags_after, ..Live::default() })
             }
         }
+    }
+
+    /// The nodes with no way out but a signal, whose unwinder may want any register.
+    fn find_endless(&self, order: &[NodeId]) -> Vec<bool> {
+        let (mut endless, mut changed) = (vec![true; self.nodes.len()], true);
+        while std::mem::take(&mut changed) {
+            for &id in order {
+                let node = &self.nodes[id];
+                let jump = node.target.filter(|_| node.effects.control != Control::Call);
+                let ways = [node.next, jump].into_iter().flatten();
+                let stays = ways.map(|way| endless[way]).min().unwrap_or(false);
+                changed |= std::mem::replace(&mut endless[id], stays) != stays;
+            }
+        }
+        endless
     }
 
     /// Peels nodes that nothing leads to, then nodes that lead nowhere. What remains is in a

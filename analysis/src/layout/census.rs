@@ -145,6 +145,11 @@ impl Census {
             for value in extremes {
                 census.add_part(field.start() % 8, size, value, heap);
             }
+            if !field.is_coded() && field.bytes() > 0 {
+                // Read as signed, a half of all ones is small. These are the largest halves.
+                let halves = most & 0x7fff_ffff_7fff_ffff;
+                census.add_part(field.start() % 8, size, halves, heap);
+            }
             match field.encoding {
                 Encoding::Index {
                     target, outliers, ..
@@ -157,11 +162,6 @@ impl Census {
                 }
                 Encoding::Window => {
                     census.saturate();
-                    census.windows = None;
-                }
-                Encoding::Raw if size > 2 => {
-                    census.add_part(field.start() % 8, size, most >> 1, heap);
-                    census.add_part(field.start() % 8, size, !(most >> 1) & most, heap);
                     census.windows = None;
                 }
                 // Two extremes stand for every window between them only when those are few.
@@ -439,6 +439,32 @@ mod tests {
             choose((1..5000u64).map(|n| n.wrapping_mul(0x9e37_79b9_7f4a_7c15))),
             whole(Encoding::Raw)
         );
+    }
+
+    #[test]
+    fn widening_keeps_every_earlier_integer() {
+        let holds = |field: &Field, word: u64| {
+            let mask = low_bytes(field.size.into());
+            let value = (word >> (8 * field.start())) & mask;
+            match field.encoding {
+                Encoding::Narrow { signed: true, .. } => {
+                    sign_extend(value, field.bytes()) as u64 & mask == value
+                }
+                _ => value & !low_bytes(field.bytes()) == field.constant(),
+            }
+        };
+        let numbers = (0..64).step_by(3).flat_map(|bit| [3 << bit, !(3 << bit)]);
+        let numbers: Vec<u64> = numbers.filter(|&n| !Model.is_mapped(n)).collect();
+        for &first in &numbers {
+            for &second in &numbers {
+                let fields = widen(&choose([0, first]), second);
+                let kept = |word| fields.iter().all(|field| holds(field, word));
+                assert!(
+                    kept(first) && kept(second),
+                    "{first:x} {second:x} {fields:?}"
+                );
+            }
+        }
     }
 
     #[test]
