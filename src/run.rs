@@ -141,6 +141,7 @@ fn launch(
         perf_map: args.perf_map,
         wrong_offset: args.malfunction.is_some(),
         process: std::process::id().into(),
+        through_env: program::is_through_env(&c_string(path), &c_string(elf)),
         plan_at: plan.is_some().then_some(RUNTIME.len()),
         ..args.tuning.config()
     };

@@ -27,6 +27,7 @@ pub enum Reason {
     ForeignThread,
     FixedMapping,
     NoProcMaps,
+    AllocatorBypassed,
 }
 
 impl Reason {
@@ -52,6 +53,7 @@ impl Reason {
             Self::ForeignThread => "the program starts a thread without pthreads",
             Self::FixedMapping => "the program maps memory where ptrpress keeps its own",
             Self::NoProcMaps => "/proc/self/maps cannot be read",
+            Self::AllocatorBypassed => "the program calls its allocator by other names than free",
         }
     }
 }

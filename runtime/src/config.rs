@@ -9,6 +9,8 @@ use analysis::site::Site;
 use emitter::Pass;
 use serde::{Deserialize, Serialize};
 
+use crate::program;
+
 pub const PRELOAD: &[u8] = b"LD_PRELOAD=";
 /// Holds a [`Config`] as JSON.
 pub const VARIABLE: &[u8] = b"PTRPRESS_RUN=";
@@ -36,6 +38,8 @@ pub struct Config {
     pub dump_code: Option<CString>,
     pub perf_map: bool,
     pub follow_exec: bool,
+    /// This program is the `env` of a `#!` line, so the one that it starts is the one that is meant.
+    pub through_env: bool,
     pub stress: Option<u64>,
     pub disabled_passes: Vec<Pass>,
     /// How many regions may be optimised.
@@ -56,14 +60,19 @@ impl Config {
         self.verbose || self.stats.is_some() || self.save_plan.is_some()
     }
 
+    pub(crate) fn follows(&self) -> bool {
+        self.follow_exec || self.through_env
+    }
+
     /// The two variables. The last `LD_PRELOAD` is the one that the loader obeys, so ours carries
     /// on the user's, and the user's own entry stays as it is.
     pub fn environment(&self, user_preload: &[u8]) -> [CString; 2] {
         // The loader matches names as text, so spell one that no program will `dlopen`.
         let path = format!("/proc/self/fd/./{}:", self.image);
         let json = serde_json::to_vec(self).expect("a config is plain data");
+        let (before, underneath) = user_preload.split_at(program::first_allocator(user_preload));
         [
-            [PRELOAD, path.as_bytes(), user_preload].concat(),
+            [PRELOAD, before, b":", path.as_bytes(), underneath].concat(),
             [VARIABLE, &json].concat(),
         ]
         .map(|entry| CString::new(entry).expect("neither JSON nor a variable has a NUL"))

@@ -42,7 +42,7 @@ pub struct Engine {
     /// Why no pool will be compressed any more.
     pub gave_up: Option<Reason>,
     pub stress: Option<Stress>,
-    /// The runtime's own file, for `--follow-exec`.
+    /// The runtime's own file, if the next program is to have it too.
     pub image: Option<Mapped>,
     pub diagnostics: Option<Diagnostics>,
     pub summary_due: bool,
@@ -89,7 +89,15 @@ impl Engine {
         self.give_up(reason);
         POOLING.store(false, Relaxed);
         self.sites.forget();
-        self.stop_watching();
+        // Other threads may be in emitted code or on their way into a trap, and only watching keeps
+        // the program from blocking or replacing the handler that they need.
+        let watching_is_harmless = matches!(
+            reason,
+            Reason::SlowAccesses | Reason::FixedMapping | Reason::NoProcMaps
+        );
+        if !(watching_is_harmless && THREADED.load(Relaxed)) {
+            self.stop_watching();
+        }
     }
 }
 

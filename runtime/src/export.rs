@@ -2,6 +2,7 @@
 
 pub use crate::heap::{
     aligned_alloc, calloc, free, malloc, malloc_usable_size, memalign, posix_memalign, realloc,
+    reallocarray,
 };
 pub use crate::kernel::exports::{exit, prctl};
 pub use crate::own_heap::OwnHeap;
@@ -33,6 +34,7 @@ macro_rules! export {
         $crate::export!(memalign => memalign, "mov rdx, rsp", "mov rcx, rbp");
         $crate::export!(aligned_alloc => aligned_alloc, "mov rdx, rsp", "mov rcx, rbp");
         $crate::export!(posix_memalign => posix_memalign, "mov rcx, rsp", "mov r8, rbp");
+        $crate::export!(reallocarray => reallocarray);
         $crate::export!(free => free);
         $crate::export!(malloc_usable_size => malloc_usable_size);
         $crate::export!(_exit => exit);

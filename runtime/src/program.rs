@@ -13,6 +13,12 @@ use crate::sys;
 /// Linux's limits on `#!`: the interpreters in a chain, and the length of the line.
 const MAX_INTERPRETERS: usize = 5;
 const MAX_LINE: usize = 256;
+const LIBRARY_FOLDERS: [&str; 4] = [
+    "/usr/local/lib/",
+    "/usr/lib/x86_64-linux-gnu/",
+    "/usr/lib64/",
+    "/usr/lib/",
+];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Unsupported {
@@ -64,6 +70,47 @@ pub fn check(path: &CStr) -> Result<CString, Unsupported> {
     Err(Unsupported::UnknownFormat)
 }
 
+/// Whether `path` is a script that has `env` find its interpreter. `elf` is what [`check`] gave.
+pub fn is_through_env(path: &CStr, elf: &CStr) -> bool {
+    path != elf && elf.to_bytes().ends_with(b"/env")
+}
+
+/// Where the runtime belongs in the user's `LD_PRELOAD`: above a real allocator, which then gets the
+/// large blocks, and below anything else, which may wrap malloc and expect to see every call.
+pub(crate) fn first_allocator(preload: &[u8]) -> usize {
+    let others = preload
+        .split(|byte| b": ".contains(byte))
+        .take_while(|name| is_allocator(name) != Some(true));
+    others
+        .map(|name| name.len() + 1)
+        .sum::<usize>()
+        .min(preload.len())
+}
+
+/// A mistake is harmless in one direction: an allocator above the runtime leaves it nothing to pool.
+fn is_allocator(name: &[u8]) -> Option<bool> {
+    let folders: &[&str] = if name.contains(&b'/') {
+        &[""]
+    } else {
+        &LIBRARY_FOLDERS
+    };
+    let file = folders.iter().find_map(|folder| {
+        let path = CString::new([folder.as_bytes(), name].concat()).ok()?;
+        sys::File::open(&path, libc::O_RDONLY | libc::O_NONBLOCK)
+    })?;
+    let contents = Mapped::new(&file)?;
+    let elf = Elf::parse(contents.bytes()).ok()?;
+    let has = |name: &str, defined: bool| {
+        elf.dynsyms.iter().any(|symbol| {
+            (symbol.st_shndx != 0) == defined && elf.dynstrtab.get_at(symbol.st_name) == Some(name)
+        })
+    };
+    let imports = |names: &[&str]| names.iter().any(|name| has(name, false));
+    let may_forward = imports(&["dlsym", "dlvsym", "__libc_malloc"]);
+    let has_own_heap = has("malloc_usable_size", true) && imports(&["mmap", "mmap64", "sbrk"]);
+    Some(has("malloc", true) && (has_own_heap || !may_forward))
+}
+
 fn is_privileged(file: &sys::File) -> bool {
     // SAFETY: the name is terminated, and with a size of 0 nothing is written.
     let capabilities = unsafe {
@@ -100,7 +147,11 @@ fn check_elf(bytes: &[u8]) -> Result<(), Unsupported> {
         segments
             .iter()
             .filter(move |segment| segment.p_type == kind)
-            .filter_map(|segment| bytes.get(segment.file_range()))
+            .filter_map(|segment| {
+                bytes
+                    .get(segment.p_offset as usize..)?
+                    .get(..segment.p_filesz as usize)
+            })
     };
     // The Go linker's build id: a note of type 4 from "Go".
     if contents(PT_NOTE).any(|notes| memchr::memmem::find(notes, b"\x04\0\0\0Go\0\0").is_some()) {

@@ -25,7 +25,7 @@ pub unsafe extern "C" fn start(_: c_int, _: *mut *mut c_char, environment: *mut 
     let image = sys::File(config.image);
     WANTS_REPORT.store(config.wants_report(), Relaxed);
     let mut engine = Engine::new(config);
-    let contents = (engine.config.follow_exec || engine.config.plan_at.is_some())
+    let contents = (engine.config.follows() || engine.config.plan_at.is_some())
         .then(|| Mapped::new(&image))
         .flatten();
     let plan = contents
@@ -33,18 +33,23 @@ pub unsafe extern "C" fn start(_: c_int, _: *mut *mut c_char, environment: *mut 
         .zip(engine.config.plan_at)
         .and_then(|(contents, start)| Plan::parse(&contents.bytes()[start..]).ok());
     engine.plan = plan.map(Planned::new).unwrap_or_default();
-    engine.image = contents.filter(|_| engine.config.follow_exec);
+    engine.image = contents.filter(|_| engine.config.follows());
     drop(image);
     // SAFETY: constructors run before any thread is created, and this one is the first.
     unsafe { engine::install(engine) };
+    let bypassed = heap::underneath::is_bypassed();
     heap::underneath::claim_lookups();
     engine::locked(|engine| {
         if pool::map_table().is_none() {
             return engine.withdraw(Reason::OutOfSpace);
         }
         POOLING.store(true, Relaxed);
-        if engine.config.follow_exec {
+        if engine.config.follows() {
             engine.watch();
+        }
+        if bypassed {
+            engine.give_up(Reason::AllocatorBypassed);
+            POOLING.store(false, Relaxed);
         }
     });
 }

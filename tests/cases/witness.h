@@ -1,5 +1,6 @@
 /* Lets a program show that a pool is compressed at this very moment, which the stats cannot: they are
- * written at exit, and not at all after a crash or an exec. A compressed pool's wide view is PROT_NONE. */
+ * written at exit, and not at all after a crash or an exec. A compressed pool's wide view is PROT_NONE,
+ * or under a limit on the address space not mapped at all. */
 #pragma once
 #ifndef _GNU_SOURCE
 #define _GNU_SOURCE
@@ -29,7 +30,7 @@ static inline int is_hidden(uintptr_t address)
     CHECK(maps);
     unsigned long start, end;
     char readable;
-    int hidden = 0;
+    int hidden = 1;
     while (fscanf(maps, "%lx-%lx %c%*[^\n]", &start, &end, &readable) == 3)
         if (start <= address && address < end)
             hidden = readable == '-';

@@ -4,7 +4,7 @@ use crate::harness::check::{Fate, check, stats_of};
 use crate::harness::compile::{Build, Family};
 use crate::harness::launch::{Job, Outcome, execute, ptrpress};
 use crate::harness::stats::{State, Stats};
-use crate::harness::{Skip, installed, repository, test, words};
+use crate::harness::{Skip, installed, repository, setting, test, words};
 use crate::samples::{OPTIONS, tree};
 use anyhow::{Context, Result, bail, ensure};
 use libtest_mimic::Trial;
@@ -32,6 +32,9 @@ tests![
     dies_of_the_same_signal,
     searches_the_path,
     runs_scripts,
+    runs_scripts_through_env,
+    preloaded_allocators,
+    damaged_programs,
     own_failures_exit_as_env_does,
     verbose_summary,
     stats_name_the_site,
@@ -198,7 +201,10 @@ fn runs_scripts(directory: &Path) -> Result<()> {
     let make = r#"printf '#!/bin/sh -e\necho "$0" "$@"\n' >script; printf '#!%s\n' "$(command -v tsort)" >graph
                   echo 'echo no interpreter' >bare; chmod +x script graph bare"#;
     succeeds(directory, make)?;
-    same_as_native(directory, "RUN ./script 'one argument'; env RUN ./bare")?;
+    same_as_native(
+        directory,
+        "RUN ./script 'one argument'; env RUN ./bare 2>/dev/null",
+    )?;
 
     // The interpreter is what gets compressed. To tsort, the first line is one more word.
     let edges: String = (0..20_000).map(|i| format!("n{i} n{}\n", i + 1)).collect();
@@ -211,6 +217,76 @@ fn runs_scripts(directory: &Path) -> Result<()> {
         &Fate::AnyPool.into(),
     )
     .map(drop)
+}
+
+/// The interpreter that `env` finds is compressed, and its children are not.
+fn runs_scripts_through_env(directory: &Path) -> Result<()> {
+    installed("lua5.4")?;
+    let script = "local t = {} for i = 1, 20000 do t[i] = {} end print(#t) io.flush()
+                  os.execute('grep -c memfd /proc/self/maps')";
+    fs::write(directory.join("body"), script)?;
+    for (name, line) in [("plain", "lua5.4"), ("split", "-S A=1 lua5.4 -W")] {
+        succeeds(
+            directory,
+            &format!("echo '#!/usr/bin/env {line}' | cat - body >{name}; chmod +x {name}"),
+        )?;
+        let job = Job::new(directory.join(name), "");
+        let runs = directory.join(format!("{name}.runs"));
+        check(&runs, &job, &words(OPTIONS), &Fate::AnyPool.into())?;
+    }
+    Ok(())
+}
+
+/// A real allocator goes underneath, by its name or its path, and compression goes on above it.
+fn preloaded_allocators(directory: &Path) -> Result<()> {
+    for name in [
+        "libjemalloc.so.2",
+        "libmimalloc.so.2",
+        "libtcmalloc_minimal.so.4",
+    ] {
+        let path = format!("/usr/lib/x86_64-linux-gnu/{name}");
+        ensure!(Path::new(&path).exists(), Skip::NotInstalled(name.into()));
+        for (spelling, preload) in [("name", name), ("path", &format!("libm.so.6 {path}"))] {
+            let mut job = tree()?;
+            job.environment.push(format!("LD_PRELOAD={preload}"));
+            let runs = directory.join(name).join(spelling);
+            check(&runs, &job, &words(OPTIONS), &Fate::Compressed.into())?;
+        }
+    }
+    Ok(())
+}
+
+/// The launcher and `--follow-exec` read whatever file they are given, and must only judge it.
+fn damaged_programs(directory: &Path) -> Result<()> {
+    let intact = fs::read(tree()?.program)?;
+    let path = directory.join("program");
+    let name = std::ffi::CString::new(path.as_os_str().as_encoded_bytes())?;
+    let mut rng = fastrand::Rng::with_seed(setting("PTRPRESS_SEED", 1));
+    let (rounds, mut refused) = (setting("PTRPRESS_DAMAGED", 5000), 0);
+    for _ in 0..rounds {
+        let mut bytes = intact.clone();
+        for _ in 0..rng.usize(1..12) {
+            // Half of the damage goes to the headers.
+            let end = if rng.bool() { 1024 } else { bytes.len() - 8 };
+            let at = rng.usize(..end) & !3;
+            let extremes = [0, !0, !7, 1 << 63, rng.u64(..) >> rng.u32(..64)];
+            let value = extremes[rng.usize(..extremes.len())].to_le_bytes();
+            let len = 1 << rng.usize(..4);
+            bytes[at..at + len].copy_from_slice(&value[..len]);
+        }
+        if rng.u8(..8) == 0 {
+            bytes.truncate(rng.usize(..bytes.len()) >> rng.u32(..12));
+        }
+        fs::write(&path, bytes)?;
+        refused += usize::from(runtime::program::check(&name).is_err());
+        runtime::config::Config::default().environment(name.as_bytes());
+    }
+    ensure!((1..rounds).contains(&refused), "{refused} were refused");
+
+    ensure!(runtime::program::check(c"/dev/null").is_err());
+    fs::write(&path, format!("#!{}\n", path.display()))?;
+    ensure!(runtime::program::check(&name).is_err(), "a loop of scripts");
+    Ok(())
 }
 
 fn own_failures_exit_as_env_does(directory: &Path) -> Result<()> {

@@ -75,13 +75,6 @@ fn find(module: &Module) -> Result<Vec<u64>, Reason> {
         if !sweep.advance(memory(sweep.next..module.text.end), address) {
             continue;
         }
-        // Unwinders know a signal frame by these bytes, and the call has no arguments.
-        let returns_from_signal = |last: &Instruction| {
-            sets_number(last)
-                && last
-                    .try_immediate(1)
-                    .is_ok_and(|number| number == libc::SYS_rt_sigreturn as u64)
-        };
         // Outside any function the bytes may be data, which must not be changed.
         let looks_real = sweep
             .recent
@@ -89,13 +82,7 @@ fn find(module: &Module) -> Result<Vec<u64>, Reason> {
             .take_while(|instruction| !instruction.is_invalid())
             .any(sets_number);
         if function.contains(&address) || looks_real {
-            found.extend(
-                sweep
-                    .recent
-                    .front()
-                    .is_none_or(|last| !returns_from_signal(last))
-                    .then_some(address),
-            );
+            found.push(address);
         } else if sweep.clean {
             return Err(Reason::UnpatchableSystemCall);
         }

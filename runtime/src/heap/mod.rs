@@ -152,6 +152,19 @@ pub unsafe extern "C" fn realloc(block: *mut c_void, size: usize, frame: Frame) 
     moved
 }
 
+/// As glibc's. Another allocator's would take a pool's object for one of its own.
+///
+/// # Safety
+/// See [`free`].
+pub unsafe extern "C" fn reallocarray(
+    block: *mut c_void,
+    count: usize,
+    size: usize,
+) -> *mut c_void {
+    // SAFETY: the caller's.
+    unsafe { libc::realloc(block, count.saturating_mul(size)) }
+}
+
 /// # Safety
 /// See [`free`].
 pub unsafe extern "C" fn malloc_usable_size(block: *mut c_void) -> usize {

@@ -249,6 +249,10 @@ impl Engine {
     /// Decides on a site at its first allocation, and again at the end of its probation.
     fn classify(&mut self, size: usize, frame: Frame) -> Option<&'static Entry> {
         POOLING.load(Relaxed).then_some(())?;
+        // Where the loader's calls do not announce the first thread, its `clone` has to.
+        if super::underneath::IS_WRAPPED.load(Relaxed) && !self.watch() {
+            return None;
+        }
         let object_bytes = size.next_multiple_of(8);
         let mut key = first_key(return_address(frame.stack), size);
         if self

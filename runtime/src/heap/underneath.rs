@@ -1,11 +1,13 @@
 //! The allocator that the program would have had: glibc's, or one that its user preloads.
 
 use std::ffi::{CStr, c_int, c_void};
+use std::iter::successors;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicPtr};
 
-use goblin::elf::dynamic::{DT_NULL, DT_STRTAB, DT_SYMTAB};
+use goblin::elf::dynamic::{DT_NULL, DT_STRSZ, DT_STRTAB, DT_SYMTAB};
 
+use crate::code::modules;
 use crate::engine::{self, Engine};
 use crate::{pool, sys};
 
@@ -13,6 +15,8 @@ use crate::{pool, sys};
 const WORTH_MOVING: i64 = 2 << 20;
 
 static IS_GLIBC: AtomicBool = AtomicBool::new(false);
+/// Another `calloc` comes before ours, so the loader's calls cannot be told from the program's.
+pub static IS_WRAPPED: AtomicBool = AtomicBool::new(false);
 /// What glibc has handed out, and its extremes since the last trim and the last sweep. Counts may
 /// be lost in a race, which only moves those.
 static LIVE: AtomicI64 = AtomicI64::new(0);
@@ -24,15 +28,42 @@ fn lookup(name: &CStr) -> *mut c_void {
     unsafe { libc::dlsym(libc::RTLD_NEXT, name.as_ptr()) }
 }
 
+/// The next definitions of the malloc family.
+mod next {
+    use super::*;
+
+    macro_rules! functions {
+        ($($function:ident = $name:literal),*) => {
+            $(pub static $function: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());)*
+
+            /// All at once, because a later `dlsym` would clear the program's `dlerror`.
+            #[cold]
+            pub fn resolve() {
+                $($function.store(lookup($name), Relaxed);)*
+            }
+        };
+    }
+
+    functions!(
+        MALLOC = c"malloc",
+        CALLOC = c"calloc",
+        REALLOC = c"realloc",
+        FREE = c"free",
+        MEMALIGN = c"memalign",
+        ALIGNED_ALLOC = c"aligned_alloc",
+        POSIX_MEMALIGN = c"posix_memalign",
+        MALLOC_USABLE_SIZE = c"malloc_usable_size"
+    );
+}
+
 /// Calls the next definition of a function of the malloc family.
 macro_rules! next {
-    ($name:literal ($($argument:ident: $type:ty),*) -> $result:ty) => {{
-        static FUNCTION: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
-        if FUNCTION.load(Relaxed).is_null() {
-            FUNCTION.store(lookup($name), Relaxed);
+    ($name:ident ($($argument:ident: $type:ty),*) -> $result:ty) => {{
+        if next::$name.load(Relaxed).is_null() {
+            next::resolve();
         }
         // SAFETY: libc defines the function, with this signature.
-        let function = unsafe { std::mem::transmute::<*mut c_void, extern "C" fn($($type),*) -> $result>(FUNCTION.load(Relaxed)) };
+        let function = unsafe { std::mem::transmute::<*mut c_void, extern "C" fn($($type),*) -> $result>(next::$name.load(Relaxed)) };
         function($($argument),*)
     }};
 }
@@ -72,34 +103,35 @@ pub fn trim_if_due() {
 }
 
 pub fn malloc(size: usize) -> *mut c_void {
-    growing(size, || next!(c"malloc"(size: usize) -> *mut c_void))
+    growing(size, || next!(MALLOC(size: usize) -> *mut c_void))
 }
 
 pub fn calloc(count: usize, size: usize) -> *mut c_void {
     growing(
         count.saturating_mul(size),
-        || next!(c"calloc"(count: usize, size: usize) -> *mut c_void),
+        || next!(CALLOC(count: usize, size: usize) -> *mut c_void),
     )
 }
 
 pub fn memalign(alignment: usize, size: usize) -> *mut c_void {
     growing(
         size,
-        || next!(c"memalign"(alignment: usize, size: usize) -> *mut c_void),
+        || next!(MEMALIGN(alignment: usize, size: usize) -> *mut c_void),
     )
 }
 
 pub fn aligned_alloc(alignment: usize, size: usize) -> *mut c_void {
     growing(
         size,
-        || next!(c"aligned_alloc"(alignment: usize, size: usize) -> *mut c_void),
+        || next!(ALIGNED_ALLOC(alignment: usize, size: usize) -> *mut c_void),
     )
 }
 
 pub fn posix_memalign(result: &mut *mut c_void, alignment: usize, size: usize) -> c_int {
     let mut error = 0;
     growing(size, || {
-        error = next!(c"posix_memalign"(result: &mut *mut c_void, alignment: usize, size: usize) -> c_int);
+        error =
+            next!(POSIX_MEMALIGN(result: &mut *mut c_void, alignment: usize, size: usize) -> c_int);
         *result
     });
     error
@@ -111,7 +143,7 @@ pub unsafe fn realloc(block: *mut c_void, size: usize) -> *mut c_void {
     count(block, -1);
     growing(
         size,
-        || next!(c"realloc"(block: *mut c_void, size: usize) -> *mut c_void),
+        || next!(REALLOC(block: *mut c_void, size: usize) -> *mut c_void),
     )
 }
 
@@ -121,14 +153,14 @@ pub unsafe fn realloc(block: *mut c_void, size: usize) -> *mut c_void {
 pub unsafe extern "C" fn free(block: *mut c_void) {
     if !block.is_null() {
         count(block, -1);
-        next!(c"free"(block: *mut c_void) -> ());
+        next!(FREE(block: *mut c_void) -> ());
     }
 }
 
 /// # Safety
 /// As for [`free`].
 pub unsafe fn usable_size(block: *mut c_void) -> usize {
-    next!(c"malloc_usable_size"(block: *mut c_void) -> usize)
+    next!(MALLOC_USABLE_SIZE(block: *mut c_void) -> usize)
 }
 
 /// The start of `struct link_map` in <link.h>.
@@ -137,6 +169,61 @@ struct LinkMap {
     bias: u64,
     name: *const i8,
     dynamic: *const [u64; 2],
+    next: Option<&'static LinkMap>,
+    previous: Option<&'static LinkMap>,
+}
+
+impl LinkMap {
+    fn entry(&self, tag: u64) -> Option<u64> {
+        // SAFETY: the dynamic section ends in DT_NULL.
+        let entries = (0..).map(|position| unsafe { *self.dynamic.add(position) });
+        entries
+            .take_while(|entry| entry[0] != DT_NULL)
+            .find_map(|entry| (entry[0] == tag).then_some(entry[1]))
+    }
+
+    /// The names of its dynamic symbols.
+    fn names(&self) -> Option<&'static [u8]> {
+        // The loader relocates the address only in a writable section, which the vDSO's is not.
+        let start = self.entry(DT_STRTAB).filter(|&start| start > self.bias)?;
+        Some(modules::memory(start..start + self.entry(DT_STRSZ)?))
+    }
+}
+
+fn own_link_map() -> Option<&'static LinkMap> {
+    link_map_of(own_link_map as *mut c_void)
+}
+
+/// Whether some module names a function that would take a pool's object past us, to an allocator
+/// that does not know it.
+pub fn is_bypassed() -> bool {
+    /// The ends of such names: glibc's, then those of jemalloc, mimalloc and tcmalloc.
+    const ENDINGS: [&str; 8] = [
+        "__libc_free\0",
+        "__libc_realloc\0",
+        "allocx\0",
+        "mi_free\0",
+        "mi_realloc\0",
+        "mi_usable_size\0",
+        "tc_free\0",
+        "tc_realloc\0",
+    ];
+    let [libc, allocator] = [c"gnu_get_libc_version", c"malloc"]
+        .map(|name| link_map_of(lookup(name)).map(std::ptr::from_ref));
+    let endings = &ENDINGS[..if libc == allocator { 2 } else { ENDINGS.len() }];
+    // A wrapper underneath is a caller like any other.
+    let defines = |map: &LinkMap, ending: &str| {
+        let found = |name| link_map_of(lookup(name)).is_some_and(|owner| std::ptr::eq(owner, map));
+        let map = Some(std::ptr::from_ref(map));
+        map == libc || map == allocator && (!ending.starts_with("__libc") || found(c"__libc_free"))
+    };
+    let first = successors(own_link_map(), |map| map.previous).last();
+    successors(first, |map| map.next).any(|map| {
+        let names = map.names().unwrap_or_default();
+        endings.iter().any(|ending| {
+            memchr::memmem::find(names, ending.as_bytes()).is_some() && !defines(map, ending)
+        })
+    })
 }
 
 fn link_map_of(address: *mut c_void) -> Option<&'static LinkMap> {
@@ -154,8 +241,10 @@ fn link_map_of(address: *mut c_void) -> Option<&'static LinkMap> {
 pub fn claim_lookups() -> Option<()> {
     let libc = link_map_of(lookup(c"gnu_get_libc_version"))?;
     // Resolved first, or they would find the changed symbols.
-    // SAFETY: these are no-ops, or a block that is freed at once.
-    unsafe { free(realloc(malloc(usable_size(std::ptr::null_mut())), 1)) };
+    next::resolve();
+    // SAFETY: the name is terminated.
+    let first = link_map_of(unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"calloc".as_ptr()) })?;
+    IS_WRAPPED.store(!std::ptr::eq(first, own_link_map()?), Relaxed);
     if !std::ptr::eq(link_map_of(lookup(c"malloc"))?, libc) {
         return None;
     }
@@ -167,15 +256,8 @@ pub fn claim_lookups() -> Option<()> {
     ];
     let theirs =
         [c"free", c"malloc_usable_size", c"realloc"].map(|name| lookup(name) as u64 - libc.bias);
-    // SAFETY: the dynamic section ends in DT_NULL, and the loader has relocated its addresses.
-    let entry = |tag| {
-        (0..)
-            .map(|position| unsafe { *libc.dynamic.add(position) })
-            .take_while(|entry| entry[0] != DT_NULL)
-            .find(|entry| entry[0] == tag)
-    };
     // GNU ld, which links glibc, puts the names right after the symbols.
-    let (start, end) = (entry(DT_SYMTAB)?[1], entry(DT_STRTAB)?[1]);
+    let (start, end) = (libc.entry(DT_SYMTAB)?, libc.entry(DT_STRTAB)?);
     let pages = (
         sys::page_down(start),
         sys::page_up(end)
@@ -210,7 +292,7 @@ pub fn claim_lookups() -> Option<()> {
 
 fn first_code(header: u64) -> u64 {
     // SAFETY: a loaded library has its ELF header at its bias.
-    let segments = unsafe { crate::code::modules::segments_at(header) }.unwrap_or_default();
+    let segments = unsafe { modules::segments_at(header) }.unwrap_or_default();
     segments
         .iter()
         .find(|segment| segment.p_flags & libc::PF_X != 0)

@@ -9,7 +9,7 @@ use analysis::reason::Reason;
 use libc::c_long;
 
 use super::helper::Caller;
-use super::{arguments, exec, signals};
+use super::{arguments, delivery, exec, signals};
 use crate::engine::{self, Engine, POOLING, WATCHING};
 use crate::pool::{self, access::read_word};
 use crate::thread::{self, Thread};
@@ -34,7 +34,7 @@ pub fn serve(caller: &mut Caller) {
 }
 
 pub fn withdraw(reason: Reason) {
-    if POOLING.load(Relaxed) {
+    if POOLING.load(Relaxed) || WATCHING.load(Relaxed) {
         engine::locked(|engine| engine.withdraw(reason));
     }
 }
@@ -69,6 +69,9 @@ fn intercept(caller: &Caller) -> Option<i64> {
         SYS_rt_sigaction => return signals::sigaction(thread, arguments).map(emulated),
         SYS_rt_sigprocmask => return signals::sigprocmask(thread, arguments).map(emulated),
         SYS_rt_sigpending => return signals::sigpending(thread, arguments).map(emulated),
+        // From a handler that was running when watching began: later ones return through ours.
+        // SAFETY: the kernel is about to take its frame from there.
+        SYS_rt_sigreturn => delivery::adopt(unsafe { &mut *(caller.stack_pointer() as *mut _) }),
         SYS_sigaltstack => {
             return Some(emulated(signals::sigaltstack(
                 thread,
@@ -99,7 +102,15 @@ fn intercept(caller: &Caller) -> Option<i64> {
         SYS_execve | SYS_execveat => return Some(exec::exec(thread, number, arguments)),
         SYS_exit_group => startup::finish(),
         SYS_mmap => return map(caller, arguments, range),
-        SYS_munmap => engine::locked(|engine| engine.code.unload(&range)),
+        // Code goes with the lock held, or another thread could list it again and then read it.
+        SYS_munmap => {
+            return engine::locked(|engine| {
+                let has_code = engine.has_code_in(&range);
+                engine.code.unload(&range);
+                // SAFETY: the program's own call.
+                has_code.then(|| unsafe { sys::call(number, arguments) })
+            });
+        }
         SYS_mprotect | SYS_pkey_mprotect if third as i32 != PROT_NONE => {
             engine::locked(|engine| engine.protecting(caller, range, third as i32))
         }
@@ -202,14 +213,13 @@ impl Engine {
             .is_some_and(|module| module.is_loader)
     }
 
+    fn has_code_in(&self, range: &Range<u64>) -> bool {
+        let mut modules = self.code.modules.all.iter();
+        modules.any(|module| module.text.start < range.end && range.start < module.text.end)
+    }
+
     fn protecting(&mut self, caller: &Caller, range: Range<u64>, protection: i32) {
-        if self
-            .code
-            .modules
-            .all
-            .iter()
-            .any(|module| module.text.start < range.end && range.start < module.text.end)
-        {
+        if self.has_code_in(&range) {
             self.withdraw(Reason::GeneratedCode);
         } else if protection & libc::PROT_EXEC != 0 && !self.is_loader(caller) {
             self.give_up(Reason::GeneratedCode);

@@ -329,14 +329,19 @@ fn frame_top(
 
 /// The program's handler has returned, perhaps with a changed context.
 extern "C" fn returning(context: &mut Context) {
-    let (thread, watching) = (thread::current(), WATCHING.load(Relaxed));
     if context.reserved[0] != 0 {
         // SAFETY: `enter` saved it there.
         unsafe {
             thread::scratch().copy_from_nonoverlapping(context.reserved[0] as *const Scratch, 1)
         };
     }
-    if watching {
+    adopt(context);
+}
+
+/// Takes the mask and the stack that a frame is about to restore for the program's beliefs.
+pub fn adopt(context: &mut Context) {
+    if WATCHING.load(Relaxed) {
+        let thread = thread::current();
         thread.believed(|believed| {
             believed.segv_blocked = context.mask & SEGV != 0;
             // The kernel ignores a failure here too.

@@ -59,7 +59,7 @@ pub fn exec(thread: &Thread, number: c_long, mut arguments: [u64; 6]) -> i64 {
             })
         })
         .flatten();
-    if !follows {
+    if image.is_none() {
         startup::finish();
     }
 
@@ -111,18 +111,10 @@ impl Engine {
         } else {
             ""
         };
-        program::check(
-            &CString::new(
-                [
-                    prefix.unwrap_or_default().as_bytes(),
-                    separator.as_bytes(),
-                    string(path),
-                ]
-                .concat(),
-            )
-            .ok()?,
-        )
-        .ok()?;
+        let prefix = prefix.unwrap_or_default();
+        let path =
+            CString::new([prefix.as_bytes(), separator.as_bytes(), string(path)].concat()).ok()?;
+        let elf = program::check(&path).ok()?;
 
         // SAFETY: the name is terminated.
         let created = sys::File(
@@ -151,6 +143,7 @@ impl Engine {
             .unwrap_or_default();
         let ours = Config {
             image: file.0,
+            through_env: program::is_through_env(&path, &elf),
             ..self.config.clone()
         }
         .environment(preload)

@@ -44,10 +44,20 @@ fn thread_count() -> Option<u64> {
         .checked_sub(2)
 }
 
+/// Whether this task runs on another's thread block, as a child of `vfork` does. Patches that it
+/// made would reach its parent, and its signal handlers would not.
+fn is_borrowed_thread() -> bool {
+    let mut clock = 0;
+    // SAFETY: only reads the thread's id from its block, and nothing is patched yet.
+    unsafe { libc::pthread_getcpuclockid(libc::pthread_self(), &raw mut clock) };
+    // The inverse of the kernel's MAKE_THREAD_CPUCLOCK.
+    !(clock >> 3) as u64 != sys::thread_id()
+}
+
 impl Engine {
     /// Says whether pools may be hidden now.
     pub fn watch(&mut self) -> bool {
-        if !WATCHING.load(Relaxed) && POOLING.load(Relaxed) {
+        if !WATCHING.load(Relaxed) && POOLING.load(Relaxed) && !is_borrowed_thread() {
             if let Err(reason) = self.start_watching() {
                 self.withdraw(reason);
             }

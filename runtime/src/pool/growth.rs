@@ -132,7 +132,9 @@ impl Engine {
         if view.len() >= HUGE_FROM {
             // Mapped to the boundary at once, or the kernel could not use a huge page.
             end = (view.end + 1).next_multiple_of(HUGE_PAGE);
-            view.grow_to(end);
+            if view.grow_to(end).is_none() {
+                return pool.limit() + GROUP;
+            }
         }
         let objects = (end - view.start).saturating_sub(SLACK) / object;
         let limit = objects - objects % GROUP;

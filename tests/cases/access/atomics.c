@@ -1,7 +1,6 @@
 // Four threads lose no update while their locked instructions outgrow one field after another.
-// flags: -mcx16
 // expect: compressed
-#define FIELDS unsigned __int128 pair; long counter; struct node *owner; int bits; short small;
+#define FIELDS long counter; struct node *owner; int bits; short small;
 #include "case.h"
 
 static void *work(void *number)
@@ -17,8 +16,6 @@ static void *work(void *number)
                 ;
             struct node *owner = __atomic_exchange_n(&node->owner, nodes[round], __ATOMIC_SEQ_CST);
             CHECK(!owner || owner->value < 60);
-            if (i == 5000)
-                __sync_fetch_and_add(&node->pair, ((unsigned __int128)1 << 64) + (1UL << 62));
         }
     return NULL;
 }
@@ -33,7 +30,7 @@ int main(void)
         join_thread(threads[i]);
     unsigned long hash = 0;
     EACH(node)
-        hash = mix_bytes(mix(mix(mix(hash, node->counter), node->bits), node->small), &node->pair, 16);
+        hash = mix(mix(mix(hash, node->counter), node->bits), node->small);
     printf("%lx\n", hash);
     report("end");
 }

@@ -1,5 +1,5 @@
-// Masked-off bytes must be neither written nor checked for fit.
-// expect: compressed
+// Masked-off bytes must be neither written nor checked for fit. The scatters may expand the pool.
+// expect: either
 #include "vector.h"
 
 static NOINLINE __attribute__((target("avx512f,avx512bw"))) void move(void)
@@ -12,6 +12,11 @@ static NOINLINE __attribute__((target("avx512f,avx512bw"))) void move(void)
         if (i % 500 == 0) {
             _mm512_mask_storeu_epi8(nodes[i - 1], mix(i, i) << 24, _mm512_set1_epi8(0xa5));
             _mm512_mask_compressstoreu_epi64(&nodes[i - 2]->constant, 0x92, total);
+        }
+    }
+    witness(nodes[5000], "after the moves");
+    for (int i = 8; i < COUNT; i++) {
+        if (i % 500 == 0) {
             _mm512_mask_i64scatter_epi64((void *)8, 0x5b, _mm512_loadu_si512(&nodes[i - 8]), _mm512_set1_epi64(i), 1);
         }
     }

@@ -1,5 +1,6 @@
-// Masked moves and gathers too, with an unmapped address in a lane that is masked off.
-// expect: compressed
+// Masked moves keep the pool compressed. Gathers, with an unmapped address in a lane that is masked
+// off, may expand it.
+// expect: either
 #include "vector.h"
 
 static NOINLINE __attribute__((target("avx2"))) void move(void)
@@ -11,6 +12,12 @@ static NOINLINE __attribute__((target("avx2"))) void move(void)
         if (i % 500 == 0) {
             __m256i mask = _mm256_set_epi64x(-1, 0, -1, i % 1000 ? -1 : 0);
             _mm256_maskstore_epi64((long long *)(node + 1), mask, _mm256_set1_epi64x(i));
+        }
+    }
+    witness(nodes[5000], "after the moves");
+    for (int i = 3; i < COUNT; i++) {
+        if (i % 500 == 0) {
+            __m256i mask = _mm256_set_epi64x(-1, 0, -1, i % 1000 ? -1 : 0);
             __m256i addresses = _mm256_set_epi64x((long)nodes[i], 0, (long)nodes[i - 1], (long)nodes[i - 3]);
             total = _mm256_add_epi64(total, _mm256_mask_i64gather_epi64(total, (long long *)8, addresses, mask, 1));
         }

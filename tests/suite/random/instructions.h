@@ -22,7 +22,7 @@ struct preset {
 struct instruction {
     void (*make_pool)(void), (*subject)(void), (*reference)(void);
     const char *text;
-    int offset, alignment, undefined_flags;
+    int offset, alignment, undefined_flags, may_expand;
     struct preset presets[3];
 };
 extern const struct instruction instructions[];
@@ -197,12 +197,14 @@ static void test_pool(const struct instruction *group)
     rotation = random_word() % 13;
     group->make_pool();
     witness(objects[OBJECTS - 1], "before its instructions");
-    for (int i = 0; i < PER_POOL; i++) {
+    for (int i = 0, may_be_wide = 0; i < PER_POOL; i++) {
         for (int trial = 0; trial < TRIALS; trial++) {
             choose_machine(&before[i][trial], &group[i], object_of(i, trial), trial);
             run(group[i].subject, &before[i][trial], &after[i][trial], group[i].undefined_flags);
         }
-        witness(objects[OBJECTS - 1], group[i].text);
+        may_be_wide |= group[i].may_expand;
+        if (!may_be_wide)
+            witness(objects[OBJECTS - 1], group[i].text);
     }
 
     /* A pool whose address reaches the kernel is expanded for good. */

@@ -107,12 +107,12 @@ fn generate(rng: &mut Rng) -> Option<(String, String)> {
     } else {
         address(&mut instruction, offset as i64, rng)
     };
-    if matches!(
+    let on_bit_string = matches!(
         instruction.mnemonic(),
         Mnemonic::Bt | Mnemonic::Bts | Mnemonic::Btr | Mnemonic::Btc
-    ) && instruction.op1_kind() == OpKind::Register
-    {
-        // A bit offset in a register moves the access.
+    ) && instruction.op1_kind() == OpKind::Register;
+    if on_bit_string {
+        // A bit offset in a register moves the access, which ptrpress answers by expanding the pool.
         let register = instruction.op1_register().full_register();
         if [instruction.memory_base(), instruction.memory_index()].contains(&register) {
             return None;
@@ -132,10 +132,13 @@ fn generate(rng: &mut Rng) -> Option<(String, String)> {
         .iter()
         .map(|byte| format!("{byte:#04x}"))
         .collect();
+    let expands = u8::from(on_bit_string);
     let (undefined, presets) = (undefined_flags(&instruction), presets.join(", "));
     Some((
         bytes.join(","),
-        format!("\"{instruction}\", {offset}, {alignment}, {undefined:#x}, {{{presets}}}"),
+        format!(
+            "\"{instruction}\", {offset}, {alignment}, {undefined:#x}, {expands}, {{{presets}}}"
+        ),
     ))
 }
 
@@ -243,9 +246,11 @@ fn undefined_flags(instruction: &Instruction) -> u32 {
         (Flag::SF, 7),
         (Flag::OF, 11),
     ];
-    let undefined = positions
-        .iter()
-        .filter(|(flag, _)| instruction.rflags_undefined() & flag != 0);
+    // iced takes a rotation through the carry by a whole turn for none, but it spoils OF too.
+    let turns = matches!(instruction.mnemonic(), Mnemonic::Rcl | Mnemonic::Rcr)
+        && instruction.rflags_modified() == 0;
+    let flags = instruction.rflags_undefined() | if turns { Flag::OF } else { 0 };
+    let undefined = positions.iter().filter(|(flag, _)| flags & flag != 0);
     undefined.map(|(_, position)| 1 << position).sum()
 }
 
