@@ -31,6 +31,11 @@ pub enum Reason {
 }
 
 impl Reason {
+    /// Whether it keeps a pool wide for good.
+    pub fn is_lasting(self) -> bool {
+        !matches!(self, Self::BelowThreshold | Self::Stress)
+    }
+
     pub fn explanation(self) -> &'static str {
         match self {
             Self::BelowThreshold => "it never grew past the threshold",

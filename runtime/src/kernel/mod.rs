@@ -30,9 +30,8 @@ unsafe extern "C" {
 
 pub fn notice_threads() {
     // SAFETY: only the one thread that there is changes it.
-    if !THREADED.load(Relaxed)
-        && unsafe { (&raw const __libc_single_threaded).read_volatile() } == 0
-    {
+    let is_single = unsafe { (&raw const __libc_single_threaded).read_volatile() } != 0;
+    if !is_single && !THREADED.load(Relaxed) {
         engine::locked(Engine::prepare_for_threads);
     }
 }
@@ -57,10 +56,12 @@ fn is_borrowed_thread() -> bool {
 impl Engine {
     /// Says whether pools may be hidden now.
     pub fn watch(&mut self) -> bool {
-        if !WATCHING.load(Relaxed) && POOLING.load(Relaxed) && !is_borrowed_thread() {
-            if let Err(reason) = self.start_watching() {
-                self.withdraw(reason);
-            }
+        if !WATCHING.load(Relaxed)
+            && POOLING.load(Relaxed)
+            && !is_borrowed_thread()
+            && let Err(reason) = self.start_watching()
+        {
+            self.withdraw(reason);
         }
         WATCHING.load(Relaxed)
     }

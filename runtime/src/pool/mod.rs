@@ -252,6 +252,7 @@ struct Word {
 pub struct Space {
     next_records: u64,
     next_generation: u32,
+    widenings: u64,
     windows: Windows,
     /// Shifts every pool, as ASLR would the heap.
     seed: u64,
@@ -263,6 +264,7 @@ impl Space {
         Self {
             next_records: RECORDS.start + (seed >> 48) * sys::HUGE_PAGE,
             next_generation: 0,
+            widenings: 0,
             windows: Windows::default(),
             seed,
         }

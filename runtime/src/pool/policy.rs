@@ -20,6 +20,11 @@ const LARGE_POOL: u64 = 256 << 10;
 const MAX_STRAYS: u8 = 16;
 /// A word is raw well before this, so only a demand that no layout meets gets here.
 const MAX_WIDENINGS: u8 = 24;
+/// The widenings in all that a process has before pools smaller than [`YOUNG_POOL`] stay wide.
+const EAGER_WIDENINGS: u64 = 64;
+/// A threshold below this lets a pool be compressed within its first page.
+const EAGER_THRESHOLD: u64 = sys::PAGE;
+const YOUNG_POOL: u64 = 128 << 10;
 
 /// What the governor takes a fault and an access by the slow path to cost, in seconds.
 const FAULT_COST: f64 = 4e-6;
@@ -74,7 +79,7 @@ impl Engine {
     fn obstacle(&self, id: PoolId) -> Option<Reason> {
         let own = self.pools[usize::from(id)]
             .stays_wide
-            .filter(|&reason| reason != Reason::Stress);
+            .filter(|reason| reason.is_lasting());
         (self.config.mode == Mode::Pool)
             .then_some(Reason::PoolMode)
             .or(own)
@@ -89,7 +94,16 @@ impl Engine {
     }
 
     pub(super) fn is_ripe(&self, id: PoolId) -> bool {
-        super::get(id).wide_bytes() >= self.config.threshold || self.planned_layout(id).is_some()
+        super::get(id).wide_bytes() >= self.config.threshold && !self.is_too_young(id)
+            || self.planned_layout(id).is_some()
+    }
+
+    /// A layout that is chosen from a few objects mostly widens, and a large program at a threshold
+    /// near zero would do little else. So once it has had its share, small pools wait to grow.
+    fn is_too_young(&self, id: PoolId) -> bool {
+        self.space.widenings > EAGER_WIDENINGS
+            && self.config.threshold < EAGER_THRESHOLD
+            && super::get(id).wide_bytes() < YOUNG_POOL
     }
 
     /// Compresses a wide pool with the layout that its objects call for, if nothing forbids it.
@@ -281,6 +295,10 @@ impl Engine {
         let Some(generation) = super::get(id).generation() else {
             return;
         };
+        self.space.widenings += 1;
+        if self.stress.is_none() && self.is_too_young(id) && !self.is_ripe(id) {
+            return self.expand(id, Reason::BelowThreshold);
+        }
         let offset = offset - offset % 8;
         let word = self.word(id, offset);
         word.hints.count_widening();

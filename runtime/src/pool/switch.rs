@@ -407,7 +407,7 @@ impl Engine {
         }
     }
 
-    /// Makes `id` wide. Only [`Reason::Stress`] lets it be compressed again.
+    /// Makes `id` wide. It may be compressed again unless `reason` is lasting.
     pub fn expand(&mut self, id: PoolId, reason: Reason) {
         let pool = super::get(id);
         if pool.generation().is_some() {
@@ -424,7 +424,7 @@ impl Engine {
         self.expand(id, Reason::SystemCall);
         let stays_wide = &mut self.state(id).stays_wide;
         *stays_wide = stays_wide
-            .filter(|&reason| reason != Reason::Stress)
+            .filter(|reason| reason.is_lasting())
             .or(Some(Reason::SystemCall));
         super::get(id).pool.pinned.store(true, Release);
     }
