@@ -1,5 +1,6 @@
 //! `ptrpress run`: becomes the program, with the runtime preloaded from a memfd.
 
+mod cache;
 mod planning;
 mod tuning;
 

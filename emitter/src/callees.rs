@@ -161,7 +161,7 @@ fn closed(program: &dyn Program, entry: u64) -> Option<Callee> {
             .step(&instruction, &effects)
             .filter(|_| seen.len() <= BUDGET)?;
         accesses.extend(effects.operand.map(|_| address));
- written |= effects.writes;
+        written |= effects.writes;
         let (next, target) = (
             (instruction.next_ip(), after),
             instruction.near_branch_target(),

@@ -196,26 +196,50 @@ impl Emitter<'_> {
 
     /// The run of like fields around `seen`, or around the element that index 0 picks.
     fn array(&mut self, pool: PoolId, base_offset: i32, seen: Option<usize>) -> Option<Array> {
-        self.base().zip(self.index()).filter(|(base, index)| base != index && self.options.has(Pass::Arrays))?;
+        self.base()
+            .zip(self.index())
+            .filter(|(base, index)| base != index && self.options.has(Pass::Arrays))?;
         let scale = i64::from(self.node().instruction.memory_index_scale());
         let element_bytes = scale.max(1 << self.operand().size.ilog2());
         let origin = i64::from(base_offset) + self.displacement();
         let fact = self.program.fact(self.node().address());
-        let seen = seen.or_else(|| fact?.accesses().find(|access| access.0 == pool).map(|access| access.1[0].into()));
-        let middle = seen.map_or(origin, |seen| origin + (seen as i64 - origin) / scale * scale);
-        let mut element = |distance: i64| self.shape_at(pool, usize::try_from(middle + distance * element_bytes).ok()?);
+        let seen = seen.or_else(|| {
+            fact?
+                .accesses()
+                .find(|access| access.0 == pool)
+                .map(|access| access.1[0].into())
+        });
+        let middle = seen.map_or(origin, |seen| {
+            origin + (seen as i64 - origin) / scale * scale
+        });
+        let mut element = |distance: i64| {
+            self.shape_at(
+                pool,
+                usize::try_from(middle + distance * element_bytes).ok()?,
+            )
+        };
         let (shape, record_offset) = element(0).filter(|(shape, _)| !shape.is_slow())?;
         let record_step = shape.record_bytes() * element_bytes as usize / shape.size().max(1);
         let mut reach = |direction: i64| {
-            let expected = |distance: i64| usize::try_from(record_offset as i64 + distance * record_step as i64).ok();
-            let alike = |&distance: &i64| element(distance).is_some_and(|found| found.0 == shape && Some(found.1) == expected(distance));
-            (1..).map(|steps| steps * direction).take_while(alike).count() as i64
+            let expected = |distance: i64| {
+                usize::try_from(record_offset as i64 + distance * record_step as i64).ok()
+            };
+            let alike = |&distance: &i64| {
+                element(distance)
+                    .is_some_and(|found| found.0 == shape && Some(found.1) == expected(distance))
+            };
+            (1..)
+                .map(|steps| steps * direction)
+                .take_while(alike)
+                .count() as i64
         };
         let (below, above) = (reach(-1), reach(1));
         let array = Array {
             pool,
             base_offset,
-            first_index: i32::try_from((middle - below * element_bytes - origin) / scale).ok().filter(|first| first.unsigned_abs() < 1 << 16)?,
+            first_index: i32::try_from((middle - below * element_bytes - origin) / scale)
+                .ok()
+                .filter(|first| first.unsigned_abs() < 1 << 16)?,
             step_bits: (element_bytes / scale).ilog2(),
             count: (below + 1 + above) as i32,
             record_offset: record_offset - below as usize * record_step,

@@ -82,6 +82,8 @@ pub struct Effects {
     pub writes: Regs,
     pub flags_read: u32,
     pub flags_written: u32,
+    /// Those of them that it always writes.
+    pub flags_killed: u32,
 }
 
 fn control_of(instruction: &Instruction) -> Control {
@@ -176,10 +178,12 @@ impl Effects {
             }
         }
         let flags_written = instruction.rflags_modified() & ALL_FLAGS;
-        let mut flags_read = instruction.rflags_read() & ALL_FLAGS;
-        if may_keep_flags(instruction) {
-            flags_read |= flags_written;
-        }
+        let flags_read = instruction.rflags_read() & ALL_FLAGS;
+        let flags_killed = if may_keep_flags(instruction) {
+            0
+        } else {
+            flags_written
+        };
         Self {
             control,
             operand,
@@ -188,6 +192,7 @@ impl Effects {
             writes,
             flags_read,
             flags_written,
+            flags_killed,
         }
     }
 

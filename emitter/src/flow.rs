@@ -67,7 +67,7 @@ impl Live {
     fn join(self, other: Self) -> Self {
         Self {
             regs: self.regs | other.regs,
- read: self.read | other.read,
+            read: self.read | other.read,
             flags: self.flags | other.flags,
             bases: self.bases | other.bases,
             used: self.used | other.used,
@@ -127,8 +127,10 @@ impl Flow {
                     .any(|target| program.compressed(target.pool).is_some())
             })
         };
-        let mut places: Vec<(u64, Option<CloneId>)> = entries.iter().map(|&entry| (entry, None)).collect();
-        let mut ids: FxHashMap<(u64, Option<CloneId>), NodeId> = places.iter().copied().zip(0..).collect();
+        let mut places: Vec<(u64, Option<CloneId>)> =
+            entries.iter().map(|&entry| (entry, None)).collect();
+        let mut ids: FxHashMap<(u64, Option<CloneId>), NodeId> =
+            places.iter().copied().zip(0..).collect();
         let (mut nodes, mut room) = (Vec::<Node>::new(), [BUDGET, CLONE_BUDGET]);
         let mut clones: Vec<(u64, Regs)> = Vec::new();
         while let Some(&(address, clone)) = places.get(nodes.len()) {
@@ -162,11 +164,17 @@ impl Flow {
                                 || accesses.len() <= FEW_ACCESSES
                                 || accesses.iter().copied().any(has_fact) =>
                         {
-                            let callee = clones.iter().position(|clone| clone.0 == destination).unwrap_or_else(|| {
- clones.push((destination, written));
- clones.len() - 1
- });
- (Some(visit(following, clone)), Some(visit(destination, Some(callee))))
+                            let callee = clones
+                                .iter()
+                                .position(|clone| clone.0 == destination)
+                                .unwrap_or_else(|| {
+                                    clones.push((destination, written));
+                                    clones.len() - 1
+                                });
+                            (
+                                Some(visit(following, clone)),
+                                Some(visit(destination, Some(callee))),
+                            )
                         }
                         Callee::Leaf => (Some(visit(following, clone)), None),
                         _ => (None, None),
@@ -205,8 +213,13 @@ impl Flow {
         let mut order: Vec<NodeId> = (0..self.nodes.len()).collect();
         order.sort_unstable_by_key(|&id| std::cmp::Reverse(self.nodes[id].address()));
         let endless = self.find_endless(&order);
-        let calls = self.nodes.iter().filter(|node| node.effects.control == Control::Call);
-        let returns: Vec<(CloneId, NodeId)> = calls.filter_map(|node| self.nodes[node.target?].clone.zip(node.next)).collect();
+        let calls = self
+            .nodes
+            .iter()
+            .filter(|node| node.effects.control == Control::Call);
+        let returns: Vec<(CloneId, NodeId)> = calls
+            .filter_map(|node| self.nodes[node.target?].clone.zip(node.next))
+            .collect();
         let mut changed = true;
         while std::mem::take(&mut changed) {
             let mut returned = vec![Live::default(); self.clones.len()];
@@ -225,23 +238,50 @@ impl Flow {
 
     /// `returned` is what is live after any call to each clone.
     fn live_after(&self, node: &Node, returned: &[Live]) -> Live {
-        let [next, target] = [node.next, node.target].map(|successor| successor.map(|id| self.nodes[id].before));
+        let [next, target] =
+            [node.next, node.target].map(|successor| successor.map(|id| self.nodes[id].before));
         match (node.effects.control, next, target, node.clone) {
             (Control::Call, Some(next), callee, _) => {
                 // A leaf takes its arguments, and a count of vector registers in `al`.
-                let callee = callee.unwrap_or(Live { regs: ARGUMENTS | 1 | 1 << RSP, read: RESULTS, ..Live::default() });
+                let callee = callee.unwrap_or(Live {
+                    regs: ARGUMENTS | 1 | 1 << RSP,
+                    read: RESULTS,
+                    ..Live::default()
+                });
                 let saved = |regs: Regs| regs & CALLEE_SAVED;
-                callee.join(Live { regs: saved(next.regs), read: saved(next.read), bases: saved(next.bases), flags: 0, ..next })
+                callee.join(Live {
+                    regs: saved(next.regs),
+                    read: saved(next.read),
+                    bases: saved(next.bases),
+                    flags: 0,
+                    ..next
+                })
             }
             (Control::Return, .., Some(clone)) => {
                 // Even `-fipa-ra` does not rely on a register that the callee writes, but for a result.
-                let Live { regs, read, flags, .. } = returned[clone];
-                Live { regs: regs & !self.clones[clone].1 | read | CALLEE_SAVED | 1 << RSP, read, flags, ..Live::default() }
+                let Live {
+                    regs, read, flags, ..
+                } = returned[clone];
+                Live {
+                    regs: regs & !self.clones[clone].1 | read | CALLEE_SAVED | 1 << RSP,
+                    read,
+                    flags,
+                    ..Live::default()
+                }
             }
             (_, Some(next), Some(target), _) => next.join(target),
             (control, ..) => {
-                let read = if matches!(control, Control::Call | Control::Return) { RESULTS } else { !0 };
-                next.or(target).unwrap_or(Live { regs: !0, read, flags: node.flags_after, ..Live::default() })
+                let read = if matches!(control, Control::Call | Control::Return) {
+                    RESULTS
+                } else {
+                    !0
+                };
+                next.or(target).unwrap_or(Live {
+                    regs: !0,
+                    read,
+                    flags: node.flags_after,
+                    ..Live::default()
+                })
             }
         }
     }
@@ -252,7 +292,9 @@ impl Flow {
         while std::mem::take(&mut changed) {
             for &id in order {
                 let node = &self.nodes[id];
-                let jump = node.target.filter(|_| node.effects.control != Control::Call);
+                let jump = node
+                    .target
+                    .filter(|_| node.effects.control != Control::Call);
                 let ways = [node.next, jump].into_iter().flatten();
                 let stays = ways.map(|way| endless[way]).min().unwrap_or(false);
                 changed |= std::mem::replace(&mut endless[id], stays) != stays;
@@ -307,7 +349,9 @@ fn live_before(node: &Node, after: Live) -> Live {
     let effects = &node.effects;
     if matches!(effects.control, Control::Stop | Control::SystemCall) {
         return Live {
-            regs: !0, read: !0, flags: ALL_FLAGS,
+            regs: !0,
+            read: !0,
+            flags: ALL_FLAGS,
             touches: node.touches,
             ..Live::default()
         };
@@ -324,7 +368,7 @@ fn live_before(node: &Node, after: Live) -> Live {
     Live {
         regs: after.regs & !effects.writes | effects.reads | effects.address,
         read: after.read & !effects.writes | effects.reads | effects.address,
- flags: after.flags & !effects.flags_written | effects.flags_read,
+        flags: after.flags & !effects.flags_killed | effects.flags_read,
         bases,
         used: after.used | effects.uses(),
         touches: after.touches || node.touches,

@@ -155,7 +155,10 @@ impl<'a> Emitter<'a> {
         let holder = self.state.holder(Holds::Base(pool)).or_else(|| {
             let bytes = self.generation(pool).layout.record_bytes();
             let scales = matches!(bytes >> bytes.trailing_zeros().min(3), 1 | 2 | 3 | 5 | 9);
-            let hoisted = scales && self.node().in_loop && self.options.has(Pass::HoistBase) && self.has_lasting_register();
+            let hoisted = scales
+                && self.node().in_loop
+                && self.options.has(Pass::HoistBase)
+                && self.has_lasting_register();
             let reg = hoisted.then(|| self.take_register(Lifetime::Lasting))?;
             let pool_base = self.pool_base(pool);
             asm!(self; mov Rq(reg), [pool_base]);

@@ -72,12 +72,11 @@ impl Emitter<'_> {
         }
         let null_test = node.instruction.mnemonic() == Mnemonic::Test && first == second;
         // An outlier need not be an address, and may be negative.
+        if null_test && node.flags_after & RflagsBits::SF != 0 {
+            self.exclude_outlier(first);
+        }
         let unaffected = match node.instruction.mnemonic() {
-            Mnemonic::Test => {
-                null_test
-                    && (self.may_compare(true) && !outliers
-                        || node.flags_after & (RflagsBits::SF | RflagsBits::PF) == 0)
-            }
+            Mnemonic::Test => null_test && self.may_compare(true),
             Mnemonic::Cmp => self.may_compare(!outliers),
             _ => false,
         };

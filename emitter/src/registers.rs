@@ -85,7 +85,9 @@ impl Emitter<'_> {
     /// The registers whose present value is the base of an access after the current instruction.
     pub fn later_bases(&self) -> Regs {
         let node = self.node();
-        node.next.map_or(0, |next| self.flow.nodes[next].before.bases & !node.effects.writes)
+        node.next.map_or(0, |next| {
+            self.flow.nodes[next].before.bases & !node.effects.writes
+        })
     }
 
     /// A register for the record that `pointer` points into. If a load is the last access to it,
@@ -93,13 +95,32 @@ impl Emitter<'_> {
     pub fn record_holder(&mut self, pointer: Regs) -> Reg {
         let node = self.node();
         let destination = node.effects.writes & !node.before.regs;
-        let is_load = node.instruction.mnemonic() == iced_x86::Mnemonic::Mov && node.instruction.op0_register().is_gpr();
-        if !is_load || destination == 0 || self.later_bases() & pointer != 0 || !node.effects.operand.is_some_and(|operand| operand.reads) {
+        let is_load = node.instruction.mnemonic() == iced_x86::Mnemonic::Mov
+            && node.instruction.op0_register().is_gpr();
+        if !is_load
+            || destination == 0
+            || self.later_bases() & pointer != 0
+            || !node.effects.operand.is_some_and(|operand| operand.reads)
+        {
             return self.take_register(Lifetime::Lasting);
         }
         let holder = destination.trailing_zeros() as Reg;
         self.state.set(holder, Holds::Plain);
         holder
+    }
+
+    /// Moves records that are still needed out of the registers that the current instruction uses.
+    pub fn rescue_records(&mut self) {
+        for reg in each(self.node().effects.uses()) {
+            if let holds @ Holds::Record { of, .. } = self.state.holds[usize::from(reg)]
+                && of & self.later_bases() != 0
+            {
+                let holder = self.take_register(Lifetime::Lasting);
+                asm!(self; mov Rq(holder), Rq(reg));
+                self.state.set(holder, holds);
+                self.state.set(reg, Holds::Plain);
+            }
+        }
     }
 
     pub fn release(&mut self, reg: Reg) {
@@ -244,7 +265,10 @@ impl Emitter<'_> {
         each(goal.borrowed).for_each(|reg| self.borrow(reg));
         for (holder, wanted) in (0..).zip(goal.holds) {
             if let Holds::Record { of, pool, offset } = wanted
-                && let Some(source) = self.state.record_source(holder, of, (pool, offset), goal).filter(|&source| source != holder)
+                && let Some(source) = self
+                    .state
+                    .record_source(holder, of, (pool, offset), goal)
+                    .filter(|&source| source != holder)
             {
                 asm!(self; mov Rq(holder), Rq(source));
             }

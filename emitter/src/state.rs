@@ -141,7 +141,9 @@ impl State {
             }
             let known = self.object_of(reg);
             match other.holds[usize::from(reg)] {
-                Holds::Record { of, pool, offset } => _ = self.record_source(reg, of, (pool, offset), other)?,
+                Holds::Record { of, pool, offset } => {
+                    _ = self.record_source(reg, of, (pool, offset), other)?
+                }
                 _ => losses += usize::from(index != wanted),
             }
             if bases & (1 << reg) != 0 && known.is_some() && other.object_of(reg).is_none() {
@@ -152,12 +154,23 @@ impl State {
     }
 
     /// The register from which `holder` can get the record that `goal` has in it.
-    pub fn record_source(&self, holder: Reg, pointers: Regs, object: (PoolId, i32), goal: &Self) -> Option<Reg> {
+    pub fn record_source(
+        &self,
+        holder: Reg,
+        pointers: Regs,
+        object: (PoolId, i32),
+        goal: &Self,
+    ) -> Option<Reg> {
         let (source, pool, offset) = self.record_of(pointers.trailing_zeros() as Reg)?;
-        let complete = each(pointers).all(|pointer| self.record_of(pointer).is_some_and(|record| record.0 == source));
+        let complete = each(pointers).all(|pointer| {
+            self.record_of(pointer)
+                .is_some_and(|record| record.0 == source)
+        });
         // A move must not overwrite another record, or have its own overwritten.
         let is_record = |holds: Holds| matches!(holds, Holds::Record { .. });
-        let movable = source == holder || !is_record(self.holds[usize::from(holder)]) && !is_record(goal.holds[usize::from(source)]);
+        let movable = source == holder
+            || !is_record(self.holds[usize::from(holder)])
+                && !is_record(goal.holds[usize::from(source)]);
         (complete && movable && (pool, offset) == object).then_some(source)
     }
 

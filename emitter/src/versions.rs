@@ -67,7 +67,7 @@ pub struct Emitter<'a> {
     origin: u64,
     encoder: Encoder,
     out_of_reach: bool,
- in_cold: bool,
+    in_cold: bool,
     versions: Vec<Vec<(State, DynamicLabel)>>,
     hot: Vec<Deferred<'a>>,
     cold: VecDeque<Deferred<'a>>,
@@ -96,7 +96,7 @@ impl<'a> Emitter<'a> {
             origin,
             encoder: Encoder::new(64),
             out_of_reach: false,
- in_cold: false,
+            in_cold: false,
             versions: vec![Vec::new(); flow.nodes.len()],
             hot: Vec::new(),
             cold: VecDeque::new(),
@@ -118,7 +118,7 @@ impl<'a> Emitter<'a> {
             }
         }
         let cold = self.offset();
- self.in_cold = true;
+        self.in_cold = true;
         while let Some(path) = self.hot.pop().or_else(|| self.cold.pop_front()) {
             self.resume(path);
         }
@@ -244,14 +244,21 @@ impl<'a> Emitter<'a> {
         };
         // The latest of equals, since a loop's later versions are nearer its steady state.
         let nearest = (versions.iter().rev())
-            .filter_map(|version| Some((self.state.losses_to(&version.0, node.before.bases)?, *version)))
+            .filter_map(|version| {
+                Some((
+                    self.state.losses_to(&version.0, node.before.bases)?,
+                    *version,
+                ))
+            })
             .min_by_key(|(losses, _)| *losses);
         // A conversion inside a loop would run on every iteration.
         let may_convert = frugal || !node.in_loop || versions.len() >= EXACT_VERSIONS;
         // An access that has just failed its test still deserves one version that knows its pool.
         let full = versions.len() >= most + if self.in_cold { VERSIONS_ELSEWHERE } else { 0 };
         match nearest {
-            Some((losses, version)) if full || versions.len() >= most && losses < BASE_LOSS => Some(version),
+            Some((losses, version)) if full || versions.len() >= most && losses < BASE_LOSS => {
+                Some(version)
+            }
             Some((0, version)) if may_convert => Some(version),
             None if full => {
                 self.settle();
@@ -266,7 +273,8 @@ impl<'a> Emitter<'a> {
         let node = self.node();
         let knows_a_base = each(node.before.bases).any(|reg| self.state.object_of(reg).is_some());
         // The last few instructions are cheaper to copy than to jump to, and may make indices dead.
-        let worthwhile = node.before.touches || knows_a_base || node.clone.is_some() || node.before.epilogue;
+        let worthwhile =
+            node.before.touches || knows_a_base || node.clone.is_some() || node.before.epilogue;
         node.effects.control == Control::Stop
             || !worthwhile && !self.program.is_patched(node.address())
     }
@@ -287,6 +295,7 @@ impl<'a> Emitter<'a> {
     pub fn instruction(&mut self) -> Path {
         let node = self.node();
         self.pinned = node.effects.uses();
+        self.rescue_records();
         match node.effects.control {
             Control::Jump => Path::Continues,
             Control::Branch => self.branch(),

@@ -46,6 +46,13 @@ impl Planned {
         }
     }
 
+    pub fn redirect(&mut self, from: PoolId, into: PoolId) {
+        self.made
+            .iter_mut()
+            .filter(|made| **made == Some(from))
+            .for_each(|made| *made = Some(into));
+    }
+
     pub fn is_empty(&self) -> bool {
         self.pools.is_empty()
     }

@@ -41,6 +41,9 @@ pub struct Cursor {
     pub free: Cell<u64>,
     /// The address of the object for bit 0.
     pub start: Cell<u64>,
+    /// Objects of one group that this thread has freed, and the pool does not know of yet.
+    pub freed: Cell<u64>,
+    pub freed_group: Cell<u64>,
 }
 
 /// All zeros is a valid, new one.

@@ -7,22 +7,33 @@ use std::path::Path;
 use analysis::plan::{MAX_PLAN_BYTES, Plan};
 use anyhow::{Context, ensure};
 
+use super::cache;
 use super::tuning::{Mode, Tuning};
 
 pub fn plan(tuning: &Tuning, elf: &Path) -> anyhow::Result<Option<Plan>> {
-    if tuning.plan.is_none() && tuning.mode != Some(Mode::Static) {
-        return Ok(None);
-    }
     // The runtime knows a module by the name that the kernel has for it, which is after links.
     let elf = elf.canonicalize()?;
     let name = elf.file_name().unwrap_or_default().to_string_lossy();
-    let file = fs::read(&elf).with_context(|| format!("cannot read {}", elf.display()))?;
-    Ok(Some(match &tuning.plan {
-        Some(path) => read(path, &name, &file)
-            .with_context(|| format!("cannot use the plan {}", path.display()))?,
-        None => Plan::for_file(&name, &file)
-            .with_context(|| format!("cannot analyze {}", elf.display()))?,
-    }))
+    let file = || fs::read(&elf).with_context(|| format!("cannot read {}", elf.display()));
+    Ok(match (&tuning.plan, tuning.mode) {
+        (Some(path), _) => Some(
+            read(path, &name, &file()?)
+                .with_context(|| format!("cannot use the plan {}", path.display()))?,
+        ),
+        (None, Some(Mode::Static)) => Some(
+            cache::plan(&name, &file()?)
+                .with_context(|| format!("cannot analyze {}", elf.display()))?,
+        ),
+        (None, _) => cache::plan_without_waiting(&name, &elf).map(groups_of),
+    })
+}
+
+/// Only which sites share a pool, and only where the graph has made sense of their objects.
+fn groups_of(mut plan: Plan) -> Plan {
+    plan.accesses.clear();
+    plan.pools.retain(|pool| pool.is_compressed());
+    plan.pools.iter_mut().for_each(|pool| pool.fields.clear());
+    plan
 }
 
 fn read(path: &Path, name: &str, file: &[u8]) -> anyhow::Result<Plan> {

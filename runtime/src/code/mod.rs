@@ -15,7 +15,9 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
-use emitter::{Callees, Compressed, Fact, Foreseen, Options, Pass, PoolId, Program, Region, Snapshot, Trap};
+use emitter::{
+    Callees, Compressed, Fact, Foreseen, Options, Pass, PoolId, Program, Region, Snapshot, Trap,
+};
 use iced_x86::{FlowControl, Instruction};
 use rustc_hash::FxHashMap;
 
@@ -214,7 +216,7 @@ impl Code {
         };
         let mut foreseen = emitter::foresee(self, address, registers.map(pointee));
         foreseen.extend(self.twins(address).unwrap_or_default());
- foreseen.retain(|access| !self.facts.contains_key(&access.address));
+        foreseen.retain(|access| !self.facts.contains_key(&access.address));
         foreseen.iter().for_each(|access| {
             _ = self.learn(
                 access.address,
@@ -239,16 +241,51 @@ impl Code {
     /// Inlining and unrolling copy an access many times. Once several copies in a function have
     /// touched one field, so will the rest.
     fn twins(&self, address: u64) -> Option<Vec<Foreseen>> {
-        let function = self.modules.at(address)?.function_at(address).filter(|function| function.end - function.start < 64 << 10)?;
-        let (model, (pool, offsets)) = (self.instruction(address), self.facts.get(&address)?.accesses().next()?);
-        let form = |instruction: &Instruction| (instruction.code(), instruction.memory_displacement64(), instruction.memory_index());
+        let function = self
+            .modules
+            .at(address)?
+            .function_at(address)
+            .filter(|function| function.end - function.start < 64 << 10)?;
+        let (model, (pool, offsets)) = (
+            self.instruction(address),
+            self.facts.get(&address)?.accesses().next()?,
+        );
+        let form = |instruction: &Instruction| {
+            (
+                instruction.code(),
+                instruction.memory_displacement64(),
+                instruction.memory_index(),
+            )
+        };
         let code = self.original(function.clone());
-        let decoder = iced_x86::Decoder::with_ip(64, &code, function.start, iced_x86::DecoderOptions::NONE);
-        let twins: Vec<u64> = decoder.into_iter().filter(|other| form(other) == form(&model) && other.memory_base() != iced_x86::Register::RSP).map(|twin| twin.ip()).collect();
-        let known = twins.iter().filter_map(|twin| self.facts.get(twin)).filter(|fact| fact.accesses().eq([(pool, offsets)]));
+        let decoder =
+            iced_x86::Decoder::with_ip(64, &code, function.start, iced_x86::DecoderOptions::NONE);
+        let twins: Vec<u64> = decoder
+            .into_iter()
+            .filter(|other| {
+                form(other) == form(&model) && other.memory_base() != iced_x86::Register::RSP
+            })
+            .map(|twin| twin.ip())
+            .collect();
+        let known = twins
+            .iter()
+            .filter_map(|twin| self.facts.get(twin))
+            .filter(|fact| fact.accesses().eq([(pool, offsets)]));
         let offset = usize::from(offsets[0]);
-        let base_offset = i32::try_from(offset as i64 - model.memory_displacement64() as i64).ok().filter(|_| known.count() >= TWINS)?;
-        Some(twins.into_iter().map(|address| Foreseen { address, pool, offset, base_offset }).collect())
+        let base_offset = i32::try_from(offset as i64 - model.memory_displacement64() as i64)
+            .ok()
+            .filter(|_| known.count() >= TWINS)?;
+        Some(
+            twins
+                .into_iter()
+                .map(|address| Foreseen {
+                    address,
+                    pool,
+                    offset,
+                    base_offset,
+                })
+                .collect(),
+        )
     }
 
     /// Makes the instruction at `address` a jump into emitted code, if there is any way to.
@@ -288,7 +325,9 @@ impl Code {
     /// Patches one more of the instructions that run into `address`.
     pub fn patch_before(&mut self, address: u64) -> Option<u64> {
         let candidates = self.ways_into(address);
-        candidates.into_iter().find(|&candidate| !self.patches.jumps_at(candidate) && self.patch(candidate).is_some())
+        candidates
+            .into_iter()
+            .find(|&candidate| !self.patches.jumps_at(candidate) && self.patch(candidate).is_some())
     }
 
     pub fn unload(&mut self, range: &Range<u64>) {

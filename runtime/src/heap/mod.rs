@@ -4,12 +4,14 @@ pub mod sites;
 pub mod underneath;
 
 use std::ffi::{c_int, c_void};
+use std::sync::atomic::Ordering::Relaxed;
 
 use analysis::layout::{MAX_OBJECT_BYTES, stride_of};
 use emitter::PoolId;
 use emitter::descriptors::MAX_POOLS;
 
 use crate::pool::{self, GROUP, Handle, access};
+use crate::thread::Cursor;
 use crate::{engine, sys, thread};
 
 /// Alignments up to this come from a stride that is a multiple of them.
@@ -47,6 +49,7 @@ fn from_cursor(pool: PoolId, size: usize) -> Option<u64> {
 #[inline(never)]
 fn refill(id: PoolId) -> Option<u64> {
     let (pool, cursor) = (pool::get(id), &thread::current().cursors[usize::from(id)]);
+    flush(pool, cursor);
     // A cursor that came from a thread that has ended may have objects left.
     while cursor.free.get() == 0 {
         match pool.take_group() {
@@ -109,9 +112,39 @@ pub unsafe extern "C" fn free(block: *mut c_void) {
 
 #[inline(always)]
 fn release(pool: Handle, block: *mut c_void) {
-    if !pool
-        .index_of(block as u64)
-        .is_some_and(|index| pool.free(index))
+    let Some(index) = pool.index_of(block as u64) else {
+        bad_free()
+    };
+    if engine::THREADED.load(Relaxed) {
+        release_later(pool.id, index);
+    } else if !pool.free::<false>(index / GROUP, 1 << (index % GROUP)) {
+        bad_free();
+    }
+}
+
+/// With threads, frees are gathered until one falls in another group. That is also where a
+/// thread's next objects come from, if it is its cursor's: neither takes an atomic instruction.
+#[inline(never)]
+extern "C" fn release_later(id: PoolId, index: u64) {
+    let (pool, number, bit) = (pool::get(id), index / GROUP, 1 << (index % GROUP));
+    let cursor = &thread::current().cursors[usize::from(id) % MAX_POOLS];
+    let bits = if cursor.start.get() == pool.address(number * GROUP) {
+        &cursor.free
+    } else {
+        if cursor.freed_group.get() != number {
+            flush(pool, cursor);
+            cursor.freed_group.set(number);
+        }
+        &cursor.freed
+    };
+    if bits.replace(bits.get() | bit) & bit != 0 {
+        bad_free();
+    }
+}
+
+#[inline(always)]
+fn flush(pool: Handle, cursor: &Cursor) {
+    if cursor.freed.get() != 0 && !pool.free::<true>(cursor.freed_group.get(), cursor.freed.take())
     {
         bad_free();
     }

@@ -277,7 +277,10 @@ impl Engine {
             );
             key = next_key(key, return_address(pair[1].frame.stack));
         }
-        let before = table().place(key).ok().map(|entry| entry.kind.load(Relaxed));
+        let before = table()
+            .place(key)
+            .ok()
+            .map(|entry| entry.kind.load(Relaxed));
         let served = before == Some(kind::PROBATION);
         if before == Some(kind::YOUNG) {
             self.review_size(object_bytes);
@@ -291,8 +294,10 @@ impl Engine {
         let (kind, pool) = match planned.or_else(|| self.own_pool(path.get(..=site)?, size, served))
         {
             Some(pool) if self.stress.is_some() => (kind::STRESS, pool),
-            Some(pool) if before != Some(kind::YOUNG) && size == object_bytes => return Some(self.sites.insert(key, kind::YOUNG, pool, YOUTH)),
- Some(pool) => (kind::POOL, pool),
+            Some(pool) if before != Some(kind::YOUNG) && size == object_bytes => {
+                return Some(self.sites.insert(key, kind::YOUNG, pool, YOUTH));
+            }
+            Some(pool) => (kind::POOL, pool),
             None => (
                 if served { kind::POOL } else { kind::PROBATION },
                 self.shared_pool(object_bytes)?,

@@ -42,23 +42,33 @@ impl Handle {
         unsafe { &*(self.group_address(number) as *const Group) }
     }
 
-    /// Says whether the object was in use.
+    /// Frees the objects `bits` of a group, and says whether all were in use. `SHARED` is whether
+    /// the program has threads.
     #[inline(always)]
-    pub fn free(self, index: u64) -> bool {
-        let (group, bit) = (self.group(index / GROUP), 1 << (index % GROUP));
-        let before = if THREADED.load(Relaxed) {
-            group.free.fetch_or(bit, AcqRel)
+    pub fn free<const SHARED: bool>(self, number: u64, bits: u64) -> bool {
+        let group = self.group(number);
+        let before = if SHARED {
+            group.free.fetch_add(bits, AcqRel)
         } else {
             let before = group.free.load(Relaxed);
-            group.free.store(before | bit, Relaxed);
+            group.free.store(before | bits, Relaxed);
             before
         };
-        if before == 0 {
-            self.push(index / GROUP, index / GROUP);
-        } else if before | bit == !0 {
+        if before & bits != 0 {
+            return false;
+        }
+        if before | bits == !0 {
             sweep::count_emptied(self, 1);
         }
-        before & bit == 0
+        if before == 0 && SHARED {
+            self.push(number, number);
+        } else if before == 0 {
+            group
+                .below
+                .store(self.pool.partial.load(Relaxed) as u32, Relaxed);
+            self.pool.partial.store(number + 1, Relaxed);
+        }
+        true
     }
 
     /// Pushes a chain of groups that is linked from `first` to `last`.

@@ -40,13 +40,17 @@ fn links(pool: Handle) -> Vec<(usize, PoolId)> {
 impl Engine {
     fn may_merge(&self, id: PoolId) -> bool {
         let state = &self.pools[usize::from(id)];
-        state.stays_wide.is_none() && state.planned.is_none()
+        state.stays_wide.is_none() && self.planned_layout(id).is_none()
     }
 
     /// A new site's objects have no links yet, but older objects have links to them.
     pub fn review_size(&mut self, object_bytes: usize) {
-        let alike = (0..self.pools.len() as PoolId).filter(|&id| super::get(id).object_bytes() == object_bytes);
-        alike.rev().take(NEWEST).for_each(|id| self.review_links(id));
+        let alike = (0..self.pools.len() as PoolId)
+            .filter(|&id| super::get(id).object_bytes() == object_bytes);
+        alike
+            .rev()
+            .take(NEWEST)
+            .for_each(|id| self.review_links(id));
     }
 
     pub(super) fn review_links(&mut self, id: PoolId) {
@@ -87,6 +91,7 @@ impl Engine {
             self.state(into).sites.extend(sites);
             self.state(into).variable_size &= variable_size;
             self.sites.redirect(from, into);
+            self.plan.redirect(from, into);
         }
     }
 }
