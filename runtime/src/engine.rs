@@ -162,10 +162,10 @@ pub fn locked_in_handler<T>(work: impl FnOnce(&mut Engine) -> T) -> T {
         }
     }
     let (mut work, mut result) = (Some(work), None);
-    // SAFETY: we hold the lock, and nothing that takes it runs before `install`.
     on_own_stack(&mut || {
         result = work
             .take()
+            // SAFETY: we hold the lock, and nothing that takes it runs before `install`.
             .map(|work| work(unsafe { &mut **SHARED.engine.get() }))
     });
     if LOCK.swap(FREE, Release) == CONTENDED {

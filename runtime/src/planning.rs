@@ -17,13 +17,16 @@ use crate::engine::Engine;
 use crate::program::Mapped;
 use crate::{pool, sys};
 
+/// The callers that follow a site, and the position of the pool that it then feeds.
+type CallPath = (Vec<Site>, usize);
+
 #[derive(Default)]
 pub struct Planned {
     pools: Vec<plan::Pool>,
     /// The pool that each of those has become.
     made: Vec<Option<PoolId>>,
-    /// By a site and an object size: the callers that follow it in a call path, and its pool.
-    paths: FxHashMap<(Site, usize), Vec<(Vec<Site>, usize)>>,
+    /// By site and object size.
+    paths: FxHashMap<(Site, usize), Vec<CallPath>>,
     accesses: Vec<Access>,
 }
 

@@ -40,10 +40,10 @@ impl Code {
                     register: X86_64::RSP,
                     offset,
                 } => stack.checked_add_signed(offset)?,
-                // SAFETY: here and below, a place is in `registers` or in a frame that has been checked.
                 CfaRule::RegisterAndOffset {
                     register: X86_64::RBP,
                     offset,
+                    // SAFETY: here and below, a place is in `registers` or in a frame that has been checked.
                 } => unsafe { *places[0] }.checked_add_signed(offset)?,
                 // The PLT has an expression, and all but its first call have no frame.
                 CfaRule::Expression(_) if !entry.is_signal_trampoline() => stack + 8,

@@ -164,8 +164,8 @@ pub unsafe extern "C" fn realloc(block: *mut c_void, size: usize, frame: Frame) 
         // SAFETY: the caller's.
         return unsafe { malloc(size, frame) };
     }
-    // SAFETY: the caller's.
     let Some(pool) = pool::containing(block as u64) else {
+        // SAFETY: the caller's.
         return unsafe { underneath::realloc(block, size) };
     };
     if size == 0 {

@@ -45,9 +45,9 @@ pub fn exec(thread: &Thread, number: c_long, mut arguments: [u64; 6]) -> i64 {
     let follows = follows
         && readable(arguments[path])
         && arguments::strings(arguments[environment]).all(readable);
-    // SAFETY: all of that has just been read.
     let image = follows
         .then(|| {
+            // SAFETY: all of that has just been read.
             engine::locked(|engine| unsafe {
                 engine.follow(
                     thread,

@@ -211,8 +211,8 @@ fn real_stack() -> stack_t {
 
 impl Engine {
     pub fn action(&mut self, thread: &Thread, signal: i32) -> &mut Action {
-        // SAFETY: only this thread uses them, and it holds the lock.
         let actions = if thread.is_vfork_child() {
+            // SAFETY: only this thread uses them, and it holds the lock.
             unsafe { &mut *thread.signals.child_actions.get() }
         } else {
             &mut self.actions
@@ -289,10 +289,10 @@ unsafe fn argument<T>(address: u64) -> Result<Option<T>, i32> {
 }
 
 fn give_back<const N: usize>(address: u64, words: [u64; N]) -> Result<(), i32> {
-    // SAFETY: the program has asked for its result there.
     if address == 0 {
         Ok(())
     } else {
+        // SAFETY: the program has asked for its result there.
         unsafe { access::write(address, words.map(u64::to_le_bytes).as_flattened()) }
             .or(Err(EFAULT))
     }

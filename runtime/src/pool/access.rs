@@ -322,8 +322,8 @@ pub fn read(mut address: u64, mut bytes: &mut [u8]) -> Result<(), BadAddress> {
             },
             |pool| match first_part(pool, address, bytes.len())? {
                 (len, Some(part)) => part.read(&mut bytes[..len]).map(|()| len),
-                // SAFETY: writes only `bytes`.
                 (len, None) => {
+                    // SAFETY: writes only `bytes`.
                     succeeded(unsafe { ptrpress_copy(bytes.as_mut_ptr() as u64, address, len) })
                         .map(|()| len)
                 }
@@ -375,8 +375,8 @@ pub unsafe fn write_masked(
                 ((len, Some(part)), _) => {
                     part.write(&bytes[..len], mask.unwrap_or(!0)).map(|()| len)
                 }
-                // SAFETY: the caller's.
                 ((len, None), None) => {
+                    // SAFETY: the caller's.
                     succeeded(unsafe { ptrpress_copy(address, bytes.as_ptr() as u64, len) })
                         .map(|()| len)
                 }
