@@ -77,7 +77,7 @@ pub fn main(args: Args) -> anyhow::Result<()> {
 }
 
 /// The bar is drawn on standard error, and only if that is a terminal.
-fn analyze_with_progress(program: &Program) -> anyhow::Result<Graph> {
+pub fn analyze_with_progress(program: &Program) -> anyhow::Result<Graph> {
     let bar = match program.functions().len() {
         ..QUIET_FUNCTIONS => ProgressBar::hidden(),
         functions => ProgressBar::new(functions as u64),

@@ -17,7 +17,7 @@ mod spawn;
 mod spread;
 mod stats;
 mod table;
-mod units;
+pub mod units;
 mod variant;
 mod verdict;
 

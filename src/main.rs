@@ -11,6 +11,7 @@ mod compare;
 mod exit;
 mod lift;
 mod manual;
+mod rewrite;
 mod run;
 mod size;
 
@@ -36,6 +37,8 @@ struct Cli {
 enum Command {
     /// Run a program with its linked heap structures compressed
     Run(Box<run::Args>),
+    /// Write a standalone copy of a program that runs compressed
+    Rewrite(Box<rewrite::Args>),
     /// Measure a program's memory and time with and without compression
     Compare(Box<compare::Args>),
     /// Print a file's heap structures, and what compressing them would save
@@ -57,6 +60,7 @@ enum Command {
 fn dispatch(command: Command) -> anyhow::Result<()> {
     match command {
         Command::Run(args) => run::main(*args),
+        Command::Rewrite(args) => rewrite::main(*args),
         Command::Compare(args) => compare::main(*args),
         Command::Analyze(args) => analyze::main(args),
         Command::Lift(args) => lift::main(args),

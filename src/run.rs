@@ -1,7 +1,7 @@
 //! `ptrpress run`: becomes the program, with the runtime preloaded from a memfd.
 
 mod cache;
-mod planning;
+pub mod planning;
 mod tuning;
 
 use std::convert::Infallible;

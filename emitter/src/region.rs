@@ -1,10 +1,12 @@
 //! Emitted code, and the ways out of it.
 
 use analysis::layout::Demand;
+use serde::{Deserialize, Serialize};
 
 use crate::PoolId;
 use crate::descriptors::Scratch;
 
+#[derive(Serialize, Deserialize)]
 pub struct Region {
     /// The hot section, the cold section from `cold`, and tables from `tables`.
     pub code: Vec<u8>,
@@ -28,7 +30,7 @@ pub struct Region {
 /// A point where emitted code can be left for the start of an original instruction.
 ///
 /// There is one wherever an instruction's translation starts, and wherever it can fault.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Snapshot {
     pub offset: u32,
     pub address: u16,
@@ -39,7 +41,7 @@ pub struct Snapshot {
 
 /// Emitted code stops before a store that the layout cannot take. The `len` bytes in question
 /// are `at` bytes into the instruction's operand.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Trap {
     /// Their value is in [`Scratch::misfit`].
     Misfit {
@@ -54,7 +56,7 @@ pub enum Trap {
 }
 
 /// How to get the original program's registers back.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Recovery {
     pub borrowed: u16,
     pub flags_saved: bool,

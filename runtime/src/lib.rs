@@ -20,6 +20,7 @@ mod planning;
 mod pool;
 pub mod program;
 mod report;
+pub mod standalone;
 mod startup;
 pub mod stats;
 mod stress;

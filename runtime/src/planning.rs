@@ -1,7 +1,8 @@
 //! Follows a plan, and writes one down.
 //!
 //! A plan only says which sites share a pool, what layout to start with and where to patch. The
-//! layout is taken while the pool is empty, and every value and access is checked as ever.
+//! layout is taken while the pool is empty or if its objects fit, and every value and access is
+//! checked as ever.
 
 use std::collections::BTreeMap;
 
@@ -10,12 +11,13 @@ use analysis::plan::{self, Access, Plan};
 use analysis::reason::Reason;
 use analysis::site::Site;
 use emitter::PoolId;
+use iced_x86::Instruction;
 use rustc_hash::FxHashMap;
 
 use crate::config::Mode;
 use crate::engine::Engine;
 use crate::program::Mapped;
-use crate::{pool, sys};
+use crate::{pool, standalone, sys};
 
 /// The callers that follow a site, and the position of the pool that it then feeds.
 type CallPath = (Vec<Site>, usize);
@@ -56,6 +58,10 @@ impl Planned {
             .for_each(|made| *made = Some(into));
     }
 
+    pub fn len(&self) -> usize {
+        self.pools.len()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.pools.is_empty()
     }
@@ -89,6 +95,33 @@ impl Planned {
     }
 }
 
+/// Where in an object a planned access may start, likeliest first. Empty if it cannot be emitted.
+pub fn offsets_of(instruction: &Instruction, planned: Option<u16>, stride: usize) -> Vec<usize> {
+    match (emitter::operand_of(instruction), planned) {
+        (None, _) if !crate::code::is_plain_string(instruction) => Vec::new(),
+        (_, Some(offset)) => vec![offset.into()],
+        (None, None) => vec![0],
+        (Some(operand), None) => {
+            let likeliest = Some(instruction.memory_displacement64() as usize);
+            (likeliest.filter(|&offset| offset < stride).into_iter())
+                .chain((0..=stride.saturating_sub(operand.size)).step_by(operand.size.min(8)))
+                .collect()
+        }
+    }
+}
+
+/// `--index-bits 16`, for a planned field.
+pub fn shorten_index(field: &mut Field) {
+    if let Encoding::Index {
+        bytes,
+        outliers: false,
+        ..
+    } = &mut field.encoding
+    {
+        *bytes = 2;
+    }
+}
+
 impl Engine {
     pub fn planned_pool(&mut self, position: usize) -> Option<PoolId> {
         if self.plan.made[position].is_none() && self.has_room_for_pool() {
@@ -112,6 +145,17 @@ impl Engine {
         (planned.is_compressed() && self.config.planned_layouts).then_some(planned)
     }
 
+    /// Whether planned pools are compressed from their first object. A rewritten file may be given
+    /// any input, so it does that only in static mode.
+    pub fn skips_threshold(&self) -> bool {
+        self.config.planned_layouts
+            && (self.config.mode == Mode::Static || standalone::program().is_none())
+    }
+
+    pub fn starts_compressed(&self, id: PoolId) -> bool {
+        self.skips_threshold() && self.planned_layout(id).is_some()
+    }
+
     /// Static mode has no other source of layouts.
     pub fn lacks_plan(&self, id: PoolId) -> bool {
         self.config.mode == Mode::Static && self.planned_layout(id).is_none()
@@ -120,24 +164,14 @@ impl Engine {
     pub fn planned_fields(&mut self, id: PoolId) -> Option<Vec<Field>> {
         let mut fields = self.planned_layout(id)?.fields.clone();
         for field in &mut fields {
-            if let Encoding::Index {
-                target,
-                bytes,
-                outliers,
-            } = field.encoding
-            {
-                let bytes = if self.config.short_indices && !outliers {
-                    2
-                } else {
-                    bytes
-                };
-                field.encoding =
-                    self.planned_pool(target.into())
-                        .map_or(Encoding::Window, |target| Encoding::Index {
-                            target,
-                            bytes,
-                            outliers,
-                        });
+            if self.config.short_indices {
+                shorten_index(field);
+            }
+            if let Encoding::Index { target, .. } = &mut field.encoding {
+                match self.planned_pool(usize::from(*target)) {
+                    Some(id) => *target = id,
+                    None => field.encoding = Encoding::Window,
+                }
             }
         }
         Some(fields)
@@ -157,25 +191,8 @@ impl Engine {
                 continue;
             };
             let instruction = self.code.instruction(address);
-            let displacement = instruction.memory_displacement64() as i64;
-            let offsets: Vec<usize> = match (emitter::operand_of(&instruction), access.offset) {
-                (_, Some(offset)) => vec![offset.into()],
-                (Some(operand), None) => {
-                    let likeliest = usize::try_from(displacement)
-                        .ok()
-                        .filter(|&offset| offset < stride);
-                    likeliest
-                        .into_iter()
-                        .chain(
-                            (0..=stride.saturating_sub(operand.size)).step_by(operand.size.min(8)),
-                        )
-                        .collect()
-                }
-                (None, None) => vec![0],
-            };
-            if emitter::operand_of(&instruction).is_some()
-                || crate::code::is_plain_string(&instruction)
-            {
+            let offsets = offsets_of(&instruction, access.offset, stride);
+            if !offsets.is_empty() {
                 offsets
                     .into_iter()
                     .for_each(|offset| _ = self.code.learn(address, id, offset, 0));

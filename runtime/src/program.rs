@@ -5,7 +5,7 @@ use std::ffi::{CStr, CString};
 use std::fmt;
 
 use goblin::elf::header::{EI_CLASS, ELFCLASS64, ELFMAG, EM_X86_64};
-use goblin::elf::program_header::{PT_INTERP, PT_NOTE};
+use goblin::elf::program_header::{PT_INTERP, PT_LOAD, PT_NOTE};
 use goblin::elf::{Dynamic, Elf, ProgramHeader};
 
 use crate::sys;
@@ -23,6 +23,7 @@ const LIBRARY_FOLDERS: [&str; 4] = [
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Unsupported {
     Static,
+    Rewritten,
     Go,
     NotX86_64,
     Setuid,
@@ -37,6 +38,7 @@ impl fmt::Display for Unsupported {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str(match self {
             Self::Static => "it is statically linked",
+            Self::Rewritten => "it is already rewritten by ptrpress",
             Self::Go => "it is a Go program, with a heap of its own",
             Self::NotX86_64 => "it is a 32-bit program, or for another processor than x86-64",
             Self::Setuid => "it is setuid or setgid, or has file capabilities",
@@ -156,6 +158,9 @@ fn check_elf(bytes: &[u8]) -> Result<(), Unsupported> {
     // The Go linker's build id: a note of type 4 from "Go".
     if contents(PT_NOTE).any(|notes| memchr::memmem::find(notes, b"\x04\0\0\0Go\0\0").is_some()) {
         return Err(Unsupported::Go);
+    }
+    if contents(PT_LOAD).any(|segment| segment.starts_with(&crate::standalone::MAGIC)) {
+        return Err(Unsupported::Rewritten);
     }
     if !contents(PT_INTERP)
         .next()

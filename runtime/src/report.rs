@@ -106,7 +106,8 @@ impl Engine {
             version: stats::VERSION,
             faults: self.faults,
             traps: self.traps,
-            functions_emitted: self.code.regions_emitted,
+            functions_emitted: self.code.regions_emitted - self.code.system_calls_emitted,
+            system_calls_emitted: self.code.system_calls_emitted,
             code_bytes: self.code.bytes_emitted,
             slow_accesses: (0..self.pools.len())
                 .map(|id| pool::get(id as _).slow_accesses())

@@ -11,15 +11,23 @@ use crate::config::{self, Config};
 use crate::engine::{self, Engine, POOLING};
 use crate::planning::Planned;
 use crate::program::Mapped;
-use crate::{heap, pool, sys};
+use crate::{heap, pool, standalone, sys};
 
 static WANTS_REPORT: AtomicBool = AtomicBool::new(false);
 
 /// # Safety
 /// Only the loader may call this, as a constructor.
-pub unsafe extern "C" fn start(_: c_int, _: *mut *mut c_char, environment: *mut *mut c_char) {
+pub unsafe extern "C" fn start(
+    _: c_int,
+    arguments: *mut *mut c_char,
+    environment: *mut *mut c_char,
+) {
+    standalone::notice();
     // SAFETY: the loader passes the environment as the kernel laid it out.
-    let Some(config) = (unsafe { take_config(environment) }) else {
+    let config = unsafe {
+        take_config(environment).or_else(|| standalone::take_config(arguments, environment))
+    };
+    let Some(config) = config else {
         return;
     };
     let image = sys::File(config.image);
@@ -31,7 +39,8 @@ pub unsafe extern "C" fn start(_: c_int, _: *mut *mut c_char, environment: *mut 
     let plan = contents
         .as_ref()
         .zip(engine.config.plan_at)
-        .and_then(|(contents, start)| Plan::parse(&contents.bytes()[start..]).ok());
+        .and_then(|(contents, start)| Plan::parse(&contents.bytes()[start..]).ok())
+        .or_else(|| standalone::program()?.plan());
     engine.plan = plan.map(Planned::new).unwrap_or_default();
     engine.image = contents.filter(|_| engine.config.follows());
     drop(image);
@@ -43,6 +52,7 @@ pub unsafe extern "C" fn start(_: c_int, _: *mut *mut c_char, environment: *mut 
         if pool::map_table().is_none() {
             return engine.withdraw(Reason::OutOfSpace);
         }
+        engine.reserve_planned();
         POOLING.store(true, Relaxed);
         if engine.config.follows() {
             engine.watch();

@@ -15,6 +15,8 @@ pub struct Stats {
     /// Stops that the runtime had placed: misfits, system calls and patches without current code.
     pub traps: u64,
     pub functions_emitted: u64,
+    /// Wrappers for the system calls that the program made, which touch no pool.
+    pub system_calls_emitted: u64,
     pub code_bytes: u64,
     pub slow_accesses: u64,
     pub reason: Option<Reason>,

@@ -29,7 +29,7 @@ pub trait Heap {
 }
 
 /// What an instruction needs of the bytes that it accesses.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum Demand {
     /// It writes part of a word, which a coded field cannot take.
     Split,

@@ -4,6 +4,7 @@
 //! A region that is out of date is only *retired*: its patches trap, and it is emitted again when
 //! one is next used. Threads that are still in it carry on, since its tests and the MMU keep it right.
 
+pub mod ahead;
 mod imports;
 pub mod modules;
 mod patches;
@@ -70,6 +71,7 @@ impl Exit<'_> {
 pub struct Code {
     pub modules: Modules,
     pub patches: Patches,
+    ahead: ahead::Ahead,
     pub facts: FxHashMap<u64, Fact>,
     /// The unused end of each of our mappings for code, by the mapping's start.
     arenas: BTreeMap<u64, Range<u64>>,
@@ -84,6 +86,8 @@ pub struct Code {
     /// Some region makes calls of its own.
     makes_calls: bool,
     pub regions_emitted: u64,
+    /// Those of them that touch no pool, and only show a system call to the runtime.
+    pub system_calls_emitted: u64,
     pub bytes_emitted: u64,
 }
 
@@ -154,7 +158,10 @@ impl Code {
     }
 
     pub fn exit_at(&self, address: u64) -> Option<Exit<'_>> {
-        let (_, loaded) = self.regions.range(..=address).next_back()?;
+        let (_, loaded) = self
+            .regions
+            .range(..=self.ahead.hot_part(address))
+            .next_back()?;
         let snapshots = &loaded.region.snapshots;
         let position = snapshots
             .binary_search_by_key(&(address - loaded.origin), |snapshot| {
@@ -202,6 +209,7 @@ impl Code {
 
     /// Records an access, and says whether it is news.
     pub fn learn(&mut self, address: u64, pool: PoolId, offset: usize, base_offset: i32) -> bool {
+        self.ahead.guessed.remove(&address);
         let fact = self.facts.entry(address).or_default();
         let news = fact.add(pool, offset as u16, base_offset);
         fact.order_by(|pool| pool::get(pool).wide_bytes());
@@ -227,6 +235,7 @@ impl Code {
         });
         let addresses: rustc_hash::FxHashSet<u64> =
             foreseen.iter().map(|access| access.address).collect();
+        self.ahead.guessed.extend(&addresses);
         if !addresses.is_empty() {
             self.retire(|loaded| {
                 loaded
@@ -377,8 +386,18 @@ impl Code {
         };
         text::write_new(origin, &region.code)?;
         self.regions_emitted += 1;
-        self.makes_calls |= region.makes_calls;
         self.bytes_emitted += region.code.len() as u64;
+        let is_system_call =
+            |&address: &u64| self.instruction(address).code() == iced_x86::Code::Syscall;
+        let only_calls =
+            region.generations.is_empty() && region.addresses.iter().any(is_system_call);
+        self.system_calls_emitted += u64::from(only_calls);
+        self.install(origin, region, entries)
+    }
+
+    /// Makes the region at `origin` the current code for its entries.
+    fn install(&mut self, origin: u64, region: Region, entries: Vec<u64>) -> Option<&mut Loaded> {
+        self.makes_calls |= region.makes_calls;
         for (&entry, &offset) in entries.iter().zip(&region.entries) {
             self.entries.insert(entry, origin + offset as u64);
             self.patches.lead_to(entry, Some(origin + offset as u64));
@@ -399,7 +418,7 @@ impl Engine {
     /// Current emitted code for the instruction at `address`. If it has to be emitted, `also` get
     /// theirs in the same region.
     pub fn entry(&mut self, address: u64, also: &[u64]) -> Option<u64> {
-        if !self.code.entries.contains_key(&address) {
+        if !self.code.entries.contains_key(&address) && self.adopt(address).is_none() {
             let wanted = |&other: &u64| {
                 other != address
                     && self.code.patches.jumps_at(other)

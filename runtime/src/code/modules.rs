@@ -15,7 +15,7 @@ use gimli::{
 use goblin::elf64::header::{ELFMAG, Header};
 use goblin::elf64::program_header::{PT_DYNAMIC, PT_GNU_EH_FRAME, PT_LOAD, ProgramHeader};
 
-use crate::sys;
+use crate::{standalone, sys};
 
 type Bytes = EndianSlice<'static, LittleEndian>;
 
@@ -66,7 +66,10 @@ pub fn memory(range: Range<u64>) -> &'static [u8] {
 
 impl Module {
     pub fn name(&self) -> &str {
-        self.path.rsplit('/').next().unwrap_or_default()
+        match standalone::program().filter(|program| program.bias == self.bias) {
+            Some(program) => program.bundle.name,
+            None => self.path.rsplit('/').next().unwrap_or_default(),
+        }
     }
 
     pub fn site(&self, address: u64) -> Site {
@@ -218,7 +221,9 @@ impl Modules {
         };
         // An executable stack has only trampolines for nested functions, and the vsyscall page is emulated.
         let code = mappings.iter().enumerate().filter(|(_, mapping)| {
-            mapping.permissions.contains('x') && !matches!(mapping.path, "[stack]" | "[vsyscall]")
+            mapping.permissions.contains('x')
+                && !matches!(mapping.path, "[stack]" | "[vsyscall]")
+                && !standalone::holds_code(mapping.range.start)
         });
         for (position, mapping) in code {
             let is_header = |other: &&Mapping| {

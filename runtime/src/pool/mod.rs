@@ -11,6 +11,7 @@ mod codec;
 mod groups;
 mod growth;
 mod merge;
+mod planned;
 mod policy;
 mod sweep;
 mod switch;
@@ -30,6 +31,7 @@ use emitter::descriptors::{
 
 pub use codec::{Windows, decode_index};
 pub use groups::GROUP;
+pub use planned::packing;
 pub use sweep::is_sweep_due;
 pub use view::View;
 

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use analysis::layout::{Census, Demand, Encoding, Field, Heap, Layout, Packing, WINDOW_BITS};
+use analysis::layout::{Census, Demand, Encoding, Field, Heap, Layout, WINDOW_BITS};
 use analysis::reason::Reason;
 use emitter::PoolId;
 use emitter::descriptors::OUTLIER_BIT;
@@ -10,7 +10,7 @@ use emitter::descriptors::OUTLIER_BIT;
 use super::switch::Frozen;
 use super::{GROUP, Handle, codec};
 use crate::config::Mode;
-use crate::engine::{Engine, THREADED};
+use crate::engine::Engine;
 use crate::stats::Switch;
 use crate::sys;
 
@@ -33,7 +33,7 @@ const SLOW_ACCESS_COST: f64 = 30e-9;
 const FREE_SECONDS: f64 = 0.02;
 const AFFORDABLE_SHARE: f64 = 0.25;
 
-struct LiveHeap {
+pub(super) struct LiveHeap {
     short_indices: bool,
     /// Pools are large by the time that they are compressed.
     mature: bool,
@@ -69,14 +69,14 @@ impl Heap for LiveHeap {
 }
 
 impl Engine {
-    fn heap(&self) -> LiveHeap {
+    pub(super) fn heap(&self) -> LiveHeap {
         LiveHeap {
             short_indices: self.config.short_indices,
-            mature: self.config.threshold >= LARGE_POOL && !self.config.planned_layouts,
+            mature: self.config.threshold >= LARGE_POOL && !self.skips_threshold(),
         }
     }
 
-    fn obstacle(&self, id: PoolId) -> Option<Reason> {
+    pub(super) fn obstacle(&self, id: PoolId) -> Option<Reason> {
         let own = self.pools[usize::from(id)]
             .stays_wide
             .filter(|reason| reason.is_lasting());
@@ -95,7 +95,7 @@ impl Engine {
 
     pub(super) fn is_ripe(&self, id: PoolId) -> bool {
         super::get(id).wide_bytes() >= self.config.threshold && !self.is_too_young(id)
-            || self.planned_layout(id).is_some()
+            || self.starts_compressed(id)
     }
 
     /// A layout that is chosen from a few objects mostly widens, and a large program at a threshold
@@ -117,7 +117,9 @@ impl Engine {
             return;
         }
         let frozen = self.freeze(pool);
-        let planned = self.planned_fields(id).filter(|_| frozen.live.is_empty());
+        let planned = self
+            .planned_fields(id)
+            .filter(|fields| self.suits(pool, &frozen, fields));
         let fields = planned.unwrap_or_else(|| {
             let choose = |offset| {
                 let census = self.count(pool, &frozen, offset);
@@ -162,7 +164,7 @@ impl Engine {
         pointers * 256 >= sample.count()
     }
 
-    fn count(&self, pool: Handle, frozen: &Frozen, offset: usize) -> Census {
+    pub(super) fn count(&self, pool: Handle, frozen: &Frozen, offset: usize) -> Census {
         let (mut census, heap) = (Census::default(), self.heap());
         for (number, &live) in (0..).zip(&frozen.live) {
             for index in (number * GROUP..(number + 1) * GROUP)
@@ -220,12 +222,8 @@ impl Engine {
     }
 
     fn layout(&mut self, id: PoolId, fields: &[Field]) -> Layout {
-        let packing = if THREADED.load(Relaxed) {
-            Packing::Aligned
-        } else {
-            Packing::Tight
-        };
-        Layout::new(super::get(id).stride(), fields, packing).expect("a census gives valid fields")
+        Layout::new(super::get(id).stride(), fields, super::packing())
+            .expect("a census gives valid fields")
     }
 
     /// Gives a compressed pool a new generation with these `fields`, or expands it. `widened` is

@@ -307,6 +307,7 @@ impl Engine {
             return Err(frozen);
         };
         self.space.next_generation += 1;
+        let number = self.reserved_generation(pool.id, &layout).unwrap_or(number);
         let fields = layout.fields();
         let generation: &Generation = Box::leak(Box::new(Generation {
             number,

@@ -1,0 +1,172 @@
+//! Lays out the rewritten file.
+//!
+//! The table of program headers keeps its place and its size, which `strip` insists on. `PT_INTERP`
+//! and `PT_PHDR` leave it, so the kernel starts the stub and not the loader, and two segments take
+//! their slots. The loader is given a second, complete table.
+
+use analysis::plan::Plan;
+use object::elf::{self, ProgramFlags, ProgramType, SectionFlags};
+use object::pod::{bytes_of, bytes_of_slice};
+use object::read::elf::{FileHeader, ProgramHeader};
+use object::{LittleEndian as LE, U32, U64};
+use runtime::config::Config;
+use runtime::standalone::{Bundle, MAGIC, SEGMENT, VERSION};
+
+use super::input::{Input, PAGE, Segment};
+use super::placing::{Code, REGION_ALIGN};
+use super::sections::{Place, Sections};
+use super::stub;
+use crate::run::RUNTIME;
+
+/// The segments that the loader's table has beyond the program's own.
+const ADDED_SEGMENTS: usize = 3;
+
+/// The file so far. What is added lies at one distance from its address.
+struct Writer {
+    bytes: Vec<u8>,
+    sections: Sections,
+    first: Place,
+}
+
+impl Writer {
+    fn address(&self) -> u64 {
+        self.first.address + (self.bytes.len() as u64 - self.first.offset)
+    }
+
+    fn align(&mut self, align: u64) {
+        let len = self.bytes.len().next_multiple_of(align as usize);
+        self.bytes.resize(len, 0);
+    }
+
+    fn place(&self, address: u64, end: u64) -> Place {
+        Place {
+            address,
+            offset: self.first.offset + (address - self.first.address),
+            len: end - address,
+        }
+    }
+
+    fn section(&mut self, name: &str, flags: SectionFlags, align: u64, contents: &[u8]) -> Place {
+        self.align(align);
+        let place = self.place(self.address(), self.address() + contents.len() as u64);
+        if !contents.is_empty() {
+            (self.sections).add(
+                name,
+                elf::SHT_PROGBITS,
+                elf::SHF_ALLOC | flags,
+                place,
+                align,
+            );
+        }
+        self.bytes.extend(contents);
+        place
+    }
+
+    fn overwrite(&mut self, offset: u64, contents: &[u8]) {
+        self.bytes[offset as usize..][..contents.len()].copy_from_slice(contents);
+    }
+}
+
+pub fn build(input: &Input, plan: &Plan, config: &Config, code: &Code) -> anyhow::Result<Vec<u8>> {
+    let offset = (input.bytes.len() as u64).next_multiple_of(PAGE);
+    let mut file = Writer {
+        bytes: input.bytes.to_vec(),
+        sections: input.sections.clone(),
+        first: Place {
+            address: input.end(),
+            offset,
+            len: 0,
+        },
+    };
+    file.align(PAGE);
+    let (executable, data) = (elf::SHF_EXECINSTR, SectionFlags(0));
+    file.section(".ptrpress.hot", executable, REGION_ALIGN, &code.hot);
+    file.section(".ptrpress.cold", executable, 1, &code.cold);
+    file.section(".ptrpress.tables", data, 1, &code.tables);
+    let start = file.section(".ptrpress.start", executable, 16, &[0; stub::ROOM]);
+    let text = file.place(input.end(), file.address());
+
+    file.align(PAGE);
+    let mark = [MAGIC, VERSION.to_le_bytes()].concat();
+    let version = file.section(".ptrpress.version", data, 8, &mark);
+    let room = vec![0; (input.segments.len() + ADDED_SEGMENTS) * size_of::<Segment>()];
+    let table = file.section(".ptrpress.headers", data, 8, &room);
+    // The regions answer for the program's own accesses. Those of libraries lead the JIT.
+    let mut plan = plan.clone();
+    plan.accesses.retain(|it| it.at.module != input.name);
+    let bundle = postcard::to_allocvec(&Bundle {
+        name: &input.name,
+        config: &serde_json::to_vec(config)?,
+        plan: &serde_json::to_vec(&plan)?,
+        code: text.address..text.address + text.len,
+        catalogue: &code.catalogue,
+    })?;
+    let bundle = file.section(".ptrpress.plan", data, 1, &bundle);
+    let runtime = file.section(".ptrpress.runtime", data, PAGE, RUNTIME);
+    let rodata = file.place(version.address, file.address());
+
+    let mut segments = input.segments.to_vec();
+    let last_load = segments
+        .iter()
+        .rposition(|it| it.p_type(LE) == elf::PT_LOAD);
+    let after = last_load.map_or(0, |position| position + 1);
+    let loads = [(elf::PF_R | elf::PF_X, text), (elf::PF_R, rodata)];
+    let loads = loads.map(|(flags, place)| segment(elf::PT_LOAD, flags, place, PAGE));
+    segments.splice(after..after, loads);
+    let mut for_kernel = segments.clone();
+    for_kernel.retain(|it| ![elf::PT_PHDR, elf::PT_INTERP].contains(&it.p_type(LE)));
+    file.overwrite(input.header.e_phoff(LE), bytes_of_slice(&for_kernel));
+    for own in (segments.iter_mut()).filter(|it| it.p_type(LE) == elf::PT_PHDR) {
+        *own = segment(elf::PT_PHDR, elf::PF_R, table, 8);
+    }
+    segments.push(segment(ProgramType(SEGMENT), elf::PF_R, bundle, 1));
+    file.overwrite(table.offset, bytes_of_slice(&segments));
+
+    let interpreter = input.of_type(elf::PT_INTERP).next();
+    let stub = stub::assemble(&stub::Addresses {
+        stub: start.address,
+        entry: input.header.e_entry(LE),
+        interpreter: interpreter.map_or(0, |it| it.p_vaddr(LE)),
+        headers: table.address,
+        header_count: segments.len(),
+        runtime: runtime.address,
+        runtime_bytes: RUNTIME.len(),
+    });
+    file.overwrite(start.offset, &stub);
+    Ok(finish(file, input, start.address))
+}
+
+/// Adds the section headers, and points the file header at them and at `entry`.
+fn finish(mut file: Writer, input: &Input, entry: u64) -> Vec<u8> {
+    let mut sections = std::mem::take(&mut file.sections);
+    let names = &mut sections.headers[sections.names_position];
+    names.sh_offset.set(LE, file.bytes.len() as u64);
+    names.sh_size.set(LE, sections.names.len() as u64);
+    file.bytes.extend(&sections.names);
+    file.align(8);
+
+    let mut header = *input.header;
+    header.e_entry.set(LE, entry);
+    header.e_shoff.set(LE, file.bytes.len() as u64);
+    header.e_shnum.set(LE, sections.headers.len() as u16);
+    (header.e_shentsize).set(LE, size_of_val(&sections.headers[0]) as u16);
+    (header.e_shstrndx).set(LE, elf::SymbolSection(sections.names_position as u16));
+    file.overwrite(0, bytes_of(&header));
+    file.bytes.extend(bytes_of_slice(&sections.headers));
+    // A self-extracting program looks for its archive at the end of its own file.
+    file.bytes.extend(&input.bytes[sections.described_bytes..]);
+    file.bytes
+}
+
+fn segment(kind: ProgramType, flags: ProgramFlags, place: Place, align: u64) -> Segment {
+    Segment {
+        p_type: U32::new(LE, kind),
+        p_flags: U32::new(LE, flags),
+        p_offset: U64::new(LE, place.offset),
+        p_vaddr: U64::new(LE, place.address),
+        p_paddr: U64::new(LE, place.address),
+        p_filesz: U64::new(LE, place.len),
+        p_memsz: U64::new(LE, place.len),
+        p_align: U64::new(LE, align),
+    }
+}

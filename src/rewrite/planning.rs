@@ -1,0 +1,129 @@
+//! The plan that goes into the output.
+//!
+//! It keeps only the pools that it has something to say about: those with a layout, their targets,
+//! and those that the user excludes. Every other site is left to the runtime, as under `run`.
+
+use analysis::graph::Graph;
+use analysis::layout::Encoding;
+use analysis::plan::{self, Module, Plan};
+use analysis::reason::Reason;
+use analysis::site::Site;
+use runtime::config::{Config, Mode};
+use runtime::standalone::shorten_index;
+
+use super::Args;
+use super::input::Input;
+
+/// Each takes a pool's number from the start, and most numbers should be left for other sites.
+const MAX_POOLS: usize = 128;
+
+pub struct Planned {
+    pub plan: Plan,
+    /// The sites that have no layout in it, and why.
+    pub unplanned: Vec<(String, Site)>,
+}
+
+pub fn plan(args: &Args, config: &Config, input: &Input) -> anyhow::Result<Planned> {
+    let module = Module::of(&input.name, input.bytes);
+    let mut unplanned = Vec::new();
+    let mut plan = if args.tuning.plan.is_some() {
+        crate::run::planning::plan(&args.tuning, &args.input)?.expect("a plan was named")
+    } else if config.mode == Mode::Pool {
+        Plan::new(vec![module], Vec::new(), Vec::new())
+    } else {
+        let graph = crate::analyze::analyze_with_progress(&lifter::Program::parse(input.bytes)?)?;
+        unplanned = obstacles(&graph, &input.name);
+        Plan::from_graph(module, &graph)
+    };
+    for pool in &mut plan.pools {
+        pool.exclude |= (pool.sites.iter()).any(|path| config.exclude.contains(&path[0]));
+        if config.short_indices {
+            pool.fields.iter_mut().for_each(shorten_index);
+        }
+        if config.mode == Mode::Pool {
+            pool.reason = Some(Reason::PoolMode.to_string());
+        }
+    }
+    let kept = worth_keeping(&plan);
+    for (position, pool) in plan.pools.iter().enumerate() {
+        let why = match &pool.reason {
+            _ if pool.exclude => "excluded: it stays wide".to_owned(),
+            Some(reason) if args.tuning.plan.is_some() => explained(reason),
+            None if !kept.contains(&position) => format!("only {MAX_POOLS} pools are planned"),
+            _ => continue,
+        };
+        unplanned.extend(pool.sites.iter().map(|path| (why.clone(), path[0].clone())));
+    }
+    unplanned.sort();
+    unplanned.dedup();
+    keep_only(&mut plan, &kept);
+    Ok(Planned { plan, unplanned })
+}
+
+fn obstacles(graph: &Graph, name: &str) -> Vec<(String, Site)> {
+    let obstructed = graph.sites.iter().filter_map(|allocation| {
+        let (obstacle, _) = graph.nodes[allocation.node].obstacle?;
+        let site = Site {
+            module: name.to_owned(),
+            address: allocation.path[0],
+        };
+        Some((format!("{obstacle}: {}", obstacle.explanation()), site))
+    });
+    obstructed.collect()
+}
+
+/// A plan's reasons are free text, of which those from a run have an explanation.
+fn explained(reason: &str) -> String {
+    match serde_json::from_value::<Reason>(reason.into()) {
+        Ok(known) => format!("{known}: {}", known.explanation()),
+        Err(_) => reason.escape_debug().to_string(),
+    }
+}
+
+/// Positions in the plan. If there are too many, the pools that more code works on come first.
+fn worth_keeping(plan: &Plan) -> Vec<usize> {
+    let mut accesses = vec![0; plan.pools.len()];
+    plan.accesses.iter().for_each(|it| accesses[it.pool] += 1);
+    let mut kept: Vec<usize> = (0..plan.pools.len())
+        .filter(|&position| plan.pools[position].is_compressed())
+        .collect();
+    kept.sort_by_key(|&position| std::cmp::Reverse(accesses[position]));
+    kept.truncate(MAX_POOLS);
+    let fields = kept.iter().flat_map(|&it| &plan.pools[it].fields);
+    let targets = fields.filter_map(|field| match field.encoding {
+        Encoding::Index { target, .. } => Some(usize::from(target)),
+        _ => None,
+    });
+    let room = MAX_POOLS - kept.len();
+    let mut targets: Vec<usize> = targets.filter(|it| !kept.contains(it)).collect();
+    targets.sort_unstable();
+    targets.dedup();
+    kept.extend(targets.into_iter().take(room));
+    let is_excluded = |position: &usize| plan.pools[*position].exclude && !kept.contains(position);
+    let excluded: Vec<usize> = (0..plan.pools.len()).filter(is_excluded).collect();
+    [kept, excluded].concat()
+}
+
+fn keep_only(plan: &mut Plan, kept: &[usize]) {
+    let mut positions = vec![None; plan.pools.len()];
+    (0..)
+        .zip(kept)
+        .for_each(|(new, &old)| positions[old] = Some(new));
+    let renumber = |&old: &usize| {
+        let mut pool: plan::Pool = plan.pools[old].clone();
+        for field in &mut pool.fields {
+            if let Encoding::Index { target, .. } = &mut field.encoding {
+                match positions[usize::from(*target)] {
+                    Some(new) => *target = new as u16,
+                    None => field.encoding = Encoding::Window,
+                }
+            }
+        }
+        pool
+    };
+    plan.pools = kept.iter().map(renumber).collect();
+    plan.accesses.retain_mut(|access| {
+        let new = positions[access.pool].filter(|&new: &usize| plan.pools[new].is_compressed());
+        new.map(|new| access.pool = new).is_some()
+    });
+}
