@@ -317,6 +317,7 @@ impl Code {
             found.push(last.ip());
             victims = victims.filter(|_| {
                 runs_on && emitter::can_emit(&last) && last.code() != iced_x86::Code::Endbr64
+                    || self.is_padding(&last)
             });
         }
         // No region may leave for an instruction that has become a trap.
@@ -329,6 +330,20 @@ impl Code {
         // Nor may one for this instruction leave for it, which it may have been emitted to do.
         self.retire(|loaded| loaded.entries.contains(&address));
         Some(())
+    }
+
+    /// Filler between two functions, which nothing runs.
+    fn is_padding(&self, instruction: &Instruction) -> bool {
+        let function = self
+            .modules
+            .at(instruction.ip())
+            .and_then(|module| module.function_at(instruction.ip()));
+        matches!(
+            instruction.mnemonic(),
+            iced_x86::Mnemonic::Int3 | iced_x86::Mnemonic::Nop
+        ) && function.is_some_and(|function| {
+            (function.end..function.end.next_multiple_of(16)).contains(&instruction.ip())
+        })
     }
 
     /// Patches one more of the instructions that run into `address`.

@@ -79,7 +79,9 @@ impl Code {
                     }
                     (*return_address, budget) = (exit.original(), ORIGINAL_FRAMES);
                 }
-                instruction = (*return_address).checked_sub(1)?;
+                // The runtime's helper names the instruction itself, not the one after a call.
+                let after_call = !entry.is_signal_trampoline();
+                instruction = (*return_address).checked_sub(after_call.into())?;
             }
             (stack, checked_page) = (top, page);
         }

@@ -1,6 +1,6 @@
 //! Serves the requests of emitted code, on the program's stack and with its signal mask.
 
-use emitter::descriptors::{HELPER_FRAME, Request};
+use emitter::descriptors::{HELPER_FRAME, Request, Scratch};
 
 use super::{calls, strings};
 use crate::pool::{self, access};
@@ -79,10 +79,7 @@ extern "C" fn serve(caller: &mut Caller) {
             return;
         }
         Request::Commit(size) => (size, None),
-        Request::CommitMasked(size) => (
-            size.min(64 - scratch.mask.leading_zeros() as u8),
-            Some(scratch.mask),
-        ),
+        Request::CommitMasked(size) => return commit_runs(scratch, size),
         Request::CommitChanges(size) => {
             let changed =
                 (0..size.into()).filter(|&byte| scratch.buffer[byte] != scratch.fetched[byte]);
@@ -94,6 +91,20 @@ extern "C" fn serve(caller: &mut Caller) {
     until_done(|| unsafe {
         access::write_masked(scratch.address, &scratch.buffer[..size.into()], mask)
     });
+}
+
+/// Nothing was fetched, so the bytes between two runs of the mask must not reach any field.
+fn commit_runs(scratch: &Scratch, size: u8) {
+    count(scratch.address);
+    let mut mask = scratch.mask & (!0 >> (64 - size));
+    while mask != 0 {
+        let start = mask.trailing_zeros() as usize;
+        let end = start + (mask >> start).trailing_ones() as usize;
+        let address = scratch.address + start as u64;
+        // SAFETY: the program's own store.
+        until_done(|| unsafe { access::write(address, &scratch.buffer[start..end]) });
+        mask &= (!0u64).checked_shl(end as u32).unwrap_or(0);
+    }
 }
 
 pub fn count(address: u64) {
