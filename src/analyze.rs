@@ -120,7 +120,7 @@ impl Report<'_> {
 
     /// The static layout of a compressible node, whose index targets are node numbers.
     fn layout(&self, node: &Node) -> Option<Layout> {
-        let pooled = |target: usize| plan::object_bytes(&self.graph.nodes[target]).map(|_| target);
+        let pooled = |target: usize| self.graph.nodes[target].size().map(|_| target);
         node.obstacle
             .is_none()
             .then(|| plan::static_layout(node, &pooled))?

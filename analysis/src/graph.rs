@@ -153,6 +153,33 @@ impl Node {
         }
     }
 
+    /// The node's objects that have this many bytes, as a node of their own.
+    pub fn with_size(&self, bytes: u64) -> Node {
+        let elements = |field: &Field| {
+            let field = *field;
+            let offsets = (field.offset..bytes).step_by(field.stride.unwrap_or(bytes) as usize);
+            offsets.map(move |offset| Field {
+                offset,
+                stride: None,
+                ..field
+            })
+        };
+        let mut fields: Vec<Field> = self.fields.iter().flat_map(elements).collect();
+        fields.retain(|field| field.offset + field.size <= bytes);
+        fields.sort_by_key(|field| field.offset);
+        fields.dedup_by(|next, kept| next.offset < kept.offset + kept.size);
+        let accesses = self
+            .accesses
+            .iter()
+            .filter(|it| it.offset.is_none_or(|it| it < bytes));
+        Node {
+            extent: Extent::Fixed(bytes),
+            fields,
+            accesses: accesses.copied().collect(),
+            ..*self
+        }
+    }
+
     pub fn is_collapsed(&self) -> bool {
         matches!(self.obstacle, Some((Obstacle::Collapsed, _)))
     }

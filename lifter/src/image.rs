@@ -54,6 +54,8 @@ pub struct Image<'a> {
     pub(crate) eh_frame: Option<(u64, &'a [u8])>,
     pub(crate) eh_frame_hdr: Option<u64>,
     position_independent: bool,
+    /// What the loader makes read-only once it is relocated.
+    relro: Range<u64>,
 }
 
 impl<'a> Image<'a> {
@@ -86,6 +88,9 @@ impl<'a> Image<'a> {
         }
         if image.segments.is_empty() {
             return Err(Error::Damaged("there is no segment to load"));
+        }
+        if let Some(relro) = of_type(elf::PT_GNU_RELRO).next() {
+            image.relro = relro.p_vaddr(LE)..relro.p_vaddr(LE).saturating_add(relro.p_memsz(LE));
         }
         image.eh_frame_hdr = of_type(elf::PT_GNU_EH_FRAME)
             .next()
@@ -268,7 +273,7 @@ impl<'a> Image<'a> {
     }
 
     pub fn is_writable(&self, address: u64) -> bool {
-        self.segment(address).is_some_and(|it| it.writable)
+        self.segment(address).is_some_and(|it| it.writable) && !self.relro.contains(&address)
     }
 
     pub fn is_code(&self, address: u64) -> bool {

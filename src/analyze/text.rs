@@ -73,10 +73,13 @@ fn write_node(
     let layout = report.layout(node);
     write_fields(out, report, node, layout.as_ref())?;
     if let Some(layout) = layout {
+        let object = node
+            .size()
+            .map_or("in the shortest object", |_| "an object");
         let (stride, record) = (layout.stride(), layout.record_bytes());
         writeln!(
             out,
-            "  saves {} bytes an object: {stride} wide, {record} compressed",
+            "  saves {} bytes {object}: {stride} wide, {record} compressed",
             stride - record
         )?;
     }
@@ -123,9 +126,10 @@ fn write_fields(
         };
         let parts = layout.overlapping(offset as usize, size as usize);
         let bytes: usize = parts.iter().map(|part| part.bytes()).sum();
-        match parts[0].encoding {
-            Encoding::Index { .. } => format!("{bytes:>5}  index"),
-            encoding => format!("{bytes:>5}  {encoding}"),
+        match parts.first().map(|part| part.encoding) {
+            Some(Encoding::Index { .. }) => format!("{bytes:>5}  index"),
+            Some(encoding) => format!("{bytes:>5}  {encoding}"),
+            None => String::new(),
         }
     };
     let mut end = 0;

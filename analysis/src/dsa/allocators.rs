@@ -3,13 +3,15 @@
 //! A wrapper allocates as its callee does, so a call to it is a site and the call inside it is not.
 //! The test is the runtime's own, so that both name the same sites.
 
-use super::local::Root;
-use super::local::{Call, Target, UNTRACEABLE, Unit};
+use super::local::{Call, Facts, Root, Target, UNTRACEABLE, Unit};
 use super::models::{self, Allocator, Model};
 use crate::wrapper::is_wrapper;
 
 /// How many wrappers deep an allocator is followed.
 const DEPTH: usize = 8;
+/// A function that does more than this is no wrapper, even if one of its paths ends like one.
+const MAX_CALLS: usize = 12;
+const MAX_ACCESSES: usize = 48;
 
 /// For each function, what it allocates if it is a wrapper.
 pub struct Wrappers(Vec<Option<Allocator>>);
@@ -50,11 +52,19 @@ impl Wrappers {
 
     /// Whether the function hands on what this allocating call gives it.
     pub fn passes_on(unit: &Unit, function: usize, call: &Call) -> bool {
-        let entry = unit.functions[function].entry;
-        let code = unit.program.image().bytes_at(entry);
+        let Facts {
+            entry,
+            calls,
+            accesses,
+            ..
+        } = &unit.functions[function];
+        if calls.len() > MAX_CALLS || accesses.len() > MAX_ACCESSES {
+            return false;
+        }
+        let code = unit.program.image().bytes_at(*entry);
         // After a tail call, the allocator sees the return address of this function's caller.
         call.returns_to.is_none_or(|returns_to| {
-            let offset = returns_to.wrapping_sub(entry) as usize;
+            let offset = returns_to.wrapping_sub(*entry) as usize;
             returns_to != UNTRACEABLE && offset < code.len() && is_wrapper(code, offset)
         })
     }

@@ -28,10 +28,12 @@ use lifter::Program;
 
 use crate::graph::Graph;
 use bottom_up::Built;
-use top_down::Reach;
+use top_down::{Need, Reach};
 
 /// Each round of the bottom-up phase follows the indirect calls that the last one resolved.
-const CALL_ROUNDS: usize = 3;
+const CALL_ROUNDS: usize = 8;
+/// No more rounds are begun once this many nodes have been made, and there have been two.
+const CALL_ROUND_NODES: usize = 1 << 19;
 /// Merging nodes can show that more of them belong together.
 const MERGE_ROUNDS: usize = 4;
 
@@ -59,9 +61,8 @@ pub fn analyze(program: &Program, progress: &mut dyn FnMut(Progress)) -> Graph {
         );
     }
 
-    let mut rounds_left = CALL_ROUNDS;
+    let (mut rounds, mut nodes) = (0, 0);
     loop {
-        rounds_left -= 1;
         let wrappers = allocators::wrappers(&unit);
         let built = bottom_up::build(&unit, &wrappers, &mut |done| {
             progress(Progress {
@@ -75,10 +76,11 @@ pub fn analyze(program: &Program, progress: &mut dyn FnMut(Progress)) -> Graph {
             done: total,
             total,
         });
-        let reach = Reach::of(&built);
-        let targets = top_down::new_targets(&unit, &built, &reach);
-        if targets.is_empty() || rounds_left == 0 {
-            return finish(built, reach);
+        let targets = top_down::new_targets(&unit, &built, &Reach::of(&built, Need::Calls));
+        rounds += 1;
+        nodes += built.solver.len();
+        if targets.is_empty() || rounds == CALL_ROUNDS || rounds > 1 && nodes > CALL_ROUND_NODES {
+            return finish(built);
         }
         for (function, call, target) in targets {
             unit.functions[function].calls[call].targets.push(target);
@@ -86,27 +88,27 @@ pub fn analyze(program: &Program, progress: &mut dyn FnMut(Progress)) -> Graph {
     }
 }
 
-fn finish(mut built: Built, mut reach: Reach) -> Graph {
-    for _ in 0..MERGE_ROUNDS {
-        let mut merges = shape::merges(&built.solver, &reach);
+/// Merges the nodes that belong together, and reports the rest.
+fn finish(mut built: Built) -> Graph {
+    let mut rounds = 0;
+    loop {
+        let reach = Reach::of(&built, Need::Fields);
+        rounds += 1;
+        let mut merges = Vec::new();
+        if rounds <= MERGE_ROUNDS {
+            merges = shape::merges(&built.solver, &reach);
+        }
         // Call paths are a reason to merge only once nothing else is.
         if merges.is_empty() {
-            merges = paths::trace(&built, &reach).inseparable;
-        }
-        if merges.is_empty() {
-            break;
+            let paths = paths::trace(&built, &reach);
+            if paths.inseparable.is_empty() {
+                let reach = Reach::of(&built, Need::Operands);
+                return report::graph(&built, &reach, paths.allocations);
+            }
+            merges = paths.inseparable;
         }
         built.solver.unify_all(merges);
-        reach = Reach::of(&built);
     }
-    // Whatever the rounds left, no two nodes may claim the same call path.
-    let mut paths = paths::trace(&built, &reach);
-    while !paths.inseparable.is_empty() {
-        built.solver.unify_all(paths.inseparable);
-        reach = Reach::of(&built);
-        paths = paths::trace(&built, &reach);
-    }
-    report::graph(&built, &reach, paths.allocations)
 }
 
 fn gcd(a: u64, b: u64) -> u64 {

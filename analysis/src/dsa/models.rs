@@ -192,6 +192,7 @@ pub fn model(symbol: &str) -> Option<Model> {
         | "sleep"
         | "usleep"
         | "getpid"
+        | "cxa_pure_virtual"
         | "ctype_get_mb_cur_max"
         | "cxa_atexit" => ("", Nothing),
         _ if is_math(name) || is_math(name.strip_suffix('f').unwrap_or(name)) => ("", Nothing),

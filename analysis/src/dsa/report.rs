@@ -9,7 +9,7 @@ use super::size::Size;
 use super::solver::{self, Id, Uses};
 use super::top_down::{Place, Reach};
 use crate::graph::{Access, Allocation, Extent, Field, Flags, Graph, Kind, Node, Obstacle};
-use crate::layout::MAX_OBJECT_BYTES;
+use crate::plan::static_layout;
 
 struct Reporter<'r> {
     built: &'r Built<'r>,
@@ -66,12 +66,14 @@ impl Reporter<'_> {
         let pieces = shape.pieces.iter().filter(|_| shape.conflict.is_none());
         let fields: Vec<Field> = pieces.map(|piece| self.field(object, piece)).collect();
         let first = |uses| accesses.iter().find(|it| it.uses.any(uses)).map(|it| it.at);
-        let whole = match extent {
-            Extent::Fixed(bytes) if bytes > MAX_OBJECT_BYTES as u64 => Some(Obstacle::TooLarge),
-            Extent::Fixed(_) => fields.is_empty().then_some(Obstacle::NoFields),
-            _ => Some(Obstacle::VariableSize),
-        };
         let node = &mut self.graph.nodes[position];
+        (node.extent, node.fields) = (extent, fields);
+        let whole = match (static_layout(node, &|_| None), extent) {
+            (None, Extent::Fixed(1..)) => Some(Obstacle::TooLarge),
+            (None, _) => Some(Obstacle::VariableSize),
+            _ if node.fields.is_empty() => Some(Obstacle::NoFields),
+            (Some(layout), _) => (!layout.is_worthwhile()).then_some(Obstacle::LittleSaved),
+        };
         node.obstacle = (shape.conflict.map(|at| (Obstacle::Collapsed, at)))
             .or(first(Uses::KERNEL).map(|at| (Obstacle::SystemCall, at)))
             .or(first(Uses::UNKNOWN_CODE).map(|at| (Obstacle::UnknownCode, at)))
@@ -80,10 +82,6 @@ impl Reporter<'_> {
         node.flags.array = shape.has_array || size.fixed().is_none();
         node.flags.modified = first(Uses::CLEAR | Uses::WRITE).is_some();
         node.flags.read = first(Uses::READ).is_some();
-        (node.extent, node.fields) = (extent, fields);
-        if node.obstacle.is_none() && !crate::plan::saves_enough(node) {
-            node.obstacle = Some((Obstacle::LittleSaved, site));
-        }
     }
 
     fn field(&mut self, object: Id, piece: &Piece) -> Field {
@@ -187,7 +185,7 @@ fn extent(size: Size, shape: &Shape) -> Extent {
     match tail {
         Some(tail) => Extent::Growing {
             header: (tail.offset - (tail.offset - i64::from(size.constant)).max(0) % tail.stride)
-                as u64,
+                .max(0) as u64,
             element: tail.stride as u64,
         },
         None if size.scale > 1 => Extent::Growing {

@@ -43,7 +43,7 @@ pub struct Shape {
 /// one size that a field points to, and a structure's head with its nodes.
 pub fn merges(solver: &Solver, reach: &Reach) -> Vec<(Id, Id)> {
     let mut merges = Vec::new();
-    for object in reach.objects() {
+    for &object in reach.objects() {
         let shape = Shape::of(solver, reach, object);
         merges.extend(shape.merges);
         for piece in &shape.pieces {
@@ -73,11 +73,7 @@ pub fn merges(solver: &Solver, reach: &Reach) -> Vec<(Id, Id)> {
                         .iter()
                         .find_map(|&earlier| match earlier {
                             Place::Heap(other, at)
-                                if at == offset
-                                    && same_shape(
-                                        solver.node(other).kind,
-                                        solver.node(object).kind,
-                                    ) =>
+                                if at == offset && are_one_type(solver, other, object) =>
                             {
                                 Some((other, object))
                             }
@@ -89,6 +85,24 @@ pub fn merges(solver: &Solver, reach: &Reach) -> Vec<(Id, Id)> {
     }
     merges.retain(|(first, second)| first != second);
     merges
+}
+
+/// Whether two objects have one size, or one is a length of the other, as when a compiler
+/// specialises a constructor for the shortest array.
+fn are_one_type(solver: &Solver, first: Id, second: Id) -> bool {
+    let (Kind::Heap(first), Kind::Heap(second)) =
+        (solver.node(first).kind, solver.node(second).kind)
+    else {
+        return false;
+    };
+    let is_length = |fixed: Size, growing: Size| {
+        let tail = i64::from(fixed.constant) - i64::from(growing.constant);
+        fixed.scale == 0
+            && growing.constant > 0
+            && growing.scale >= 8
+            && tail % i64::from(growing.scale) == 0
+    };
+    first.fixed() == second.fixed() || is_length(first, second) || is_length(second, first)
 }
 
 impl Piece {

@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 
 use super::bottom_up::Built;
 use super::local::{Target, Unit};
-use super::solver::{DATA, Id, Kind};
+use super::solver::{DATA, Id, Kind, Node};
 
 /// A class forgets the places past this many. Code that serves more pools is found by its faults.
 const MAX_PLACES: usize = 24;
@@ -41,14 +41,26 @@ impl Place {
     }
 }
 
+/// Which classes' places are wanted. Only they and their sources are worked out.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Need {
+    /// The targets of indirect calls.
+    Calls,
+    /// The targets of the final objects' fields.
+    Fields,
+    /// Those, and the addresses in memory operands.
+    Operands,
+}
+
 pub struct Reach {
+    objects: Vec<Id>,
     places: Vec<Vec<Place>>,
     /// The clonings, between current roots, sorted by original.
     copies: Vec<(Id, Id, Option<u64>)>,
 }
 
 /// How places move from one node to another.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Edge {
     from: Id,
     to: Id,
@@ -56,7 +68,7 @@ struct Edge {
 }
 
 impl Reach {
-    pub fn of(built: &Built) -> Reach {
+    pub fn of(built: &Built, need: Need) -> Reach {
         let solver = &built.solver;
         let copies = built.clonings.iter().map(|it| {
             (
@@ -69,30 +81,48 @@ impl Reach {
         copies.sort_unstable();
         copies.dedup();
         let mut reach = Reach {
+            objects: Vec::new(),
             places: vec![Vec::new(); solver.len()],
             copies,
         };
 
-        let mut edges: Vec<Edge> = (reach.copies.iter())
-            .map(|&(to, from, _)| Edge {
+        let is_object = |&(id, node): &(Id, &Node)| {
+            matches!(node.kind, Kind::Heap(_)) && reach.is_final(built, id)
+        };
+        reach.objects = solver.roots().filter(is_object).map(|it| it.0).collect();
+        let fields = reach.objects.iter().flat_map(|&id| &solver.node(id).fields);
+        let mut pending: Vec<Id> = match need {
+            Need::Calls => built.indirect_calls.iter().map(|it| it.through).collect(),
+            Need::Fields | Need::Operands => fields.filter_map(|field| field.target).collect(),
+        };
+        if need == Need::Operands {
+            pending.extend(built.operands.iter().map(|operand| operand.node));
+        }
+
+        let (mut edges, mut seeds) = (Vec::new(), Vec::new());
+        let mut seen = vec![false; solver.len()];
+        while let Some(id) = pending.pop() {
+            let (to, node) = (solver.find(id), solver.node(id));
+            if std::mem::replace(&mut seen[to.0 as usize], true) {
+                continue;
+            }
+            let known = edges.len();
+            edges.extend(reach.copies(to).map(|(from, _)| Edge {
                 from,
                 to,
                 offset: Some(0),
-            })
-            .collect();
-        let mut seeds = Vec::new();
-        for (id, node) in solver.roots() {
+            }));
             seeds.extend(match node.kind {
-                Kind::Heap(_) if reach.is_final(built, id) => Some((id, Place::Heap(id, Some(0)))),
-                Kind::Frame => Some((id, Place::Stack)),
-                Kind::Foreign => Some((id, Place::Foreign)),
+                Kind::Heap(_) if reach.is_final(built, to) => Some((to, Place::Heap(to, Some(0)))),
+                Kind::Frame => Some((to, Place::Stack)),
+                Kind::Foreign => Some((to, Place::Foreign)),
                 _ => None,
             });
             for flow in &node.flows {
                 if flow.source == DATA {
                     let is_code = built.unit.is_code(flow.offset);
                     seeds.push((
-                        id,
+                        to,
                         if is_code {
                             Place::Code(flow.offset)
                         } else {
@@ -103,13 +133,15 @@ impl Reach {
                     let offset = i32::try_from(flow.offset).ok().filter(|_| flow.stride == 0);
                     edges.push(Edge {
                         from: solver.find(flow.source),
-                        to: id,
+                        to,
                         offset,
                     });
                 }
             }
+            pending.extend(edges[known..].iter().map(|edge| edge.from));
         }
-        edges.sort_unstable_by_key(|edge| edge.from);
+        edges.sort_unstable();
+        edges.dedup();
         let mut starts = vec![0u32; solver.len() + 1];
         edges
             .iter()
@@ -209,14 +241,8 @@ impl Reach {
     }
 
     /// The final heap objects.
-    pub fn objects(&self) -> impl Iterator<Item = Id> {
-        let is_object =
-            |(id, places): &(Id, &Vec<Place>)| places.contains(&Place::Heap(*id, Some(0)));
-        (0..)
-            .map(Id)
-            .zip(&self.places)
-            .filter(is_object)
-            .map(|it| it.0)
+    pub fn objects(&self) -> &[Id] {
+        &self.objects
     }
 }
 

@@ -3,13 +3,18 @@
 //! The graph knows where the fields are and not what they will hold. Since a misfit only widens its
 //! field, each field starts with the smallest encoding that its kind makes likely.
 
+use std::collections::BTreeSet;
+
 use lifter::Program;
 
 use super::{Access, MAX_POOLS, Module, Plan, Pool};
 use crate::dsa;
-use crate::graph::{Graph, Kind, Node};
+use crate::graph::{Extent, Graph, Kind, Node};
 use crate::layout::{Encoding, Field, Layout, MAX_OBJECT_BYTES, Packing, stride_of};
 use crate::site::Site;
+
+/// How many lengths of a node that ends in an array are planned.
+const GROWING_POOLS: u64 = 4;
 
 impl Plan {
     /// Analyses a file and plans it. `name` is its module name, without a directory.
@@ -18,33 +23,37 @@ impl Plan {
         Ok(Plan::from_graph(Module::of(name, file), &graph))
     }
 
-    /// Makes a pool of each heap node whose objects have a size that pools hold.
+    /// Makes a pool of each heap node for each of its [`pool_sizes`].
     pub fn from_graph(module: Module, graph: &Graph) -> Plan {
         let site = |address| Site {
             module: module.name.clone(),
             address,
         };
-        let pooled = graph
+        let sizes = |(id, node)| pool_sizes(node).map(move |bytes| (id, bytes));
+        let pooled: Vec<(usize, u64)> = graph
             .nodes
             .iter()
             .enumerate()
-            .filter_map(|(id, node)| Some((id, node, object_bytes(node)?)));
-        let pooled: Vec<_> = pooled.take(MAX_POOLS).collect();
-        let pool_of = |node| pooled.binary_search_by_key(&node, |it| it.0).ok();
+            .flat_map(sizes)
+            .take(MAX_POOLS)
+            .collect();
+        let pool_of = |id: usize| pooled.binary_search(&(id, graph.nodes[id].size()?)).ok();
 
         let mut accesses = Vec::new();
         let mut pools = Vec::new();
-        for (pool, &(_, node, object_bytes)) in pooled.iter().enumerate() {
+        for (pool, &(id, bytes)) in pooled.iter().enumerate() {
+            let node = graph.nodes[id].with_size(bytes);
             let reason = node.obstacle.map(|(obstacle, _)| obstacle.to_string());
             let mut fields = Vec::new();
             if reason.is_none() {
-                fields = static_fields(node, &pool_of);
+                fields = static_fields(&node, &pool_of);
                 accesses.extend(node.accesses.iter().map(|access| Access {
                     at: site(access.at),
                     pool,
                     offset: access.offset.map(|offset| offset as u16),
                 }));
             }
+            let object_bytes = bytes as usize;
             pools.push(Pool {
                 sites: Vec::new(),
                 object_bytes,
@@ -53,11 +62,19 @@ impl Plan {
                 fields,
             });
         }
-        for allocation in &graph.sites {
-            if let Some(pool) = pool_of(allocation.node) {
-                pools[pool]
-                    .sites
-                    .push(allocation.path.iter().map(|&it| site(it)).collect());
+        // Where a site has a node of exactly one size, that node gets the objects of that size.
+        let mut allocations: Vec<_> = graph.sites.iter().collect();
+        allocations.sort_by_key(|it| graph.nodes[it.node].size().is_none());
+        let mut taken = BTreeSet::new();
+        for allocation in allocations {
+            for bytes in pool_sizes(&graph.nodes[allocation.node]) {
+                if let Ok(pool) = pooled.binary_search(&(allocation.node, bytes))
+                    && taken.insert((&allocation.path, bytes))
+                {
+                    pools[pool]
+                        .sites
+                        .push(allocation.path.iter().map(|&it| site(it)).collect());
+                }
             }
         }
         accesses.sort();
@@ -65,22 +82,32 @@ impl Plan {
     }
 }
 
-/// The size of the node's objects, if pools hold objects of that size.
-pub fn object_bytes(node: &Node) -> Option<usize> {
-    node.size()
-        .map(|bytes| bytes as usize)
-        .filter(|bytes| (1..=MAX_OBJECT_BYTES).contains(bytes))
+/// The object sizes that get a pool: the node's one size, or, for a header that ends in an array of
+/// pointers, as in a skip list, the few shortest.
+pub fn pool_sizes(node: &Node) -> impl Iterator<Item = u64> + use<> {
+    let has_links = || {
+        node.fields
+            .iter()
+            .any(|it| it.stride.is_some() && it.points_to().is_some())
+    };
+    let (first, step, count) = match node.extent {
+        Extent::Fixed(bytes) => (bytes, 0, 1),
+        Extent::Growing {
+            header: header @ 1..,
+            element,
+        } if element.is_multiple_of(8) && has_links() => (header + element, element, GROWING_POOLS),
+        _ => (0, 0, 0),
+    };
+    let sizes = (0..count).map(move |more| first + more * step);
+    sizes.filter(|bytes| (1..=MAX_OBJECT_BYTES as u64).contains(bytes))
 }
 
-/// The layout of a node of a size that pools hold. An index's target is what `pool_of` makes of
-/// the node that it points to.
+/// The layout of the node's smallest pool. An index's target is what `pool_of` makes of the node
+/// that it points to.
 pub fn static_layout(node: &Node, pool_of: &dyn Fn(usize) -> Option<usize>) -> Option<Layout> {
-    let stride = stride_of(object_bytes(node)?);
-    Layout::new(stride, &static_fields(node, pool_of), Packing::Tight).ok()
-}
-
-pub(crate) fn saves_enough(node: &Node) -> bool {
-    static_layout(node, &|_| None).is_some_and(|layout| layout.is_worthwhile())
+    let bytes = pool_sizes(node).next()?;
+    let fields = static_fields(&node.with_size(bytes), pool_of);
+    Layout::new(stride_of(bytes as usize), &fields, Packing::Tight).ok()
 }
 
 fn static_fields(node: &Node, pool_of: &dyn Fn(usize) -> Option<usize>) -> Vec<Field> {

@@ -15,8 +15,7 @@ use sha2::{Digest, Sha256};
 use crate::layout::{BadField, Encoding, Field, Layout, MAX_OBJECT_BYTES, Packing, stride_of};
 use crate::site::Site;
 
-pub(crate) use from_graph::saves_enough;
-pub use from_graph::{object_bytes, static_layout};
+pub use from_graph::{pool_sizes, static_layout};
 
 pub const VERSION: u32 = 1;
 /// Far above the plan of the largest program. Check it before reading a file.
