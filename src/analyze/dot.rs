@@ -26,7 +26,7 @@ pub fn write(out: &mut impl Write, report: &Report) -> io::Result<()> {
     )?;
     writeln!(out, "  edge [arrowsize=0.7, color=\"#444444\"];")?;
     for (id, node) in nodes.iter().enumerate() {
-        let site = first_sites[id].map(|it| report.site(it).to_string().escape_debug().to_string());
+        let site = first_sites[id].map(|it| label(&report.site(it).to_string()));
         writeln!(
             out,
             "  n{id} [label=<{}>];",
@@ -49,6 +49,12 @@ pub fn write(out: &mut impl Write, report: &Report) -> io::Result<()> {
         }
     }
     writeln!(out, "}}")
+}
+
+/// Graphviz reads backslash escapes even in HTML labels, and XML has no control characters.
+fn label(text: &str) -> String {
+    text.replace('\\', "\\\\")
+        .replace(char::is_control, "\u{fffd}")
 }
 
 fn table(id: usize, node: &Node, site: Option<String>) -> Markup {
