@@ -47,6 +47,11 @@ fn cpp_samples() {
     assert!(score(&samples("cpp")).percent("C++ samples") >= 90);
 }
 
+#[test]
+fn textbook_structures() {
+    assert!(score(&["tests/programs/textbook.c".into()]).percent("textbook structures") >= 90);
+}
+
 /// The linking code here is other people's: glibc's `sys/queue.h`, uthash and utlist.
 #[test]
 fn header_only_libraries() {

@@ -404,7 +404,10 @@ impl<'a> Extractor<'_, 'a> {
         );
         let is_computed = access.class == Class::Integer && value.is_none() && !is_constant;
         let is_address = match term.base {
-            Base::Value(base) => self.terms.usage(base).address,
+            // What a call returns may be a new node, even in a union with a number.
+            Base::Value(base) => {
+                self.terms.usage(base).address || matches!(self.function[base].op, Op::Result(_))
+            }
             base => base != Base::None,
         };
         // Compilers merge stores of constants, so their size says nothing about the fields.

@@ -63,7 +63,7 @@ impl Uses {
     pub const UNKNOWN_CODE: Uses = Uses(1 << 11);
     /// The one field of a collapsed node.
     pub const COLLAPSED: Uses = Uses(1 << 12);
-    /// Holds a value that the accessing function itself uses as an address.
+    /// Holds a value that the accessing function itself has reason to take for an address.
     pub const ADDRESS: Uses = Uses(1 << 13);
     /// Accessed through a class whose heap objects all have one size. Where they do not, as with
     /// a base class or a tagged node, the access may be meant for only some of them.
