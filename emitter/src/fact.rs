@@ -8,6 +8,8 @@ use crate::PoolId;
 #[derive(Clone, Debug, Default)]
 pub struct Fact {
     pub(crate) targets: Vec<Target>,
+    /// It was foreseen, and has not been seen.
+    guessed: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -20,8 +22,24 @@ pub(crate) struct Target {
 }
 
 impl Fact {
+    pub fn guess(pool: PoolId, offset: u16, extent: i32) -> Self {
+        Self {
+            targets: vec![Target {
+                pool,
+                offsets: vec![offset],
+                extent,
+            }],
+            guessed: true,
+        }
+    }
+
     /// Adds an access, and says whether it is news.
     pub fn add(&mut self, pool: PoolId, offset: u16, extent: i32) -> bool {
+        // A wrong guess would cost every execution a test; a right one comes back by a fault.
+        if std::mem::take(&mut self.guessed) {
+            self.targets
+                .retain(|target| target.pool == pool && target.offsets == [offset]);
+        }
         match self.targets.iter_mut().find(|target| target.pool == pool) {
             Some(target) if target.offsets.contains(&offset) => return false,
             Some(target) => target.offsets.push(offset),

@@ -128,16 +128,24 @@ pub fn change_signal_mask(how: c_int, mask: u64) -> u64 {
     old
 }
 
-pub fn seconds() -> f64 {
+fn clock(id: libc::clockid_t) -> f64 {
     let mut time = [0i64; 2];
     // SAFETY: `time` has the layout of a timespec.
     unsafe {
         call(
             libc::SYS_clock_gettime,
-            [libc::CLOCK_MONOTONIC as u64, address_of(&raw mut time)],
+            [id as u64, address_of(&raw mut time)],
         )
     };
     time[0] as f64 + time[1] as f64 / 1e9
+}
+
+pub fn seconds() -> f64 {
+    clock(libc::CLOCK_MONOTONIC)
+}
+
+pub fn cpu_seconds() -> f64 {
+    clock(libc::CLOCK_PROCESS_CPUTIME_ID)
 }
 
 pub fn soft_limit(resource: libc::__rlimit_resource_t) -> u64 {

@@ -225,14 +225,12 @@ impl Code {
         let mut foreseen = emitter::foresee(self, address, registers.map(pointee));
         foreseen.extend(self.twins(address).unwrap_or_default());
         foreseen.retain(|access| !self.facts.contains_key(&access.address));
-        foreseen.iter().for_each(|access| {
-            _ = self.learn(
+        for access in &foreseen {
+            self.facts.insert(
                 access.address,
-                access.pool,
-                access.offset,
-                access.base_offset,
-            )
-        });
+                Fact::guess(access.pool, access.offset as u16, access.base_offset),
+            );
+        }
         let addresses: rustc_hash::FxHashSet<u64> =
             foreseen.iter().map(|access| access.address).collect();
         self.ahead.guessed.extend(&addresses);

@@ -88,7 +88,9 @@ impl Engine {
             let state = self.state(from);
             state.stays_wide = Some(Reason::Merged);
             let (sites, variable_size) = (std::mem::take(&mut state.sites), state.variable_size);
-            self.state(into).sites.extend(sites);
+            let known = &mut self.state(into).sites;
+            known.retain(|site| !sites.contains(site));
+            known.extend(sites);
             self.state(into).variable_size &= variable_size;
             self.sites.redirect(from, into);
             self.plan.redirect(from, into);

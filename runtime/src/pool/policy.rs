@@ -28,10 +28,12 @@ const YOUNG_POOL: u64 = 128 << 10;
 
 /// What the governor takes a fault and an access by the slow path to cost, in seconds.
 const FAULT_COST: f64 = 4e-6;
-const SLOW_ACCESS_COST: f64 = 30e-9;
-/// The time that a pool may always spend on those, and the share of the run beyond that.
-const FREE_SECONDS: f64 = 0.02;
-const AFFORDABLE_SHARE: f64 = 0.25;
+const SLOW_ACCESS_COST: f64 = 80e-9;
+/// What all pools together may spend on those. Beyond it, each may only spend a price for every
+/// byte that it saves.
+const FREE_SECONDS: f64 = 0.03;
+const AFFORDABLE_SHARE: f64 = 0.1;
+const SECONDS_PER_BYTE: f64 = 4e-9;
 
 pub(super) struct LiveHeap {
     short_indices: bool,
@@ -323,11 +325,22 @@ impl Engine {
         self.change_layout(id, &fields, Some(offset));
     }
 
-    /// Expands a pool whose accesses have cost more than a share of the run.
+    /// Expands a pool whose accesses cost more time than its memory is worth.
     pub fn govern(&mut self, id: PoolId) {
-        let cost = super::get(id).slow_accesses() as f64 * SLOW_ACCESS_COST
-            + self.state(id).slow_faults as f64 * FAULT_COST;
-        if cost > FREE_SECONDS + AFFORDABLE_SHARE * (sys::seconds() - self.started) {
+        let pool = super::get(id);
+        let Some(generation) = pool.generation() else {
+            return;
+        };
+        let cost = |id: PoolId| {
+            super::get(id).slow_accesses() as f64 * SLOW_ACCESS_COST
+                + self.pools[usize::from(id)].slow_faults as f64 * FAULT_COST
+        };
+        let total: f64 = (0..self.pools.len() as PoolId).map(cost).sum();
+        let saved = pool.wide_bytes() as f64
+            * (1.0 - generation.layout.record_bytes() as f64 / pool.stride() as f64);
+        if total > FREE_SECONDS + AFFORDABLE_SHARE * sys::cpu_seconds()
+            && cost(id) > saved * SECONDS_PER_BYTE
+        {
             self.expand(id, Reason::SlowAccesses);
         }
     }
