@@ -19,7 +19,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
-use runtime::config::Config;
+use runtime::config::{Config, Mode};
 
 use crate::run::Tuning;
 use input::Input;
@@ -63,7 +63,8 @@ pub fn main(args: Args) -> anyhow::Result<()> {
         ..args.tuning.config()
     };
     let planned = planning::plan(&args, &config, &input).with_context(cannot)?;
-    let code = regions::emit(&input, &planned.plan, &config);
+    let guessed = args.tuning.plan.is_none() && config.mode == Mode::Dynamic;
+    let code = regions::emit(&input, &planned.plan, &config, guessed);
     let file = output::build(&input, &planned.plan, &config, &code).with_context(cannot)?;
     crate::atomic::write(&args.output, &file, Some(mode))?;
     // With `-o /dev/stdout`, the account must not end up inside the program.

@@ -11,10 +11,13 @@ use analysis::plan::Plan;
 use goblin::elf64::program_header::{PT_PHDR, ProgramHeader};
 use serde::{Deserialize, Serialize};
 
-pub use crate::code::ahead::{Catalogue, Relocation, Stored, digest, generation_number};
+pub use crate::code::ahead::{
+    Catalogue, Listed, RESERVED_POOLS, Relocation, Stored, digest, generation_number,
+};
 use crate::code::modules::memory;
 use crate::config::{Config, PRELOAD};
 pub use crate::planning::{offsets_of, shorten_index};
+pub use crate::pool::alternatives;
 use crate::sys;
 
 /// Starts the last segment of a rewritten file, followed by [`VERSION`] in eight bytes.

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use emitter::{Fact, Region};
 use iced_x86::{Decoder, DecoderOptions, OpKind};
-use runtime::standalone::{Catalogue, Stored};
+use runtime::standalone::{Catalogue, Listed, Stored};
 
 pub const REGION_ALIGN: u64 = 32;
 const HALT: u8 = 0xf4;
@@ -132,7 +132,7 @@ pub fn place(origin: u64, regions: Vec<Stored>, facts: &BTreeMap<u64, Fact>) -> 
             moving.renumber(&mut stored);
             entries.extend(stored.entries.iter().map(|&entry| (entry, placed.len())));
             let bytes = postcard::to_allocvec(&stored).expect("a region is plain data");
-            placed.push((moving.starts[1], moving.starts[0], bytes));
+            placed.push((moving.starts, stored.region.generations, bytes));
         }
     }
     entries.sort_unstable();
@@ -145,7 +145,14 @@ pub fn place(origin: u64, regions: Vec<Stored>, facts: &BTreeMap<u64, Fact>) -> 
     accesses.sort_unstable();
     let catalogue = Catalogue {
         entries,
-        regions: placed.iter().map(|it| (it.0, it.1, &it.2[..])).collect(),
+        regions: (placed.iter())
+            .map(|(starts, generations, stored)| Listed {
+                hot: starts[0],
+                cold: starts[1],
+                generations: generations.clone(),
+                stored,
+            })
+            .collect(),
         accesses,
     };
     let [hot, cold, tables] = parts;

@@ -9,13 +9,10 @@ use analysis::plan::{self, Module, Plan};
 use analysis::reason::Reason;
 use analysis::site::Site;
 use runtime::config::{Config, Mode};
-use runtime::standalone::shorten_index;
+use runtime::standalone::{RESERVED_POOLS, shorten_index};
 
 use super::Args;
 use super::input::Input;
-
-/// Each takes a pool's number from the start, and most numbers should be left for other sites.
-const MAX_POOLS: usize = 128;
 
 pub struct Planned {
     pub plan: Plan,
@@ -49,7 +46,7 @@ pub fn plan(args: &Args, config: &Config, input: &Input) -> anyhow::Result<Plann
         let why = match &pool.reason {
             _ if pool.exclude => "excluded: it stays wide".to_owned(),
             Some(reason) if args.tuning.plan.is_some() => explained(reason),
-            None if !kept.contains(&position) => format!("only {MAX_POOLS} pools are planned"),
+            None if !kept.contains(&position) => format!("only {RESERVED_POOLS} pools are planned"),
             _ => continue,
         };
         unplanned.extend(pool.sites.iter().map(|path| (why.clone(), path[0].clone())));
@@ -88,13 +85,13 @@ fn worth_keeping(plan: &Plan) -> Vec<usize> {
         .filter(|&position| plan.pools[position].is_compressed())
         .collect();
     kept.sort_by_key(|&position| std::cmp::Reverse(accesses[position]));
-    kept.truncate(MAX_POOLS);
+    kept.truncate(RESERVED_POOLS);
     let fields = kept.iter().flat_map(|&it| &plan.pools[it].fields);
     let targets = fields.filter_map(|field| match field.encoding {
         Encoding::Index { target, .. } => Some(usize::from(target)),
         _ => None,
     });
-    let room = MAX_POOLS - kept.len();
+    let room = RESERVED_POOLS - kept.len();
     let mut targets: Vec<usize> = targets.filter(|it| !kept.contains(it)).collect();
     targets.sort_unstable();
     targets.dedup();

@@ -1,8 +1,9 @@
 //! Emits regions for a plan's accesses in the program's own code.
 //!
 //! Any access may be the first to fault, so each is an entry of some region. A region is emitted
-//! for every circumstance that changes its code: with and without threads, and with and without
-//! the instructions that a patch may have to overwrite.
+//! for every circumstance that changes its code: with and without threads, with and without
+//! the instructions that a patch may have to overwrite, and, while there is room, with each of the
+//! alternatives to one pool's layout.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -10,9 +11,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use analysis::layout::{Layout, Packing, stride_of};
 use analysis::plan::Plan;
 use emitter::{Compressed, Fact, Options, Pass, PoolId, Program, Region};
+use iced_x86::{Instruction, Register};
 use lifter::Pointer;
 use runtime::config::Config;
-use runtime::standalone::{Relocation, Stored, digest, generation_number, offsets_of};
+use runtime::standalone::{
+    Relocation, Stored, alternatives, digest, generation_number, offsets_of,
+};
 
 use super::input::Input;
 use super::placing::{self, Code};
@@ -23,6 +27,10 @@ const MAX_ENTRIES: usize = 32;
 const MAX_GAP: u64 = 128;
 /// Accesses beyond this much code are left to the JIT.
 const MAX_CODE_BYTES: usize = 4 << 20;
+/// Alternative layouts get code only up to this much in all.
+const ALTERNATIVES_BYTES: usize = 1 << 20;
+/// How far before a string instruction its count is looked for.
+const LOOK_BACK: u64 = 48;
 /// The bytes of a patch's jump.
 const JUMP_BYTES: u64 = 5;
 /// Parts of the names of imports that start threads.
@@ -60,7 +68,8 @@ struct Offline<'a> {
     input: &'a Input<'a>,
     plan: &'a Plan,
     facts: &'a BTreeMap<u64, Fact>,
-    layouts: &'a [Option<Layout>],
+    /// By pool: which of its alternatives it has, and that layout.
+    layouts: &'a [Option<(usize, Layout)>],
     threaded: bool,
     patched: &'a BTreeSet<u64>,
     bias: u64,
@@ -101,9 +110,10 @@ impl Program for Offline<'_> {
     }
 
     fn compressed(&self, pool: PoolId) -> Option<Compressed<'_>> {
+        let (alternative, layout) = self.layouts[usize::from(pool)].as_ref()?;
         Some(Compressed {
-            generation: generation_number(pool, self.threaded),
-            layout: self.layouts[usize::from(pool)].as_ref()?,
+            generation: generation_number(pool, *alternative, self.threaded),
+            layout,
         })
     }
 
@@ -119,7 +129,8 @@ impl Program for Offline<'_> {
     }
 }
 
-pub fn emit(input: &Input, plan: &Plan, config: &Config) -> Code {
+/// `guessed` says that the plan comes from the DS Graph, which has seen no values.
+pub fn emit(input: &Input, plan: &Plan, config: &Config, guessed: bool) -> Code {
     let blank = Offline {
         input,
         plan,
@@ -138,45 +149,90 @@ pub fn emit(input: &Input, plan: &Plan, config: &Config) -> Code {
         .flat_map(|&at| blank.overwritten(at))
         .collect();
     let starts_threads = |name: &str| THREAD_STARTERS.iter().any(|part| name.contains(part));
-    let packings = [Packing::Tight, Packing::Aligned];
-    let packings = &packings[..1 + usize::from(input.image.imports().any(starts_threads))];
-    let layouts = |&packing: &Packing| {
-        let pools = plan.pools.iter();
-        let layouts = pools.map(|it| it.layout(packing).ok().filter(|_| it.is_compressed()));
-        (packing == Packing::Aligned, layouts.collect::<Vec<_>>())
-    };
-    let layouts: Vec<_> = packings.iter().map(layouts).collect();
-
-    let (mut regions, mut bytes) = (Vec::<Stored>::new(), 0);
+    let threadings = &[false, true][..1 + usize::from(input.image.imports().any(starts_threads))];
     let neighbours = accesses.chunk_by(|last, next| next - last <= MAX_GAP);
-    for (count, entries) in (0..).zip(neighbours.flat_map(|run| run.chunks(MAX_ENTRIES))) {
+    let groups: Vec<&[u64]> = neighbours.flat_map(|run| run.chunks(MAX_ENTRIES)).collect();
+
+    // The regions for one group of entries, with an alternative layout for one pool.
+    let emit_group = |group: usize, changed: (usize, usize)| {
         let disabled = match config.fuel {
-            Some(fuel) if count >= fuel => Pass::ALL.map(|pass| pass.1).to_vec(),
+            Some(fuel) if group as u64 >= fuel => Pass::ALL.map(|pass| pass.1).to_vec(),
             _ => config.disabled_passes.clone(),
         };
-        for (threaded, layouts) in &layouts {
+        let mut regions = Vec::new();
+        for &threaded in threadings {
+            let layouts = &layouts(plan, changed, threaded);
             let [faster, surer] = [&only_accesses, &with_victims].map(|patched| {
                 let program = Offline {
                     facts: &facts,
                     layouts,
-                    threaded: *threaded,
+                    threaded,
                     patched,
                     ..blank
                 };
-                program.region(entries, &disabled)
+                program.region(groups[group], &disabled)
             });
             let code = |it: &Stored| it.region.code.clone();
-            let faster = faster.filter(|it| Some(code(it)) != surer.as_ref().map(code));
-            for stored in faster.into_iter().chain(surer) {
-                bytes += stored.region.code.len();
-                regions.push(stored);
-            }
+            regions.extend(faster.filter(|it| Some(code(it)) != surer.as_ref().map(code)));
+            regions.extend(surer);
         }
-        if bytes > MAX_CODE_BYTES {
+        regions
+    };
+    let size = |regions: &[Stored]| regions.iter().map(|it| it.region.code.len()).sum::<usize>();
+
+    // By pool, the groups that work on it and the size of their code.
+    let mut users = BTreeMap::<usize, (Vec<usize>, usize)>::new();
+    let mut regions = Vec::new();
+    for group in 0..groups.len() {
+        let new = emit_group(group, (0, 0));
+        for &(pool, _) in new.iter().take(1).flat_map(|it| &it.region.generations) {
+            let (groups, bytes) = users.entry(pool.into()).or_default();
+            groups.push(group);
+            *bytes += size(&new);
+        }
+        regions.extend(new);
+        if size(&regions) > MAX_CODE_BYTES {
             break;
         }
     }
+    // A pool without links is seldom a large structure, and a run's plan knows its values already.
+    users.retain(|&pool, _| guessed && plan.pools[pool].fields.iter().any(|it| it.is_pointer()));
+    let mut wanted = Vec::new();
+    for &pool in users.keys() {
+        wanted.extend((1..alternatives(&plan.pools[pool].fields).len()).map(|it| (pool, it)));
+    }
+    wanted.sort_by_key(|&(_, alternative)| alternative);
+    let mut room = ALTERNATIVES_BYTES;
+    for changed in wanted {
+        let (groups, bytes) = &users[&changed.0];
+        if let Some(left) = room.checked_sub(*bytes) {
+            room = left;
+            regions.extend(groups.iter().flat_map(|&group| emit_group(group, changed)));
+        }
+    }
     placing::place(input.end(), regions, &facts)
+}
+
+/// Every pool's planned layout, except that pool `changed.0` has its alternative `changed.1`.
+fn layouts(plan: &Plan, changed: (usize, usize), threaded: bool) -> Vec<Option<(usize, Layout)>> {
+    let packing = if threaded {
+        Packing::Aligned
+    } else {
+        Packing::Tight
+    };
+    let layout = |(position, pool): (usize, &analysis::plan::Pool)| {
+        let (alternative, fields) = match changed {
+            (other, alternative) if other == position => {
+                (alternative, &alternatives(&pool.fields)[alternative])
+            }
+            _ => (0, &pool.fields),
+        };
+        let layout = Layout::new(stride_of(pool.object_bytes), fields, packing).ok();
+        layout
+            .filter(|_| pool.is_compressed())
+            .map(|it| (alternative, it))
+    };
+    plan.pools.iter().enumerate().map(layout).collect()
 }
 
 impl Offline<'_> {
@@ -188,15 +244,26 @@ impl Offline<'_> {
         for access in self.plan.accesses.iter().filter(is_own) {
             let (address, pool) = (access.at.address, access.pool as PoolId);
             let instruction = emitter::decode(self, address).0;
-            // Good code for a string instruction depends on its count, which only a fault shows.
-            if instruction.is_string_instruction() {
-                continue;
-            }
-            for offset in offsets_of(&instruction, access.offset, self.stride(pool)) {
-                (facts.entry(address).or_default()).add(pool, offset as u16, 0);
+            let extent = match instruction.is_string_instruction() {
+                true => self.string_bytes(&instruction),
+                false => Some(0),
+            };
+            let offsets = offsets_of(&instruction, access.offset, self.stride(pool));
+            for (offset, extent) in offsets.into_iter().filter_map(|it| Some((it, extent?))) {
+                (facts.entry(address).or_default()).add(pool, offset as u16, extent);
             }
         }
         facts
+    }
+
+    /// A guess from the nearest constant for `ecx`. Without one, the JIT will see the real count.
+    fn string_bytes(&self, string: &Instruction) -> Option<i32> {
+        let count = (1..=LOOK_BACK.min(string.ip())).find_map(|distance| {
+            let earlier = emitter::decode(self, string.ip() - distance).0;
+            let is_move = earlier.code() == iced_x86::Code::Mov_r32_imm32;
+            (is_move && earlier.op0_register() == Register::ECX).then(|| earlier.immediate32())
+        })?;
+        i32::try_from(u64::from(count) * string.memory_size().size() as u64).ok()
     }
 
     /// The instructions that a jump at `address` reaches into, with that one.

@@ -23,11 +23,20 @@ use crate::{pool, standalone, thread};
 pub struct Catalogue<'a> {
     /// An entry's original address, and the position of a region that has it.
     pub entries: Vec<(u64, usize)>,
-    /// Where a region's cold and hot parts start, and its [`Stored`] form.
     #[serde(borrow)]
-    pub regions: Vec<(u64, u64, &'a [u8])>,
+    pub regions: Vec<Listed<'a>>,
     /// The accesses that the regions know: an instruction, a pool and an offset.
     pub accesses: Vec<(u64, PoolId, u16)>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Listed<'a> {
+    /// Where its two parts start.
+    pub hot: u64,
+    pub cold: u64,
+    pub generations: Vec<(PoolId, u32)>,
+    /// A [`Stored`], which is not decoded unless those generations can be had.
+    pub stored: &'a [u8],
 }
 
 #[derive(Serialize, Deserialize)]
@@ -78,16 +87,19 @@ pub fn digest(program: &dyn Program, ranges: &[Range<u64>], bias: u64) -> u64 {
     hasher.finish()
 }
 
-/// The generation that is reserved for a pool's planned layout.
-pub fn generation_number(pool: PoolId, threaded: bool) -> u32 {
-    2 * u32::from(pool) + u32::from(threaded)
+/// Each takes a pool's number from the start, and most numbers should be left for other sites.
+pub const RESERVED_POOLS: usize = 128;
+
+/// The generation that is reserved for one of the alternatives to a pool's planned layout.
+pub fn generation_number(pool: PoolId, alternative: usize, threaded: bool) -> u32 {
+    2 * (usize::from(pool) * pool::MAX_ALTERNATIVES + alternative) as u32 + u32::from(threaded)
 }
 
 #[derive(Default)]
 pub struct Ahead {
     catalogue: Option<Catalogue<'static>>,
-    /// The reserved generations that have not been used yet.
-    reserved: Vec<u32>,
+    /// The reserved generations that have been used.
+    used: Vec<u32>,
     /// Pools that a region needed, and that could not take their planned layout.
     refused: Vec<PoolId>,
     /// Instructions whose facts are foreseen, and that have not faulted.
@@ -100,8 +112,8 @@ impl Ahead {
         let find = || {
             let bias = standalone::program()?.bias;
             let regions = &self.catalogue.as_ref()?.regions;
-            let after = regions.partition_point(|region| bias + region.0 <= address);
-            Some(bias + regions[..after].last()?.1).filter(|_| standalone::holds_code(address))
+            let after = regions.partition_point(|region| bias + region.cold <= address);
+            Some(bias + regions[..after].last()?.hot).filter(|_| standalone::holds_code(address))
         };
         find().unwrap_or(address)
     }
@@ -112,6 +124,15 @@ impl Code {
         let bundle = &standalone::program()?.bundle;
         let decode = || postcard::from_bytes(bundle.catalogue).unwrap_or_default();
         Some(self.ahead.catalogue.get_or_insert_with(decode))
+    }
+
+    pub fn has_code_for(&mut self, pool: PoolId, alternative: usize) -> bool {
+        let generation = (
+            pool,
+            generation_number(pool, alternative, THREADED.load(Relaxed)),
+        );
+        let mut regions = self.catalogue().into_iter().flat_map(|it| &it.regions);
+        regions.any(|region| region.generations.contains(&generation))
     }
 
     /// Whether the program's code is as `stored` assumed, and does nothing that it does not expect.
@@ -159,20 +180,25 @@ impl Engine {
         let Some(program) = standalone::program() else {
             return;
         };
-        let (code, pools) = (program.code(), self.plan.len());
+        let (code, pools) = (program.code(), self.plan.len().min(RESERVED_POOLS));
         self.code.arenas.insert(code.start, code.end..code.end);
         (0..pools).for_each(|position| _ = self.planned_pool(position));
-        let generations = generation_number(pools as PoolId, false);
-        self.code.ahead.reserved = (0..generations).collect();
-        self.space.reserve_generations(generations);
+        self.space
+            .reserve_generations(generation_number(pools as PoolId, 0, false));
     }
 
-    /// The reserved number for a new generation of `id`, if that has the planned layout.
+    /// The reserved number for a new generation of `id`, if there is one for its layout.
     pub fn reserved_generation(&mut self, id: PoolId, layout: &Layout) -> Option<u32> {
-        let number = generation_number(id, THREADED.load(Relaxed));
-        let position = self.code.ahead.reserved.binary_search(&number).ok()?;
-        (self.planned_layout(id)?.layout(pool::packing()).ok()? == *layout)
-            .then(|| self.code.ahead.reserved.remove(position))
+        standalone::program().filter(|_| usize::from(id) < RESERVED_POOLS)?;
+        let is_same = |fields: &Vec<_>| {
+            Layout::new(layout.stride(), fields, pool::packing()).is_ok_and(|it| it == *layout)
+        };
+        let planned = &self.planned_layout(id)?.fields;
+        let alternative = pool::alternatives(planned).iter().position(is_same)?;
+        let number = generation_number(id, alternative, THREADED.load(Relaxed));
+        let used = &mut self.code.ahead.used;
+        (!used.contains(&number)).then(|| used.push(number))?;
+        Some(number)
     }
 
     /// Makes a stored region the current code for `address`, if one is right for it.
@@ -182,12 +208,13 @@ impl Engine {
         let first = catalogue.entries.partition_point(|entry| entry.0 < wanted);
         let candidates: Vec<_> = (catalogue.entries[first..].iter())
             .take_while(|entry| entry.0 == wanted)
-            .map(|entry| catalogue.regions[entry.1])
+            .map(|entry| catalogue.regions[entry.1].clone())
             .collect();
-        candidates.into_iter().find_map(|(_, hot, stored)| {
-            let stored: Stored = postcard::from_bytes(stored).ok()?;
-            (self.code.agrees_with(&stored, bias) && self.bring_about(&stored.region.generations))
-                .then(|| self.code.adopt_at(bias + hot, stored, bias))?
+        candidates.into_iter().find_map(|listed| {
+            self.bring_about(&listed.generations).then_some(())?;
+            let stored: Stored = postcard::from_bytes(listed.stored).ok()?;
+            (self.code.agrees_with(&stored, bias))
+                .then(|| self.code.adopt_at(bias + listed.hot, stored, bias))?
         })
     }
 
@@ -201,7 +228,7 @@ impl Engine {
         let ahead = &self.code.ahead;
         let is_to_be_had = |&&(id, number): &&(PoolId, u32)| {
             pool::get(id).generation().is_none()
-                && ahead.reserved.binary_search(&number).is_ok()
+                && (number % 2 == 1) == THREADED.load(Relaxed)
                 && !ahead.refused.contains(&id)
         };
         if missing.len() == generations.len() || !missing.iter().all(is_to_be_had) {

@@ -31,7 +31,7 @@ use emitter::descriptors::{
 
 pub use codec::{Windows, decode_index};
 pub use groups::GROUP;
-pub use planned::packing;
+pub use planned::{MAX_ALTERNATIVES, alternatives, packing};
 pub use sweep::is_sweep_due;
 pub use view::View;
 

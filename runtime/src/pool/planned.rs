@@ -1,7 +1,8 @@
-//! Whether a pool that already has objects takes its planned layout.
+//! Which planned layout, if any, a pool takes when it already has objects.
 //!
-//! A rewritten file has code for that layout, but waits for the threshold like any run. By then the
-//! objects may hold values that the plan did not expect, or may call for a much smaller layout.
+//! A rewritten file has code for the plan's layout and for some narrower ones, but waits for the
+//! threshold like any run. By then the objects may hold values that none of them expected, or may
+//! call for a much smaller layout.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -42,52 +43,96 @@ impl Handle {
     }
 }
 
+/// The most layouts that one pool has code for.
+pub const MAX_ALTERNATIVES: usize = 32;
+
+/// `fields`, and then the same with some of its integers narrower, likeliest first. The DS Graph
+/// cannot tell a flag from a count, and the difference can be a third of a record.
+pub fn alternatives(fields: &[Field]) -> Vec<Vec<Field>> {
+    let is_integer = |field: &Field| {
+        matches!(field.encoding, Encoding::Narrow { .. } | Encoding::Raw) && field.bytes() == 4
+    };
+    let integers: Vec<usize> = (0..fields.len())
+        .filter(|&it| is_integer(&fields[it]))
+        .collect();
+    let mut all = vec![fields.to_vec()];
+    for bytes in [1, 2] {
+        if (usize::from(bytes) + 1).saturating_pow(integers.len() as u32) > MAX_ALTERNATIVES {
+            break;
+        }
+        for &position in &integers {
+            let mut narrower = all.clone();
+            narrower.retain(|other| other[position] == fields[position]);
+            for other in &mut narrower {
+                other[position].encoding = Encoding::Narrow {
+                    bytes,
+                    signed: false,
+                };
+            }
+            all.extend(narrower);
+        }
+    }
+    all
+}
+
 impl Engine {
-    /// Compresses a wide pool, whatever its size, if it can have its planned layout.
+    /// Compresses a wide pool, whatever its size, if it can have a planned layout.
     pub fn compress_as_planned(&mut self, id: PoolId) {
-        let Some(fields) = (self.planned_fields(id)).filter(|_| self.obstacle(id).is_none()) else {
-            return;
-        };
-        let frozen = self.freeze(super::get(id));
-        let suits = self.suits(super::get(id), &frozen, &fields);
-        self.thaw(frozen);
-        if suits {
-            self.compress(id);
+        if self.obstacle(id).is_none() {
+            let frozen = self.freeze(super::get(id));
+            let fields = self.suitable_fields(super::get(id), &frozen);
+            self.thaw(frozen);
+            if fields.is_some() {
+                self.compress(id);
+            }
         }
     }
 
-    pub(super) fn suits(&mut self, pool: Handle, frozen: &Frozen, fields: &[Field]) -> bool {
-        let is_good = |layout: Layout| {
-            layout.is_worthwhile()
-                && self.is_nearly_smallest(pool, frozen, &layout)
-                && (layout.fields().iter()).all(|field| self.holds_all(pool, frozen, field))
-        };
-        frozen.live.is_empty()
-            || standalone::program().is_some()
-                && Layout::new(pool.stride(), fields, packing()).is_ok_and(is_good)
+    /// The roomiest planned layout that is small enough, so that it is the last to widen.
+    pub(super) fn suitable_fields(&mut self, pool: Handle, frozen: &Frozen) -> Option<Vec<Field>> {
+        let planned = self.planned_fields(pool.id)?;
+        if frozen.live.is_empty() {
+            return Some(planned);
+        }
+        standalone::program()?;
+        let layout = |fields: &[Field]| Layout::new(pool.stride(), fields, packing()).ok();
+        let most = self.affordable_bytes(pool, frozen, &layout(&planned)?)?;
+        let mut layouts: Vec<Layout> = (alternatives(&planned).iter().enumerate())
+            .filter(|&(number, _)| number == 0 || self.code.has_code_for(pool.id, number))
+            .filter_map(|(_, fields)| layout(fields))
+            .filter(|layout| layout.is_worthwhile() && layout.record_bytes() as u64 <= most)
+            .collect();
+        layouts.sort_by_key(|layout| std::cmp::Reverse(layout.record_bytes()));
+        let mut candidates = layouts.iter().map(|layout| layout.fields().to_vec());
+        candidates.find(|fields| {
+            fields
+                .iter()
+                .all(|field| self.holds_all(pool, frozen, field))
+        })
     }
 
-    fn is_nearly_smallest(&mut self, pool: Handle, frozen: &Frozen, layout: &Layout) -> bool {
-        let bytes = |fields: &[Field]| fields.iter().map(Field::bytes).sum::<usize>();
-        let mut excess = 0;
+    /// The largest record that is within [`TOLERANCE`] of what the objects call for.
+    fn affordable_bytes(&mut self, pool: Handle, frozen: &Frozen, planned: &Layout) -> Option<u64> {
+        let mut fields = Vec::new();
         for offset in (0..pool.stride()).step_by(8) {
-            let planned = layout.overlapping(offset, 8);
-            let hints = self.word(pool.id, offset).hints;
-            let census = self.count(pool, frozen, offset);
-            let needed = bytes(&census.choose(offset, hints, &self.heap()));
+            let (planned, hints) = (
+                planned.overlapping(offset, 8),
+                self.word(pool.id, offset).hints,
+            );
+            let needed = (self.count(pool, frozen, offset)).choose(offset, hints, &self.heap());
             // Links, and numbers that are all alike so far, are often filled in by a later pass.
             let is_pending = match planned[0].encoding {
                 Encoding::Index { .. } => true,
-                encoding => encoding == Encoding::Raw && needed == 0,
+                encoding => encoding == Encoding::Raw && needed.iter().all(|it| it.bytes() == 0),
             };
-            if !is_pending {
-                excess += bytes(planned).saturating_sub(needed) as u64;
-            }
+            fields.extend(if is_pending { planned } else { &needed });
         }
+        let needed = Layout::new(pool.stride(), &fields, packing())
+            .ok()?
+            .record_bytes() as u64;
         let others = (0..self.pools.len() as PoolId).filter(|&id| id != pool.id);
-        let total = others.map(|id| super::get(id).bytes_in_use()).sum::<u64>()
-            + pool.objects() * (layout.record_bytes() as u64 - excess);
-        pool.objects() * excess * TOLERANCE <= total
+        let others: u64 = others.map(|id| super::get(id).bytes_in_use()).sum();
+        Some(needed + (needed + others / pool.objects().max(1)) / TOLERANCE)
     }
 
     /// Whether `field` can hold every object's value, with new windows where it takes them.

@@ -119,9 +119,7 @@ impl Engine {
             return;
         }
         let frozen = self.freeze(pool);
-        let planned = self
-            .planned_fields(id)
-            .filter(|fields| self.suits(pool, &frozen, fields));
+        let planned = self.suitable_fields(pool, &frozen);
         let fields = planned.unwrap_or_else(|| {
             let choose = |offset| {
                 let census = self.count(pool, &frozen, offset);
