@@ -29,6 +29,11 @@ pub fn tests() -> Vec<Trial> {
                     tests.push(test(name, move |directory| case.run(directory, build)));
                 }
             }
+            let mut rewritten = case.clone();
+            rewritten.job.rewritten = true;
+            tests.push(test(format!("{name}::rewritten"), move |directory| {
+                rewritten.run(directory, Build::USUAL)
+            }));
             let mut case = case;
             case.options.extend([
                 "--stress".into(),

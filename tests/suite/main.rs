@@ -9,6 +9,7 @@ mod command_line;
 mod debian;
 mod harness;
 mod random;
+mod rewrite;
 mod samples;
 
 fn main() -> std::process::ExitCode {
@@ -18,6 +19,7 @@ fn main() -> std::process::ExitCode {
         command_line::tests(),
         debian::tests(),
         random::tests(),
+        rewrite::tests(),
     ];
     let arguments = libtest_mimic::Arguments::from_args();
     libtest_mimic::run(&arguments, tests.into_iter().flatten().collect()).exit_code()

@@ -28,10 +28,11 @@ pub fn tests() -> Vec<Trial> {
             ));
         }
         type Body = fn(&Path, &Path) -> Result<()>;
-        let variants: [(&str, Body); 3] = [
+        let variants: [(&str, Body); 4] = [
             ("steady_state", faults_do_not_grow),
             ("threshold_0", compresses_from_the_start),
             ("stress", survives_stress),
+            ("rewritten", compresses_when_rewritten),
         ];
         for (variant, body) in variants {
             let source = source.clone();
@@ -113,6 +114,20 @@ fn compresses_from_the_start(directory: &Path, source: &Path) -> Result<()> {
         &Fate::Compressed.into(),
     )
     .map(drop)
+}
+
+fn compresses_when_rewritten(directory: &Path, source: &Path) -> Result<()> {
+    for build in [Build::USUAL, Build::new(Family::Gcc, 1, false)] {
+        let job = job(source, build, SIZE)?.rewritten();
+        compresses(&directory.join(build.name(source)), &job, OPTIONS)?;
+        let options = words(&format!(
+            "{OPTIONS} --stress {}",
+            setting("PTRPRESS_SEED", 1u64)
+        ));
+        let directory = directory.join(format!("{}-stress", build.name(source)));
+        check(&directory, &job, &options, &Expectation::default())?;
+    }
+    Ok(())
 }
 
 fn survives_stress(directory: &Path, source: &Path) -> Result<()> {

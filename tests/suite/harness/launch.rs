@@ -1,7 +1,7 @@
 //! Starts programs. `Job::under_ptrpress` is the one place that knows how a job gets compressed.
 
 use super::setting;
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
@@ -29,6 +29,8 @@ pub struct Job {
     pub files: Vec<PathBuf>,
     /// `ulimit -v`, in bytes.
     pub address_space: Option<u64>,
+    /// It is compressed by `rewrite` instead of `run`, and both its runs are under `env -i`.
+    pub rewritten: bool,
 }
 
 impl Job {
@@ -41,11 +43,21 @@ impl Job {
         }
     }
 
+    pub fn rewritten(self) -> Job {
+        Job {
+            rewritten: true,
+            ..self
+        }
+    }
+
     pub fn natively(&self, directory: &Path) -> Result<Outcome> {
         self.launch(directory, &[])
     }
 
     pub fn under_ptrpress(&self, directory: &Path, options: &[String]) -> Result<Outcome> {
+        if self.rewritten {
+            return self.rewrite(directory, options)?.launch(directory, &[]);
+        }
         let mut launcher = vec![
             ptrpress(),
             "run".into(),
@@ -55,6 +67,21 @@ impl Job {
         launcher.extend_from_slice(options);
         launcher.push("--".into());
         self.launch(directory, &launcher)
+    }
+
+    /// The same job with a rewritten copy of its program.
+    fn rewrite(&self, directory: &Path, options: &[String]) -> Result<Job> {
+        let folder = directory.join("rewritten");
+        let program = folder.join(self.program.file_name().context("a program has no name")?);
+        let [input, output] = [&self.program, &program].map(|path| path.display().to_string());
+        let command = [ptrpress(), "rewrite".into(), input, "-o".into(), output];
+        fs::create_dir_all(&folder)?;
+        let outcome = execute(&folder, &[&command, options].concat())?;
+        ensure!(outcome.status.success(), "{}", outcome.describe());
+        Ok(Job {
+            program,
+            ..self.clone()
+        })
     }
 
     fn launch(&self, directory: &Path, launcher: &[String]) -> Result<Outcome> {
@@ -67,7 +94,14 @@ impl Job {
         if let Some(bytes) = self.address_space {
             command.extend(["prlimit".into(), format!("--as={bytes}")]);
         }
-        if !self.environment.is_empty() {
+        if self.rewritten {
+            command.extend([
+                "env".into(),
+                "-i".into(),
+                format!("PTRPRESS_STATS={STATS_FILE}"),
+            ]);
+            command.extend_from_slice(&self.environment);
+        } else if !self.environment.is_empty() {
             command.push("env".into());
             command.extend_from_slice(&self.environment);
         }
