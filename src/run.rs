@@ -26,6 +26,8 @@ use crate::exit::CannotStart;
 /// The runtime, as a shared object.
 pub static RUNTIME: &[u8] = include_bytes!(env!("PTRPRESS_RUNTIME"));
 
+const PAGE: usize = 4096;
+
 const EXAMPLES: &str = "\
 Examples:
   ptrpress run -- tsort edges.txt
@@ -178,7 +180,14 @@ unsafe extern "C" {
 /// A descriptor that survives `exec`, for the runtime followed by `plan`.
 fn image(plan: &[u8]) -> io::Result<u64> {
     let mut file = File::from(memfd_create(c"ptrpress", MFdFlags::MFD_CLOEXEC)?);
-    file.write_all(RUNTIME)?;
+    for chunk in RUNTIME.chunks(256 << 10) {
+        file.write_all(chunk)?;
+        // The launcher's peak RSS counts as the program's, so the pages do not stay.
+        let pages = &chunk[chunk.as_ptr().align_offset(PAGE).min(chunk.len())..];
+        let (start, len) = (pages.as_ptr().cast_mut().cast(), pages.len() / PAGE * PAGE);
+        // SAFETY: read-only pages of the executable, which come back from its file.
+        unsafe { nix::libc::madvise(start, len, nix::libc::MADV_DONTNEED) };
+    }
     file.write_all(plan)?;
     program::move_high(file.as_raw_fd() as u64, nix::libc::F_DUPFD)
         .ok_or_else(|| io::Error::other("no descriptor is free"))

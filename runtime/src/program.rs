@@ -82,7 +82,7 @@ pub fn is_through_env(path: &CStr, elf: &CStr) -> bool {
 pub(crate) fn first_allocator(preload: &[u8]) -> usize {
     let others = preload
         .split(|byte| b": ".contains(byte))
-        .take_while(|name| is_allocator(name) != Some(true));
+        .take_while(|name| name.is_empty() || is_allocator(name) != Some(true));
     others
         .map(|name| name.len() + 1)
         .sum::<usize>()
