@@ -42,6 +42,7 @@ tests![
     dump_code,
     exclude,
     pool_mode,
+    cached_graph,
     threshold_spellings,
     small_heaps_stay_wide,
     children_run_natively,
@@ -440,6 +441,20 @@ fn exclude(directory: &Path) -> Result<()> {
         );
     }
     Ok(())
+}
+
+/// `--mode static` fills the cache at once, and a later run groups its sites by what is there.
+fn cached_graph(directory: &Path) -> Result<()> {
+    let (mut job, cache) = (tree()?, directory.join("cache"));
+    job.environment
+        .push(format!("XDG_CACHE_HOME={}", cache.display()));
+    job.under_ptrpress(&directory.join("first"), &words("--mode static"))?;
+    let entries: Vec<_> = fs::read_dir(cache.join("ptrpress"))?.collect::<Result<_, _>>()?;
+    ensure!(entries.len() == 1, "the cache has {entries:?}");
+    let expected = Fate::Compressed.into();
+    check(&directory.join("intact"), &job, &words(OPTIONS), &expected)?;
+    fs::write(entries[0].path(), "{\"version\":")?;
+    check(&directory.join("damaged"), &job, &words(OPTIONS), &expected).map(drop)
 }
 
 fn pool_mode(directory: &Path) -> Result<()> {

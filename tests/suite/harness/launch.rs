@@ -157,6 +157,8 @@ pub fn execute(directory: &Path, command: &[impl AsRef<str>]) -> Result<Outcome>
     let pid = Command::new(command[0].as_ref())
         .args(words().skip(1))
         .current_dir(directory)
+        // A relative path turns the cache of graphs off, so that no run depends on an earlier one.
+        .env("XDG_CACHE_HOME", "none")
         .stdin(Stdio::null())
         .stdout(File::create(directory.join("stdout"))?)
         .stderr(File::create(directory.join("stderr"))?)
