@@ -170,8 +170,7 @@ pub const fn inverse(stride: u64) -> u64 {
     inverse
 }
 
-/// `(factor, shift)` such that `((n >> 4) * factor) >> shift == n / stride` inside a slot
-/// (Granlund and Montgomery, "Division by Invariant Integers using Multiplication", theorem 4.2).
+/// `(factor, shift)` such that `((n >> 4) * factor) >> shift == n / stride` inside a slot.
 pub const fn reciprocal(stride: u64) -> (u64, u32) {
     let divisor = stride >> 4;
     let shift = SLOT_BITS - 4 + divisor.next_power_of_two().ilog2();

@@ -5,7 +5,7 @@
 //!
 //! A jump takes five bytes, and most accesses are shorter. The bytes after the instruction then
 //! stay as they are and double as the top of the jump's displacement, with the trampoline put
-//! wherever they happen to lead (Chamith and others, "Instruction Punning", PLDI 2017). Every other
+//! wherever they happen to lead, which is known as punning. Every other
 //! instruction stays valid, so nothing need be known about who jumps there. Where that address is
 //! taken, the following instructions become traps, whose bytes can be chosen.
 
