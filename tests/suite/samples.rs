@@ -6,7 +6,7 @@ use crate::harness::launch::Job;
 use crate::harness::{repository, setting, test, words};
 use anyhow::{Result, bail, ensure};
 use libtest_mimic::Trial;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 const SIZE: u32 = 20_000;
 pub const OPTIONS: &str = "--threshold 64K";
@@ -28,7 +28,11 @@ pub fn tests() -> Vec<Trial> {
             ));
         }
         type Body = fn(&Path, &Path) -> Result<()>;
-        let variants: [(&str, Body); 4] = [
+        let variants: [(&str, Body); 8] = [
+            ("static", compresses_by_the_graph),
+            ("profile", follows_its_own_profile),
+            ("wrong_plan", survives_a_wrong_plan),
+            ("no_passes", needs_no_pass),
             ("steady_state", faults_do_not_grow),
             ("threshold_0", compresses_from_the_start),
             ("stress", survives_stress),
@@ -126,6 +130,79 @@ fn compresses_when_rewritten(directory: &Path, source: &Path) -> Result<()> {
         ));
         let directory = directory.join(format!("{}-stress", build.name(source)));
         check(&directory, &job, &options, &Expectation::default())?;
+    }
+    Ok(())
+}
+
+fn compresses_by_the_graph(directory: &Path, source: &Path) -> Result<()> {
+    check(
+        directory,
+        &job(source, Build::USUAL, SIZE)?,
+        &words("--mode static"),
+        &Fate::Compressed.into(),
+    )
+    .map(drop)
+}
+
+/// Saves the plan of a run, and returns the run's faults and the plan's path.
+fn profile(directory: &Path, job: &Job) -> Result<(u64, PathBuf)> {
+    let plan = directory.join("plan");
+    let options = format!("{OPTIONS} --save-plan {}", plan.display());
+    Ok((
+        compresses(&directory.join("profiled"), job, &options)?,
+        plan,
+    ))
+}
+
+fn follows_its_own_profile(directory: &Path, source: &Path) -> Result<()> {
+    let job = job(source, Build::USUAL, SIZE)?;
+    let (before, plan) = profile(directory, &job)?;
+    // Under the default threshold, only the plan can have anything compressed at this size.
+    let after = compresses(directory, &job, &format!("--plan {}", plan.display()))?;
+    ensure!(
+        after <= before + 10,
+        "{before} faults without the plan, and {after} with it"
+    );
+    Ok(())
+}
+
+/// Every field claims to be constant, and every access is moved, mostly into the middle of an instruction.
+fn survives_a_wrong_plan(directory: &Path, source: &Path) -> Result<()> {
+    let job = job(source, Build::USUAL, SIZE)?;
+    let (_, path) = profile(directory, &job)?;
+    let mut plan = analysis::plan::Plan::parse(&std::fs::read(&path)?)?;
+    for field in plan.pools.iter_mut().flat_map(|pool| &mut pool.fields) {
+        field.encoding = analysis::layout::Encoding::Constant { value: 7 };
+    }
+    for (access, shift) in plan.accesses.iter_mut().zip((0..5).cycle()) {
+        access.at.address += shift;
+        access.offset = Some(shift as u16);
+    }
+    std::fs::write(&path, plan.to_json())?;
+    check(
+        directory,
+        &job,
+        &words(&format!("--plan {}", path.display())),
+        &Fate::AnyPool.into(),
+    )
+    .map(drop)
+}
+
+fn needs_no_pass(directory: &Path, source: &Path) -> Result<()> {
+    let job = job(source, Build::USUAL, SIZE)?;
+    for option in [
+        "--fuel 0",
+        "--fuel 3",
+        "--disable-pass indices",
+        "--disable-pass merge-tests",
+    ] {
+        let directory = directory.join(option.replace(' ', "="));
+        check(
+            &directory,
+            &job,
+            &words(&format!("{OPTIONS} {option}")),
+            &Fate::Compressed.into(),
+        )?;
     }
     Ok(())
 }

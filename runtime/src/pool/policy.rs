@@ -49,10 +49,10 @@ impl Heap for LiveHeap {
     }
 
     fn index_bytes(&self, pool: u16) -> u8 {
-        let objects = super::get(pool).pool.used.load(Relaxed) * GROUP;
-        match objects {
+        let pool = super::get(pool);
+        match pool.limit() {
             // Such as the document that every node belongs to. It would have grown by now.
-            ..=GROUP if self.mature => 1,
+            ..=0x100 if self.mature && pool.pool.used.load(Relaxed) <= 1 => 1,
             ..=0x10000 if self.short_indices => 2,
             _ => 4,
         }

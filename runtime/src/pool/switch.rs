@@ -97,6 +97,10 @@ impl Converter {
         }
     }
 
+    fn changes_nothing(&self) -> bool {
+        self.words.is_empty() && self.copies.iter().all(|copy| copy.0 == copy.1)
+    }
+
     /// Objects that are not `live` get zeros where a word changes.
     ///
     /// # Safety
@@ -326,7 +330,13 @@ impl Engine {
             pool.place(),
         );
         let mut old = std::mem::replace(&mut self.state(pool.id).view, view);
-        for (number, &live) in (0..).zip(&frozen.live).filter(|(_, live)| **live != 0) {
+        let same_records =
+            pool.generation().is_some() && from.step == record_bytes && converter.changes_nothing();
+        let moved = same_records && old.move_into(view).is_some();
+        for (number, &live) in (0..)
+            .zip(&frozen.live)
+            .filter(|(_, live)| **live != 0 && !moved)
+        {
             let indices = Frozen::indices(number);
             old.drop_below(from.of(indices.start) & !(HUGE_PAGE - 1));
             // SAFETY: both views cover every committed group, and the new one is fresh.

@@ -71,6 +71,24 @@ impl View {
         }
     }
 
+    /// Gives `other` this frozen view's pages without copying them. Older kernels refuse once a
+    /// view consists of several mappings.
+    pub fn move_into(&mut self, other: Self) -> Option<()> {
+        let (len, flags) = (
+            self.len().min(other.len()),
+            (libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED) as u64,
+        );
+        // SAFETY: `other` is not in use yet, and a fault on this view waits for the switch.
+        if unsafe { sys::call(libc::SYS_mremap, [self.start, len, len, flags, other.start]) } < 0 {
+            // The target may have been unmapped before the source was refused.
+            sys::map_at(other.start, len, sys::READ_WRITE);
+            return None;
+        }
+        self.start += len;
+        other.protect(sys::READ_WRITE);
+        Some(())
+    }
+
     /// Unmaps the whole pages below `address`.
     pub fn drop_below(&mut self, address: u64) {
         let end = sys::page_down(address).clamp(self.start, self.end);
