@@ -19,7 +19,14 @@ const FLAGS: [&str; 3] = [
 
 fn main() -> Result<(), Box<dyn Error>> {
     let source = env::var("DEP_PTRPRESS_RUNTIME_SOURCE")?;
-    let folder = PathBuf::from(env::var("OUT_DIR")?).join("preload");
+    let out = PathBuf::from(env::var("OUT_DIR")?);
+    // The object is the same for every profile and for clippy, and slow to build, so they share it:
+    // OUT_DIR is TARGET/PROFILE/build/PACKAGE/out.
+    let folder = out
+        .ancestors()
+        .nth(4)
+        .unwrap_or(&out)
+        .join("ptrpress-preload");
     let manifest = format!(
         r#"
         package = {{ name = "ptrpress-preload", version = "0.0.0", edition = "2024" }}
@@ -31,7 +38,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     );
     fs::create_dir_all(&folder)?;
     fs::write(folder.join("Cargo.toml"), manifest)?;
-    fs::write(folder.join("lib.rs"), "ptrpress_runtime::export!();\n")?;
+    if !folder.join("lib.rs").exists() {
+        fs::write(folder.join("lib.rs"), "ptrpress_runtime::export!();\n")?;
+    }
     fs::copy("Cargo.lock", folder.join("Cargo.lock"))?;
     println!("cargo::rerun-if-changed=Cargo.lock");
 
@@ -52,7 +61,9 @@ fn main() -> Result<(), Box<dyn Error>> {
         .join("target")
         .join(target)
         .join("release/libptrpress_preload");
-    println!("cargo::rustc-env=PTRPRESS_RUNTIME={}.so", built.display());
+    let copy = out.join("runtime.so");
+    fs::copy(built.with_extension("so"), &copy)?;
+    println!("cargo::rustc-env=PTRPRESS_RUNTIME={}", copy.display());
     // A Makefile rule, in which a space that is part of a path has a backslash before it.
     let rule = fs::read_to_string(built.with_extension("d"))?.replace("\\ ", "\0");
     for input in rule
