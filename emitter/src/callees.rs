@@ -136,6 +136,12 @@ impl Frame {
                     ..self
                 });
             }
+            // Registers that were restored before it, by moves, are in two places for a moment.
+            (Mnemonic::Leave, ..)
+                if self.callers | crate::effects::bit(Register::RBP) != CALLEE_SAVED =>
+            {
+                return None;
+            }
             (Mnemonic::Leave, ..) => self.depth = self.frame_depth? - 8,
             _ if effects.writes & (1 << RSP) != 0 => return None,
             _ => {}

@@ -46,6 +46,10 @@ impl Emitter<'_> {
                 .expect("a call within the region has a next instruction"),
         );
         self.boundary();
+        if self.node().effects.control == Control::Jump {
+            // A jump emits nothing, so its target's snapshot would take this one's place.
+            asm!(self; nop);
+        }
         self.walk(self.id);
         Path::Ended
     }

@@ -56,10 +56,10 @@ impl Code {
                 && (page == checked_page || sys::is_mapped(page)))
             .then_some(())?;
             let slot = |register| match row.register(register) {
-                // A leaf function saves in its red zone.
+                // An epilogue's rules still name the slots that it has popped.
                 Some(RegisterRule::Offset(offset)) => top
                     .checked_add_signed(offset)
-                    .filter(|slot| (stack - 128..top).contains(slot))
+                    .filter(|slot| (stack..top).contains(slot))
                     .map(|slot| slot as *mut u64),
                 _ => None,
             };

@@ -33,6 +33,8 @@ static int count_frames(void)
 static void on_fault(int signal)
 {
     (void)signal;
+    static int faults;
+    CHECK(++faults <= 3);
     printf("%d frames\n", count_frames());
     CHECK(mprotect(trigger, 4096, PROT_READ) == 0);
 }
