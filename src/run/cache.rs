@@ -24,7 +24,8 @@ fn entry(name: &str, file: &[u8]) -> Option<PathBuf> {
         .map(PathBuf::from)
         .or_else(home)
         .filter(|root| root.is_absolute())?;
-    let version = env!("CARGO_PKG_VERSION");
+    // Another build of ptrpress may analyse better, whatever its version says.
+    let version = fs::metadata("/proc/self/exe").ok()?.size();
     Some(
         root.join("ptrpress")
             .join(format!("{version}-{}.json", Module::of(name, file).sha256)),
