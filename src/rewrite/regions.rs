@@ -27,6 +27,9 @@ const MAX_ENTRIES: usize = 32;
 const MAX_GAP: u64 = 128;
 /// Accesses beyond this much code are left to the JIT.
 const MAX_CODE_BYTES: usize = 4 << 20;
+/// An access to more pools than this is left to the JIT, which tests only those that it meets,
+/// largest first.
+const MAX_POOLS_AT_ACCESS: usize = 3;
 /// Alternative layouts get code only up to this much in all.
 const ALTERNATIVES_BYTES: usize = 1 << 20;
 /// How far before a string instruction its count is looked for.
@@ -253,6 +256,7 @@ impl Offline<'_> {
                 (facts.entry(address).or_default()).add(pool, offset as u16, extent);
             }
         }
+        facts.retain(|_, fact| fact.accesses().count() <= MAX_POOLS_AT_ACCESS);
         facts
     }
 

@@ -211,30 +211,26 @@ impl Engine {
             .map(|entry| catalogue.regions[entry.1].clone())
             .collect();
         candidates.into_iter().find_map(|listed| {
-            self.bring_about(&listed.generations).then_some(())?;
+            self.may_be_had(&listed.generations).then_some(())?;
             let stored: Stored = postcard::from_bytes(listed.stored).ok()?;
-            (self.code.agrees_with(&stored, bias))
+            (self.code.agrees_with(&stored, bias) && self.bring_about(&listed.generations))
                 .then(|| self.code.adopt_at(bias + listed.hot, stored, bias))?
         })
     }
 
-    /// Says whether `generations` are current. Once one is, the pools that its region also works on
-    /// are compressed without waiting for their own thresholds.
+    /// Whether one of `generations` is current, and the others are too or have pools that are wide.
+    fn may_be_had(&self, generations: &[(PoolId, u32)]) -> bool {
+        let may_come = |&(id, _): &(PoolId, u32)| {
+            pool::get(id).generation().is_none() && !self.code.ahead.refused.contains(&id)
+        };
+        generations.iter().any(is_current)
+            && generations.iter().all(|it| is_current(it) || may_come(it))
+    }
+
+    /// Compresses the other pools that a region works on, without waiting for their thresholds.
+    /// Says whether `generations` are current then.
     fn bring_about(&mut self, generations: &[(PoolId, u32)]) -> bool {
-        let is_current = |&(id, number): &(PoolId, u32)| {
-            (pool::get(id).generation()).is_some_and(|generation| generation.number == number)
-        };
-        let missing: Vec<_> = generations.iter().filter(|it| !is_current(it)).collect();
-        let ahead = &self.code.ahead;
-        let is_to_be_had = |&&(id, number): &&(PoolId, u32)| {
-            pool::get(id).generation().is_none()
-                && (number % 2 == 1) == THREADED.load(Relaxed)
-                && !ahead.refused.contains(&id)
-        };
-        if missing.len() == generations.len() || !missing.iter().all(is_to_be_had) {
-            return false;
-        }
-        for generation in missing {
+        for generation in generations.iter().filter(|it| !is_current(it)) {
             self.compress_as_planned(generation.0);
             if !is_current(generation) {
                 self.code.ahead.refused.push(generation.0);
@@ -243,4 +239,8 @@ impl Engine {
         }
         generations.iter().all(is_current)
     }
+}
+
+fn is_current(&(id, number): &(PoolId, u32)) -> bool {
+    (pool::get(id).generation()).is_some_and(|generation| generation.number == number)
 }
