@@ -65,10 +65,10 @@ impl<'a> Image<'a> {
         }
         let (header, _) = pod::from_bytes::<Header>(file)
             .map_err(|()| Error::Damaged("the header is incomplete"))?;
-        if !header.is_class_64() || !header.is_little_endian() {
-            return Err(Error::WrongMachine);
-        }
-        if header.e_machine(LE) != elf::EM_X86_64 {
+        if !header.is_class_64()
+            || !header.is_little_endian()
+            || header.e_machine(LE) != elf::EM_X86_64
+        {
             return Err(Error::WrongMachine);
         }
         if ![elf::ET_EXEC, elf::ET_DYN].contains(&header.e_type(LE)) {

@@ -17,11 +17,11 @@ mod image;
 mod jump_table;
 mod no_return;
 mod program;
+mod registers;
 pub mod ssa;
 mod text;
 mod translate;
 mod unwind;
-mod vector;
 mod verify;
 
 pub use error::Error;

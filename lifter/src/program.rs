@@ -14,7 +14,8 @@ use iced_x86::{
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::cfg::{Callee, Cfg, Walk};
-use crate::ssa::{Function, Registers};
+use crate::registers::Registers;
+use crate::ssa::Function;
 use crate::unwind::{self, Extent};
 use crate::{Error, Image, no_return, translate};
 

@@ -4,8 +4,8 @@
 
 use iced_x86::{EncodingKind, Instruction, Mnemonic, OpKind, Register};
 
+use super::Translator;
 use crate::ssa::{Class, Op, Value, Variable};
-use crate::translate::Translator;
 
 /// Where one lane of a result comes from.
 #[derive(Clone, Copy)]

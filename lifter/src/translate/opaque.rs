@@ -1,0 +1,98 @@
+//! Any other instruction: one value, made from all that it reads, goes to all that it writes.
+
+use iced_x86::{Instruction, InstructionInfoFactory, MemorySize, OpAccess, OpKind};
+
+use super::Translator;
+use crate::ssa::{Class, Op, Variable};
+
+impl Translator<'_, '_> {
+    pub fn opaque(&mut self, instruction: &Instruction, factory: &mut InstructionInfoFactory) {
+        let info = factory.info(instruction);
+        let reads = |access| {
+            !matches!(
+                access,
+                OpAccess::Write | OpAccess::NoMemAccess | OpAccess::None
+            )
+        };
+        let writes = |access| {
+            !matches!(
+                access,
+                OpAccess::Read | OpAccess::CondRead | OpAccess::NoMemAccess | OpAccess::None
+            )
+        };
+        let float = is_float(instruction.memory_size());
+        let class = match instruction.memory_size() {
+            _ if float => Class::Float,
+            size if size.size() > 8 => Class::Vector,
+            _ => Class::Integer,
+        };
+        let memory = (0..instruction.op_count())
+            .find(|&operand| instruction.op_kind(operand) == OpKind::Memory)
+            .map_or(OpAccess::None, |operand| info.op_access(operand));
+        let bytes = instruction.memory_size().size().min(64) as u8;
+        let lanes = || {
+            (0..bytes)
+                .step_by(8)
+                .map(|offset| (offset, (bytes - offset).min(8)))
+        };
+
+        let mut inputs = Vec::new();
+        if reads(memory) {
+            let place = self.place(instruction);
+            inputs.extend(lanes().map(|(offset, size)| self.load(place, offset, size, class)));
+        }
+        let is_operand = |register| {
+            (0..instruction.op_count()).any(|it| instruction.op_register(it) == register)
+        };
+        let addresses = [instruction.memory_base(), instruction.memory_index()];
+        for used in info.used_registers().iter().filter(|it| reads(it.access())) {
+            let register = used.register();
+            if register.is_gpr() && (is_operand(register) || !addresses.contains(&register)) {
+                inputs.push(self.read_register(register));
+            } else if register.is_vector_register() {
+                // Scalar arithmetic only passes the upper lanes along.
+                let count = if float && bytes <= 8 {
+                    1
+                } else {
+                    register.size() as u8 / 8
+                };
+                inputs.extend((0..count).map(|lane| self.read_lane(register, lane)));
+            }
+        }
+        if instruction.rflags_read() != 0 {
+            inputs.push(self.ssa.read(Variable::Flags));
+        }
+        // A store's address is computed before the operation, as a load's is.
+        if writes(memory) {
+            self.place(instruction);
+        }
+
+        let mnemonic = instruction.mnemonic();
+        let result = self.ssa.push(Op::Opaque { mnemonic, float }, 8, &inputs);
+        if writes(memory) {
+            let place = self.place(instruction);
+            lanes().for_each(|(offset, size)| self.store(place, offset, size, class, result));
+        }
+        for used in info
+            .used_registers()
+            .iter()
+            .filter(|it| writes(it.access()))
+        {
+            let register = used.register();
+            if register.is_gpr() {
+                self.write_register(register, result);
+            } else if register.is_vector_register() {
+                (0..register.size() as u8 / 8)
+                    .for_each(|lane| self.write_lane(register, lane, result));
+            }
+        }
+        if instruction.rflags_modified() != 0 {
+            self.ssa.write(Variable::Flags, result);
+        }
+    }
+}
+
+fn is_float(size: MemorySize) -> bool {
+    use MemorySize::{Float16, Float32, Float64, Float80};
+    matches!(size.element_type(), Float16 | Float32 | Float64 | Float80)
+}
