@@ -94,7 +94,7 @@ pub struct Access {
     pub function: u64,
 }
 
-/// Why the graph gives a node no layout.
+/// Why the graph gives a node no layout. A [`crate::reason::Reason`] says the same at run time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Obstacle {

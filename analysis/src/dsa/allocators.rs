@@ -3,8 +3,9 @@
 //! A wrapper allocates as its callee does, so a call to it is a site and the call inside it is not.
 //! The test is the runtime's own, so that both name the same sites.
 
-use super::local::{Call, Facts, Root, Target, UNTRACEABLE, Unit};
 use super::models::{self, Allocator, Model};
+use super::summary::{Call, Root, Summary, Target, UNTRACEABLE};
+use super::unit::Unit;
 use crate::wrapper::is_wrapper;
 
 /// How many wrappers deep an allocator is followed.
@@ -52,7 +53,7 @@ impl Wrappers {
 
     /// Whether the function hands on what this allocating call gives it.
     pub fn passes_on(unit: &Unit, function: usize, call: &Call) -> bool {
-        let Facts {
+        let Summary {
             entry,
             calls,
             accesses,
@@ -70,15 +71,15 @@ impl Wrappers {
     }
 
     fn classify(&self, unit: &Unit, function: usize) -> Option<Allocator> {
-        let facts = &unit.functions[function];
-        let passed_on = facts.calls.iter().filter_map(|call| {
+        let summary = &unit.functions[function];
+        let passed_on = summary.calls.iter().filter_map(|call| {
             let allocator = self
                 .at(call)
                 .filter(|_| Self::passes_on(unit, function, call))?;
             let resizes = allocator.resizes.and_then(|resized| {
                 let (_, block) = call.arguments.iter().find(|it| it.0 == resized)?;
                 let is_block = |it: &Option<_>| it.map(Root::Local) == Some(block.root);
-                facts
+                summary
                     .formals
                     .iter()
                     .position(is_block)

@@ -8,9 +8,11 @@ use petgraph::graph::{DiGraph, NodeIndex};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::allocators::Wrappers;
-use super::local::{self, Call, Facts, Pointer, Root, Target, UNTRACEABLE, Unit};
 use super::models::{self, Allocator};
-use super::solver::{DATA, FOREIGN, Field, Flow, Id, Kind, Solver, Uses};
+use super::solver::{DATA, FOREIGN, Field, Flow, Id, Kind, Solver};
+use super::summary::{Access, Call, Local, Pointer, Results, Root, Summary, Target, UNTRACEABLE};
+use super::unit::Unit;
+use super::uses::Uses;
 
 /// A callee's graph with more nodes or fields than these is shared among its callers, which bounds
 /// the cost of a call.
@@ -71,7 +73,7 @@ struct Scope {
 }
 
 impl Scope {
-    fn class(&self, local: local::Local) -> Id {
+    fn class(&self, local: Local) -> Id {
         Id(self.first + local)
     }
 
@@ -125,8 +127,8 @@ pub fn build<'u>(
     };
     let mut calls = DiGraph::<(), ()>::new();
     let functions: Vec<NodeIndex> = unit.functions.iter().map(|_| calls.add_node(())).collect();
-    for (facts, &caller) in unit.functions.iter().zip(&functions) {
-        for target in facts.calls.iter().flat_map(|call| &call.targets) {
+    for (summary, &caller) in unit.functions.iter().zip(&functions) {
+        for target in summary.calls.iter().flat_map(|call| &call.targets) {
             if let Target::Function(callee) = *target {
                 calls.add_edge(caller, functions[callee], ());
             }
@@ -155,29 +157,21 @@ pub fn build<'u>(
 
 impl Builder<'_, '_> {
     fn declare(&mut self, function: usize, component: usize, is_recursive: bool) {
-        let facts = &self.built.unit.functions[function];
+        let summary = &self.built.unit.functions[function];
         let solver = &mut self.built.solver;
         let first = solver.len() as u32;
-        for _ in 0..facts.locals {
+        for _ in 0..summary.locals {
             solver.add(Kind::Class);
         }
         let frame = solver.add(Kind::Frame).0;
-        let formals = facts.formals.map(|formal| {
+        let formals = summary.formals.map(|formal| {
             let inner = Id(first + formal?);
             if !is_recursive {
                 return Some(inner);
             }
             // What the recursive calls pass must not flow to the outer caller's argument.
             let source = solver.add(Kind::Class);
-            solver.flow(
-                inner,
-                Flow {
-                    source,
-                    offset: 0,
-                    stride: 0,
-                    sure: true,
-                },
-            );
+            solver.flow(inner, Flow::from_start(source));
             Some(source)
         });
         self.scopes[function] = Scope {
@@ -190,9 +184,9 @@ impl Builder<'_, '_> {
     }
 
     fn define(&mut self, function: usize) {
-        let (facts, scope) = (&self.built.unit.functions[function], self.scopes[function]);
+        let (summary, scope) = (&self.built.unit.functions[function], self.scopes[function]);
         self.fresh.clear();
-        for (position, call) in facts.calls.iter().enumerate() {
+        for (position, call) in summary.calls.iter().enumerate() {
             self.call(function, call);
             if let Some(pointer) = call.through {
                 let through = self.class_of(&scope, pointer);
@@ -204,7 +198,7 @@ impl Builder<'_, '_> {
                 });
             }
         }
-        for flow in &facts.flows {
+        for flow in &summary.flows {
             self.built.solver.flow(
                 scope.class(flow.local),
                 Flow {
@@ -213,8 +207,8 @@ impl Builder<'_, '_> {
                 },
             );
         }
-        for access in &facts.accesses {
-            self.access(facts, &scope, access);
+        for access in &summary.accesses {
+            self.access(summary, &scope, access);
         }
         self.built.solver.settle();
     }
@@ -238,7 +232,7 @@ impl Builder<'_, '_> {
         class
     }
 
-    fn access(&mut self, facts: &Facts, scope: &Scope, access: &local::Access) {
+    fn access(&mut self, summary: &Summary, scope: &Scope, access: &Access) {
         let Pointer {
             root,
             offset,
@@ -257,7 +251,7 @@ impl Builder<'_, '_> {
                 class
             }
         });
-        let local::Access { size, uses, at, .. } = *access;
+        let Access { size, uses, at, .. } = *access;
         self.built.solver.field(
             node,
             Field {
@@ -273,7 +267,7 @@ impl Builder<'_, '_> {
         if access.is_operand && matches!(root, Root::Local(_)) {
             self.built.operands.push(Operand {
                 at,
-                function: facts.entry,
+                function: summary.entry,
                 node,
                 offset,
                 stride,
@@ -348,15 +342,7 @@ impl Builder<'_, '_> {
         let Some(result) = call.results[0].map(|local| scope.class(local)) else {
             return;
         };
-        self.built.solver.flow(
-            result,
-            Flow {
-                source: object,
-                offset: 0,
-                stride: 0,
-                sure: true,
-            },
-        );
+        self.built.solver.flow(result, Flow::from_start(object));
         match call
             .arguments
             .iter()
@@ -367,43 +353,33 @@ impl Builder<'_, '_> {
         }
     }
 
-    fn recurse(
-        &mut self,
-        scope: &Scope,
-        call: &Call,
-        callee: usize,
-        results: [Option<local::Local>; 2],
-    ) {
-        let (facts, inner) = (&self.built.unit.functions[callee], self.scopes[callee]);
+    /// Binds a call within one component to the callee's own graph.
+    fn recurse(&mut self, scope: &Scope, call: &Call, callee: usize, results: Results) {
+        let (summary, inner) = (&self.built.unit.functions[callee], self.scopes[callee]);
         for &(position, pointer) in &call.arguments {
-            if let Some(formal) = facts.formals[usize::from(position)] {
+            if let Some(formal) = summary.formals[usize::from(position)] {
                 self.built
                     .solver
                     .flow(inner.class(formal), scope.flow(pointer));
             }
         }
-        for (result, returned) in results.into_iter().zip(facts.returns) {
+        for (result, returned) in results.into_iter().zip(summary.returns) {
             if let (Some(result), Some(returned)) = (result, returned) {
-                let flow = inner.flow(Pointer::to(Root::Local(returned)));
+                let flow = Flow::from_start(inner.class(returned));
                 self.built.solver.flow(scope.class(result), flow);
             }
         }
     }
 
-    fn inline(
-        &mut self,
-        scope: &Scope,
-        call: &Call,
-        callee: usize,
-        results: [Option<local::Local>; 2],
-    ) {
-        let (facts, inner) = (&self.built.unit.functions[callee], self.scopes[callee]);
+    /// Binds a call to a clone of the callee's graph.
+    fn inline(&mut self, scope: &Scope, call: &Call, callee: usize, results: Results) {
+        let (summary, inner) = (&self.built.unit.functions[callee], self.scopes[callee]);
         let solver = &self.built.solver;
         let formal = |position: u8| Some(solver.find(inner.formals[usize::from(position)]?));
         let arguments: Vec<(Id, Pointer)> = (call.arguments.iter())
             .filter_map(|&(position, pointer)| Some((formal(position)?, pointer)))
             .collect();
-        let results: Vec<(Id, Id)> = (results.into_iter().zip(facts.returns))
+        let results: Vec<(Id, Id)> = (results.into_iter().zip(summary.returns))
             .filter_map(|(result, returned)| {
                 Some((solver.find(inner.class(returned?)), scope.class(result?)))
             })
@@ -438,15 +414,7 @@ impl Builder<'_, '_> {
         for (returned, result) in results {
             match copies.get(&returned) {
                 Some(&copy) => self.built.solver.unify(copy, result),
-                None => self.built.solver.flow(
-                    result,
-                    Flow {
-                        source: returned,
-                        offset: 0,
-                        stride: 0,
-                        sure: true,
-                    },
-                ),
+                None => self.built.solver.flow(result, Flow::from_start(returned)),
             }
         }
     }

@@ -2,7 +2,7 @@
 //!
 //! | Phase | Module | Result |
 //! |---|---|---|
-//! | local | [`local`] | each function's accesses, calls and pointer flow |
+//! | local | [`local`] | each function's [`summary`]: its accesses, calls and pointer flow |
 //! | sites | [`allocators`] | which functions are wrappers, and so which calls are sites |
 //! | bottom-up | [`bottom_up`] | one graph, with each callee's part cloned into its callers |
 //! | top-down | [`top_down`] | which of the final heap nodes each function's pointers stand for |
@@ -21,14 +21,18 @@ mod report;
 mod shape;
 mod size;
 mod solver;
+mod summary;
 mod term;
 mod top_down;
+mod unit;
+mod uses;
 
 use lifter::Program;
 
 use crate::graph::Graph;
 use bottom_up::Built;
 use top_down::{Need, Reach};
+use unit::Unit;
 
 /// Each round of the bottom-up phase follows the indirect calls that the last one resolved.
 const CALL_ROUNDS: usize = 8;
@@ -42,40 +46,24 @@ const MERGE_ROUNDS: usize = 4;
 pub struct Progress {
     pub phase: &'static str,
     pub done: usize,
-    pub total: usize,
 }
 
 pub fn analyze(program: &Program, progress: &mut dyn FnMut(Progress)) -> Graph {
-    let total = program.functions().len();
-    let mut unit = local::Unit::new(program);
+    let mut progress = |phase, done| progress(Progress { phase, done });
+    let mut unit = Unit::new(program);
     for (done, entry) in program.functions().enumerate() {
-        progress(Progress {
-            phase: "local",
-            done,
-            total,
-        });
-        unit.add(
-            &program
-                .lift(entry)
-                .expect("the program listed this function"),
-        );
+        progress("local", done);
+        let function = program
+            .lift(entry)
+            .expect("the program listed this function");
+        unit.functions.push(local::summarize(&unit, &function));
     }
 
     let (mut rounds, mut nodes) = (0, 0);
     loop {
         let wrappers = allocators::wrappers(&unit);
-        let built = bottom_up::build(&unit, &wrappers, &mut |done| {
-            progress(Progress {
-                phase: "bottom-up",
-                done,
-                total,
-            });
-        });
-        progress(Progress {
-            phase: "top-down",
-            done: total,
-            total,
-        });
+        let built = bottom_up::build(&unit, &wrappers, &mut |done| progress("bottom-up", done));
+        progress("top-down", unit.functions.len());
         let targets = top_down::new_targets(&unit, &built, &Reach::of(&built, Need::Calls));
         rounds += 1;
         nodes += built.solver.len();

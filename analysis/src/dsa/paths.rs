@@ -9,8 +9,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use rustc_hash::FxHashSet;
 
 use super::bottom_up::Built;
-use super::local::UNTRACEABLE;
 use super::solver::{Id, Kind};
+use super::summary::UNTRACEABLE;
 use super::top_down::Reach;
 use crate::plan::MAX_PATH;
 

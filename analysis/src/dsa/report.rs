@@ -6,8 +6,9 @@ use super::bottom_up::Built;
 use super::paths::Path;
 use super::shape::{Piece, Shape};
 use super::size::Size;
-use super::solver::{self, Id, Uses};
+use super::solver::{self, Id};
 use super::top_down::{Place, Reach};
+use super::uses::Uses;
 use crate::graph::{Access, Allocation, Extent, Field, Flags, Graph, Kind, Node, Obstacle};
 use crate::plan::static_layout;
 

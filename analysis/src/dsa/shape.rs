@@ -6,8 +6,9 @@
 
 use super::gcd;
 use super::size::Size;
-use super::solver::{self, Id, Kind, Solver, Uses, same_shape};
+use super::solver::{self, Id, Kind, Solver, same_shape};
 use super::top_down::{Place, Reach};
+use super::uses::Uses;
 use crate::layout::MAX_OBJECT_BYTES;
 
 /// An array is looked for this many elements past where an access seems to start it, because

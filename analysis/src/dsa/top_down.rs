@@ -7,8 +7,9 @@
 use std::collections::VecDeque;
 
 use super::bottom_up::Built;
-use super::local::{Target, Unit};
 use super::solver::{DATA, Id, Kind, Node};
+use super::summary::Target;
+use super::unit::Unit;
 
 /// A class forgets the places past this many. Code that serves more pools is found by its faults.
 const MAX_PLACES: usize = 24;

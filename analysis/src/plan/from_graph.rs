@@ -23,7 +23,7 @@ impl Plan {
         Ok(Plan::from_graph(Module::of(name, file), &graph))
     }
 
-    /// Makes a pool of each heap node for each of its [`pool_sizes`].
+    /// Makes a pool of each heap node for each of its `pool_sizes`.
     pub fn from_graph(module: Module, graph: &Graph) -> Plan {
         let site = |address| Site {
             module: module.name.clone(),
@@ -84,7 +84,7 @@ impl Plan {
 
 /// The object sizes that get a pool: the node's one size, or, for a header that ends in an array of
 /// pointers, as in a skip list, the few shortest.
-pub fn pool_sizes(node: &Node) -> impl Iterator<Item = u64> + use<> {
+fn pool_sizes(node: &Node) -> impl Iterator<Item = u64> + use<> {
     let has_links = || {
         node.fields
             .iter()

@@ -7,7 +7,7 @@
 
 mod from_graph;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -15,7 +15,7 @@ use sha2::{Digest, Sha256};
 use crate::layout::{BadField, Encoding, Field, Layout, MAX_OBJECT_BYTES, Packing, stride_of};
 use crate::site::Site;
 
-pub use from_graph::{pool_sizes, static_layout};
+pub use from_graph::static_layout;
 
 pub const VERSION: u32 = 1;
 /// Far above the plan of the largest program. Check it before reading a file.
@@ -210,7 +210,7 @@ impl Plan {
         if self.pools.len() > MAX_POOLS {
             return Err(BadPlan::TooManyPools);
         }
-        let mut modules = std::collections::BTreeSet::new();
+        let mut modules = BTreeSet::new();
         for Module { name, sha256 } in &self.modules {
             let is_digest = sha256.len() == 64 && sha256.bytes().all(|it| it.is_ascii_hexdigit());
             if !modules.insert(name) || !is_digest {
@@ -256,7 +256,10 @@ impl Plan {
             return Err(BadPlan::Path(position));
         }
         (pool.layout(Packing::Tight)).map_err(|field| BadPlan::Field(position, field))?;
-        let dangles = |field: &&Field| matches!(field.encoding, Encoding::Index { target, .. } if usize::from(target) >= self.pools.len());
+        let dangles = |field: &&Field| match field.encoding {
+            Encoding::Index { target, .. } => usize::from(target) >= self.pools.len(),
+            _ => false,
+        };
         match pool.fields.iter().find(dangles) {
             Some(field) => Err(BadPlan::Target(position, field.offset)),
             None => Ok(()),

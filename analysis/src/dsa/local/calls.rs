@@ -1,0 +1,202 @@
+//! A function's calls. Those to modelled library functions become the accesses that they make.
+
+use lifter::ssa::{self, ARGUMENTS, Op, Value};
+
+use super::Extractor;
+use crate::dsa::models::{self, Model, Returns};
+use crate::dsa::size::Size;
+use crate::dsa::summary::{Call, Pointer, Root, SIZE_ARGUMENTS, Target, UNTRACEABLE};
+use crate::dsa::term::Base;
+use crate::dsa::uses::Uses;
+
+impl<'a> Extractor<'_, 'a> {
+    /// Returns the call's position in the summary, unless a model stands in for it.
+    pub fn call(
+        &mut self,
+        call: ssa::Call<'a>,
+        operands: &[Value],
+        result: Option<Value>,
+    ) -> Option<usize> {
+        let mut through = operands.get(ARGUMENTS).and_then(|&it| self.pointer(it));
+        let target = match through.take_if(|it| it.root == Root::Data && it.stride == 0) {
+            Some(constant) => self.unit.target_at(constant.offset),
+            None => self.unit.target(call.callee),
+        };
+        let model = match target {
+            Some(Target::Import(name)) => models::model(name),
+            _ => None,
+        };
+        let mut results = [None; 2];
+        match model {
+            None | Some(Model::Allocate(_)) => {}
+            Some(Model::AllocateInto(_)) => {
+                results[0] = Some(self.fresh());
+                self.store_through(
+                    operands[0],
+                    results[0].map(|it| Pointer::to(Root::Local(it))),
+                );
+            }
+            Some(model) => {
+                self.apply(model, operands, result);
+                return None;
+            }
+        }
+        let is_hook = operands.get(ARGUMENTS).is_some_and(|&it| self.is_hook(it));
+        let mut arguments = Vec::new();
+        for (position, &operand) in (0..).zip(&operands[..ARGUMENTS]) {
+            if position != 2 || !self.is_leftover(operand) {
+                arguments.extend(self.pointer(operand).map(|pointer| (position, pointer)));
+            }
+        }
+        self.summary.calls.push(Call {
+            at: self.at,
+            returns_to: (call.length != 0).then(|| self.at + u64::from(call.length)),
+            targets: target.into_iter().collect(),
+            through,
+            arguments,
+            prepared: if is_hook { 0 } else { call.prepared.max(1) },
+            sizes: std::array::from_fn(|position| Size::of(self.function, operands[position])),
+            results,
+        });
+        Some(self.summary.calls.len() - 1)
+    }
+
+    /// Whether a call's target is read from a global that starts out null. If nothing in the file
+    /// sets such a hook, it is taken to stay unset.
+    fn is_hook(&self, target: Value) -> bool {
+        matches!(self.function[target].op, Op::Load(_)) && {
+            let slot = self.terms.of(self.function.operands_of(target)[0]);
+            slot.base == Base::Data
+                && self
+                    .unit
+                    .program
+                    .image()
+                    .pointer_at(slot.offset as u64)
+                    .is_none()
+        }
+    }
+
+    /// A call that the library makes, from a stack depth that the analysis cannot know.
+    fn call_back(&mut self, function: Value, arguments: &[Option<Pointer>]) {
+        let mut through = self.pointer(function);
+        let constant = through.take_if(|it| it.root == Root::Data && it.stride == 0);
+        self.summary.calls.push(Call {
+            at: self.at,
+            returns_to: Some(UNTRACEABLE),
+            targets: constant
+                .and_then(|it| self.unit.target_at(it.offset))
+                .into_iter()
+                .collect(),
+            through,
+            arguments: (0..)
+                .zip(arguments)
+                .filter_map(|(position, it)| Some((position, (*it)?)))
+                .collect(),
+            prepared: arguments.len() as u8,
+            sizes: [Size::UNKNOWN; SIZE_ARGUMENTS],
+            results: [None; 2],
+        });
+    }
+
+    fn store_through(&mut self, address: Value, value: Option<Pointer>) {
+        if let Some(address) = self.pointer(address) {
+            self.access(address, 8, Uses::CLEAR | Uses::WRITE, value);
+        }
+    }
+
+    fn apply(&mut self, model: Model, operands: &[Value], result: Option<Value>) {
+        let returned = match model {
+            Model::Allocate(_) | Model::AllocateInto(_) => None,
+            Model::Uses(arguments, returns) => {
+                for (letter, &operand) in arguments.chars().zip(operands) {
+                    self.use_argument(letter, operand, operands[0]);
+                }
+                match returns {
+                    Returns::Nothing => None,
+                    Returns::First => self.pointer(operands[0]),
+                    Returns::IntoFirst => self.pointer(operands[0]).map(|it| it.strided(1)),
+                    Returns::Foreign => Some(Pointer::to(Root::Foreign)),
+                }
+            }
+            Model::Copy | Model::Fill => {
+                let bytes = Size::of(self.function, operands[2])
+                    .fixed()
+                    .map(|it| it as i64);
+                self.block_move(matches!(model, Model::Copy), operands, bytes, false);
+                self.pointer(operands[0])
+            }
+            Model::Compare { array, function } => {
+                let size = Size::of(self.function, operands[function - 1])
+                    .fixed()
+                    .unwrap_or(1);
+                let element = self
+                    .pointer(operands[array])
+                    .map(|it| it.strided(size as u32));
+                // `bsearch` passes its key first, and `qsort` another element.
+                let first = if array == 0 {
+                    element
+                } else {
+                    self.pointer(operands[0])
+                };
+                self.call_back(operands[function], &[first, element]);
+                element
+            }
+            Model::Spawn => {
+                let argument = self.pointer(operands[3]);
+                self.call_back(operands[2], &[argument]);
+                None
+            }
+            Model::Links { arguments, offsets } => Some(self.link(operands, arguments, offsets)),
+        };
+        if let (Some(result), Some(_)) = (result, returned) {
+            let local = self.local(result);
+            self.flow(local, returned);
+        }
+    }
+
+    /// [`Model::Uses`] explains the letters.
+    fn use_argument(&mut self, letter: char, operand: Value, first: Value) {
+        let Some(pointer) = self.pointer(operand) else {
+            return;
+        };
+        let (read, write) = (Uses::READ | Uses::BULK, Uses::WRITE | Uses::BULK);
+        match letter {
+            'r' => _ = self.access(pointer.strided(1), 1, read, None),
+            'w' => _ = self.access(pointer.strided(1), 1, write, None),
+            'k' => _ = self.access(pointer, 0, Uses::KERNEL, None),
+            'p' => _ = self.access(pointer, 0, Uses::NONE, None),
+            'o' => self.store_through(operand, Some(Pointer::to(Root::Foreign))),
+            'e' => {
+                let end = self.pointer(first).map(|it| it.strided(1));
+                self.store_through(operand, end);
+            }
+            // A pointer to the text, its length, and 16 bytes for short text.
+            's' => {
+                self.store_through(operand, Some(Pointer::to(Root::Foreign)));
+                for offset in [8, 16, 24] {
+                    let uses = Uses::READ | Uses::WRITE | Uses::TEXT.when(offset > 8);
+                    self.access(pointer.shifted(offset), 8, uses, None);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn link(&mut self, operands: &[Value], arguments: &[usize], offsets: &[i64]) -> Pointer {
+        let local = self.fresh();
+        let nodes = Pointer::to(Root::Local(local));
+        for &argument in arguments {
+            let source = self.pointer(operands[argument]);
+            self.flow(local, source);
+        }
+        let uses = Uses::READ | Uses::WRITE | Uses::EXACT_WRITE;
+        for &offset in offsets {
+            self.access(nodes.shifted(offset), 8, uses, Some(nodes));
+        }
+        if offsets == models::TREE_LINKS {
+            // The colour.
+            self.access(nodes, 4, uses | Uses::INTEGER, None);
+        }
+        nodes
+    }
+}

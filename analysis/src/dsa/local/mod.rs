@@ -1,0 +1,325 @@
+//! The local phase: reduces a function's SSA to its [`Summary`].
+//!
+//! Each value that is used as a pointer gets a *local*, which the bottom-up phase turns into a class
+//! of the graph.
+
+mod calls;
+
+use lifter::cfg::Exit;
+use lifter::ssa::{self, Class, Function, Op, Value, Variable};
+use rustc_hash::FxHashMap;
+
+use super::summary::{Access, Flow, Local, Pointer, Root, Summary};
+use super::term::{Base, Term, Terms};
+use super::unit::Unit;
+use super::uses::Uses;
+
+/// A copy of up to this many bytes is followed word by word, as a copy of a structure.
+const STRUCTURE_BYTES: i64 = 512;
+
+pub fn summarize<'a>(unit: &Unit<'_, 'a>, function: &Function<'a>) -> Summary<'a> {
+    let extractor = Extractor {
+        unit,
+        function,
+        terms: Terms::new(function, unit.program.image()),
+        summary: Summary {
+            entry: function.entry,
+            ..Summary::default()
+        },
+        locals: FxHashMap::default(),
+        undefined: Vec::new(),
+        at: function.entry,
+    };
+    extractor.run()
+}
+
+struct Extractor<'u, 'a> {
+    unit: &'u Unit<'u, 'a>,
+    function: &'u Function<'a>,
+    terms: Terms<'u, 'a>,
+    summary: Summary<'a>,
+    locals: FxHashMap<Value, Local>,
+    /// Values that have a local, but not yet the flows into it.
+    undefined: Vec<(Value, Local)>,
+    at: u64,
+}
+
+impl<'a> Extractor<'_, 'a> {
+    /// Uses are visited first, so that only values with a use as a pointer get a local.
+    fn run(mut self) -> Summary<'a> {
+        let function = self.function;
+        let mut loads = Vec::new();
+        let mut calls = Vec::new();
+        let mut results: FxHashMap<Value, [Option<Value>; 2]> = FxHashMap::default();
+        for value in function.values() {
+            if let Op::Result(Variable::Register(register)) = function[value].op {
+                let slots = results.entry(function.operands_of(value)[0]).or_default();
+                slots[usize::from(register != iced_x86::Register::RAX)] = Some(value);
+            }
+        }
+        for value in function.values() {
+            let (inst, operands) = (&function[value], function.operands_of(value));
+            self.at = inst.at;
+            match inst.op {
+                Op::Load(access) => {
+                    loads.extend(self.load(value, access).map(|position| (value, position)))
+                }
+                Op::Store(access) => self.store(value, access),
+                Op::Copy | Op::Fill => {
+                    let bytes = function
+                        .constant(operands[2])
+                        .map(|it| it.wrapping_mul(inst.size.into()));
+                    self.block_move(inst.op == Op::Copy, operands, bytes, true);
+                }
+                Op::Call(call) => {
+                    let results = results.get(&value).copied().unwrap_or_default();
+                    if let Some(position) = self.call(call, operands, results[0]) {
+                        calls.push((results, position));
+                    }
+                }
+                _ => {}
+            }
+        }
+        self.returns();
+        while let Some((value, local)) = self.undefined.pop() {
+            self.define(value, local);
+        }
+        for (value, position) in loads {
+            self.summary.accesses[position].value = self
+                .locals
+                .get(&value)
+                .map(|&it| Pointer::to(Root::Local(it)));
+        }
+        for (results, position) in calls {
+            let locals = results.map(|result| self.locals.get(&result?).copied());
+            let call = &mut self.summary.calls[position];
+            call.results = [0, 1].map(|it| call.results[it].or(locals[it]));
+        }
+        self.summary
+    }
+
+    fn fresh(&mut self) -> Local {
+        self.summary.locals += 1;
+        self.summary.locals - 1
+    }
+
+    fn local(&mut self, value: Value) -> Local {
+        if let Some(&local) = self.locals.get(&value) {
+            return local;
+        }
+        let local = self.fresh();
+        self.locals.insert(value, local);
+        self.undefined.push((value, local));
+        local
+    }
+
+    fn resolve(&mut self, term: Term) -> Option<Pointer> {
+        let (root, offset) = match term.base {
+            Base::None => return None,
+            Base::Value(value) => (Root::Local(self.local(value)), term.offset),
+            Base::Frame => (Root::Frame, term.offset),
+            Base::Data => (Root::Data, term.offset),
+            Base::Import(value) => match self.function[value].op {
+                Op::Import(name) if term.offset == 0 => {
+                    (Root::Data, self.unit.import_address(name))
+                }
+                _ => (Root::Foreign, 0),
+            },
+        };
+        Some(Pointer {
+            root,
+            offset,
+            stride: term.stride,
+        })
+    }
+
+    fn pointer(&mut self, value: Value) -> Option<Pointer> {
+        self.resolve(self.terms.of(value))
+    }
+
+    fn flow(&mut self, local: Local, source: Option<Pointer>) {
+        self.summary.flows.extend(source.map(|source| Flow {
+            local,
+            source,
+            sure: true,
+        }));
+    }
+
+    /// Adds the flows into a value that is its own base.
+    fn define(&mut self, value: Value, local: Local) {
+        let operands = self.function.operands_of(value);
+        match self.function[value].op {
+            Op::Entry(variable) => {
+                if let Some(position) = variable.argument() {
+                    self.summary.formals[position] = Some(local);
+                }
+            }
+            Op::Phi(_) | Op::Select => {
+                for &choice in self.terms.choices(value) {
+                    let source = self.pointer(choice);
+                    self.flow(local, source);
+                }
+            }
+            Op::Add => {
+                for (pointer, integer) in [(0, 1), (1, 0)] {
+                    let sum = self
+                        .terms
+                        .of(operands[pointer])
+                        .plus(self.terms.of(operands[integer]).as_integer());
+                    let source = self.resolve(sum);
+                    self.summary.flows.extend(source.map(|source| Flow {
+                        local,
+                        source,
+                        sure: false,
+                    }));
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// Whether the value is the `rdx` that a call left, which is rarely a result.
+    fn is_leftover(&self, value: Value) -> bool {
+        self.function[value].op == Op::Result(Variable::Register(iced_x86::Register::RDX))
+    }
+
+    fn returns(&mut self) {
+        for block in &self.function.blocks {
+            if !matches!(block.exit, Exit::Return | Exit::TailCall(_)) {
+                continue;
+            }
+            for (position, &value) in block.exit_operands.iter().enumerate() {
+                if position == 1 && block.exit == Exit::Return && self.is_leftover(value) {
+                    continue;
+                }
+                let Some(source) = self.pointer(value) else {
+                    continue;
+                };
+                let local = self.summary.returns[position].unwrap_or_else(|| self.fresh());
+                self.summary.returns[position] = Some(local);
+                self.flow(local, Some(source));
+            }
+        }
+    }
+
+    fn access(
+        &mut self,
+        address: Pointer,
+        size: u8,
+        uses: Uses,
+        value: Option<Pointer>,
+    ) -> &mut Access {
+        let access = Access {
+            address,
+            size,
+            uses: uses | Uses::SURE | Uses::OWN,
+            value,
+            at: self.at,
+            is_operand: false,
+        };
+        self.summary.accesses.push(access);
+        self.summary
+            .accesses
+            .last_mut()
+            .expect("it was just pushed")
+    }
+
+    fn load(&mut self, load: Value, access: ssa::Access) -> Option<usize> {
+        let address = self.pointer(self.function.operands_of(load)[0])?;
+        let usage = self.terms.usage(load);
+        let uses = Uses::READ
+            | Uses::EXACT_READ.when(access.class != Class::Vector)
+            | Uses::FLOAT.when(access.class == Class::Float || usage.float)
+            | Uses::ADDRESS.when(usage.address)
+            | Uses::INTEGER.when(usage.integer && !usage.address);
+        let address = address.shifted(access.lane_offset.into());
+        self.access(address, self.function[load].size, uses, None)
+            .is_operand = access.lane_offset == 0;
+        Some(self.summary.accesses.len() - 1)
+    }
+
+    fn store(&mut self, store: Value, access: ssa::Access) {
+        let (size, operands) = (self.function[store].size, self.function.operands_of(store));
+        let Some(address) = self.pointer(operands[0]) else {
+            return;
+        };
+        let term = self.terms.of(operands[1]);
+        let value = if size == 8 { self.resolve(term) } else { None };
+        let is_constant = term.base == Base::None && term.stride == 0;
+        let is_float = matches!(
+            self.function[operands[1]].op,
+            Op::Opaque { float: true, .. }
+        );
+        let is_computed = access.class == Class::Integer && value.is_none() && !is_constant;
+        let is_address = match term.base {
+            // What a call returns may be a new node, even in a union with a number.
+            Base::Value(base) => {
+                self.terms.usage(base).address || matches!(self.function[base].op, Op::Result(_))
+            }
+            base => base != Base::None,
+        };
+        // Compilers merge stores of constants, so their size says nothing about the fields.
+        let is_exact = access.class != Class::Vector && !is_constant;
+        let uses = Uses::CLEAR
+            | Uses::WRITE.when(!term.is_zero())
+            | Uses::EXACT_WRITE.when(is_exact)
+            | Uses::FLOAT.when(
+                !is_constant
+                    && (access.class == Class::Float || is_float && access.class == Class::Vector),
+            )
+            | Uses::ADDRESS.when(is_address)
+            | Uses::INTEGER.when(is_computed || self.is_update(store));
+        let address = address.shifted(access.lane_offset.into());
+        self.access(address, size, uses, value).is_operand = access.lane_offset == 0;
+    }
+
+    /// Whether the store adds to what was just loaded from the same place, as a counter's does.
+    fn is_update(&self, store: Value) -> bool {
+        let function = self.function;
+        let address = |access: Value| self.terms.of(function.operands_of(access)[0]);
+        let stored = function.operands_of(store)[1];
+        let is_old =
+            |&it: &Value| matches!(function[it].op, Op::Load(_)) && address(it) == address(store);
+        matches!(function[stored].op, Op::Add | Op::Sub)
+            && function.operands_of(stored).iter().any(is_old)
+    }
+
+    /// A copy from `operands[1]`, or a fill with it, by a string instruction or by the library.
+    fn block_move(
+        &mut self,
+        copies: bool,
+        operands: &[Value],
+        bytes: Option<i64>,
+        is_inline: bool,
+    ) {
+        let destination = self.pointer(operands[0]);
+        let source = if copies {
+            self.pointer(operands[1])
+        } else {
+            None
+        };
+        let clears = !copies && self.terms.of(operands[1]).is_zero();
+        let written = Uses::CLEAR | Uses::WRITE.when(!clears);
+        let (length, stride, bulk) = match bytes {
+            _ if clears => (1, 0, Uses::NONE),
+            Some(bytes @ 0..=STRUCTURE_BYTES) => (bytes, 0, Uses::NONE),
+            _ => (8, 8, Uses::BULK),
+        };
+        for offset in (0..length).step_by(8) {
+            let size = (length - offset).min(8) as u8;
+            let value = (copies && size == 8).then(|| Pointer::to(Root::Local(self.fresh())));
+            for (pointer, uses) in [(source, Uses::READ), (destination, written)] {
+                let Some(pointer) = pointer else { continue };
+                let address = pointer.shifted(offset).strided(stride);
+                self.access(address, size, uses | bulk, value);
+            }
+        }
+        for pointer in [source, destination]
+            .into_iter()
+            .flatten()
+            .filter(|_| is_inline)
+        {
+            self.access(pointer, 0, Uses::NONE, None).is_operand = true;
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! What one function does with pointers, whoever calls it: the result of the local phase.
+
+use lifter::ssa::ARGUMENTS;
+
+use super::size::Size;
+use super::uses::Uses;
+
+/// Sizes are looked for in this many arguments.
+pub const SIZE_ARGUMENTS: usize = 4;
+/// Stands for the return address of a call that no path of return addresses can name.
+pub const UNTRACEABLE: u64 = u64::MAX;
+
+/// A value that the function uses as a pointer.
+pub type Local = u32;
+/// What is returned in `rax` and in `rdx`.
+pub type Results = [Option<Local>; 2];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Root {
+    Local(Local),
+    Frame,
+    Data,
+    /// Memory that a library or the kernel made.
+    Foreign,
+}
+
+/// `root + offset + n * stride`.
+#[derive(Clone, Copy)]
+pub struct Pointer {
+    pub root: Root,
+    pub offset: i64,
+    pub stride: u32,
+}
+
+pub struct Access {
+    pub address: Pointer,
+    /// 0 for a use of the address that touches no particular bytes.
+    pub size: u8,
+    pub uses: Uses,
+    /// The pointer that is loaded or stored.
+    pub value: Option<Pointer>,
+    pub at: u64,
+    /// Whether `address` is the start of the memory operand of the instruction at `at`.
+    pub is_operand: bool,
+}
+
+/// The local can hold `source`.
+pub struct Flow {
+    pub local: Local,
+    pub source: Pointer,
+    /// Whether the source is known to be the pointer, and not what is added to one.
+    pub sure: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Target<'a> {
+    /// A position in [`super::unit::Unit::functions`].
+    Function(usize),
+    Import(&'a str),
+}
+
+pub struct Call<'a> {
+    pub at: u64,
+    /// `None` for a tail call.
+    pub returns_to: Option<u64>,
+    /// For an indirect call, the targets found so far.
+    pub targets: Vec<Target<'a>>,
+    pub through: Option<Pointer>,
+    pub arguments: Vec<(u8, Pointer)>,
+    /// How many of the arguments are taken to reach unknown code, if the callee is unknown.
+    pub prepared: u8,
+    pub sizes: [Size; SIZE_ARGUMENTS],
+    pub results: Results,
+}
+
+#[derive(Default)]
+pub struct Summary<'a> {
+    pub entry: u64,
+    pub locals: u32,
+    pub formals: [Option<Local>; ARGUMENTS],
+    pub returns: Results,
+    pub flows: Vec<Flow>,
+    pub accesses: Vec<Access>,
+    pub calls: Vec<Call<'a>>,
+}
+
+impl Pointer {
+    pub fn to(root: Root) -> Pointer {
+        Pointer {
+            root,
+            offset: 0,
+            stride: 0,
+        }
+    }
+
+    pub fn shifted(self, by: i64) -> Pointer {
+        Pointer {
+            offset: self.offset.wrapping_add(by),
+            ..self
+        }
+    }
+
+    pub fn strided(self, stride: u32) -> Pointer {
+        Pointer {
+            stride: super::gcd(self.stride.into(), stride.into()) as u32,
+            ..self
+        }
+    }
+}
