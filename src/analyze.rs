@@ -15,6 +15,8 @@ use anyhow::Context;
 use indicatif::{ProgressBar, ProgressStyle};
 use lifter::Program;
 
+use crate::{atomic, binary};
+
 /// A file with fewer functions is done before a progress bar could be read.
 const QUIET_FUNCTIONS: usize = 1000;
 
@@ -45,14 +47,13 @@ struct Report<'r> {
 }
 
 pub fn main(args: Args) -> anyhow::Result<()> {
-    let bytes = crate::lift::read_binary(&args.file)?;
-    // The runtime names a module after the file that is mapped, not after a link to it.
-    let path = args.file.canonicalize()?;
-    let module = path.file_name().unwrap_or_default().to_string_lossy();
+    let bytes = binary::read(&args.file)?;
+    let module = binary::module_name(&args.file)?;
     let program = Program::parse(&bytes)
         .with_context(|| format!("cannot analyze {}", args.file.display()))?;
     let graph = analyze_with_progress(&program)?;
     if let Some(plan_path) = &args.save_plan {
+        let path = args.file.canonicalize()?;
         let is_input = plan_path.canonicalize().is_ok_and(|it| it == path);
         anyhow::ensure!(
             !is_input,
@@ -60,7 +61,7 @@ pub fn main(args: Args) -> anyhow::Result<()> {
             args.file.display()
         );
         let plan = Plan::from_graph(Module::of(&module, &bytes), &graph);
-        crate::atomic::write(plan_path, plan.to_json().as_bytes(), None)?;
+        atomic::write(plan_path, plan.to_json().as_bytes(), None)?;
     }
     let report = Report {
         module: &module,

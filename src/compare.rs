@@ -5,6 +5,7 @@
 //! drifts treats them alike. A *comparison* is all the rounds for one value of the scanned
 //! parameter, and the *report* is all the comparisons, which every format renders.
 
+mod csv;
 mod html;
 mod input;
 pub mod monitor;
@@ -17,7 +18,6 @@ mod spawn;
 mod spread;
 mod stats;
 mod table;
-pub mod units;
 mod variant;
 mod verdict;
 
@@ -57,7 +57,7 @@ pub fn main(args: Args) -> anyhow::Result<()> {
         Format::Text => table::text(&report),
         Format::Json => report.to_json()?,
         Format::Markdown => table::markdown(&report),
-        Format::Csv => table::csv(&report)?,
+        Format::Csv => csv::lines(&report)?,
     };
     write!(anstream::stdout(), "{rendered}")?;
     written?;

@@ -1,14 +1,10 @@
 //! `ptrpress lift`: prints the SSA form of a file's functions.
 
-use std::fs;
 use std::io::{self, BufWriter, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, bail};
 use lifter::{Listing, Program};
-
-/// Several times the largest programs in use, such as browsers.
-const MAX_FILE_BYTES: u64 = 4 << 30;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -20,7 +16,7 @@ pub struct Args {
 }
 
 pub fn main(args: Args) -> anyhow::Result<()> {
-    let bytes = read_binary(&args.file)?;
+    let bytes = crate::binary::read(&args.file)?;
     let in_file = || format!("cannot lift {}", args.file.display());
     let program = Program::parse(&bytes).with_context(in_file)?;
     let entries = match &args.function {
@@ -33,17 +29,6 @@ pub fn main(args: Args) -> anyhow::Result<()> {
         writeln!(out, "{}", Listing(&program, &function))?;
     }
     Ok(out.flush()?)
-}
-
-/// Reads a whole file, refusing the devices and pipes that might never end.
-pub fn read_binary(path: &Path) -> anyhow::Result<Vec<u8>> {
-    let read = || {
-        let metadata = fs::metadata(path)?;
-        ensure!(metadata.is_file(), "not a regular file");
-        ensure!(metadata.len() <= MAX_FILE_BYTES, "larger than 4 GiB");
-        Ok(fs::read(path)?)
-    };
-    read().with_context(|| format!("cannot read {}", path.display()))
 }
 
 /// The functions with this name, of which static ones can be several, or else at this address.

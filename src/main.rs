@@ -7,6 +7,7 @@
 
 mod analyze;
 mod atomic;
+mod binary;
 mod compare;
 mod exit;
 mod lift;
@@ -14,6 +15,7 @@ mod manual;
 mod rewrite;
 mod run;
 mod size;
+mod units;
 
 use std::ffi::c_int;
 use std::io::{self, Write};

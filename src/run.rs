@@ -5,11 +5,11 @@ pub mod planning;
 mod tuning;
 
 use std::convert::Infallible;
-use std::ffi::{CStr, CString, OsStr, OsString};
+use std::ffi::{CStr, CString, OsString};
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::AsRawFd;
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
@@ -21,6 +21,7 @@ use runtime::program;
 
 pub use tuning::{Mode, Tuning};
 
+use crate::binary::{self, c_string};
 use crate::exit::CannotStart;
 
 /// The runtime, as a shared object.
@@ -78,7 +79,7 @@ pub fn main(args: Args) -> anyhow::Result<()> {
             .map(drop)
             .map_err(|error| cannot_start(error).into())
     };
-    let Some(path) = find(name) else {
+    let Some(path) = binary::find(name) else {
         return unchanged();
     };
     match check(&path) {
@@ -97,23 +98,6 @@ pub fn main(args: Args) -> anyhow::Result<()> {
             unchanged()
         }
     }
-}
-
-pub fn c_string(text: impl AsRef<OsStr>) -> CString {
-    CString::new(text.as_ref().as_bytes()).expect("arguments, paths and variables have no NUL")
-}
-
-/// The file that `execvp` would run.
-fn find(name: &OsStr) -> Option<PathBuf> {
-    let runnable =
-        |path: &PathBuf| path.is_file() && unistd::eaccess(path, AccessFlags::X_OK).is_ok();
-    if name.as_bytes().contains(&b'/') {
-        return Some(name.into()).filter(runnable);
-    }
-    let search = std::env::var_os("PATH").unwrap_or_else(|| "/bin:/usr/bin".into());
-    std::env::split_paths(&search)
-        .map(|folder| folder.join(name))
-        .find(runnable)
 }
 
 /// The ELF file that will run, if the runtime can be loaded into it.
@@ -148,12 +132,8 @@ fn launch(
         plan_at: plan.is_some().then_some(RUNTIME.len()),
         ..args.tuning.config()
     };
-    config.image = image(
-        plan.map(|plan| plan.to_json())
-            .unwrap_or_default()
-            .as_bytes(),
-    )
-    .context("cannot put the runtime in a memfd")?;
+    let plan = plan.map(|plan| plan.to_json()).unwrap_or_default();
+    config.image = image(plan.as_bytes()).context("cannot put the runtime in a memfd")?;
 
     // Not `std::env`, which leaves out entries that have no `=`.
     // SAFETY: nothing in this process changes the environment, which ends in a null.

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::monitor::{Measurement, Sample};
-use super::report::{Comparison, Row};
+use super::report::{Comparison, Report, Row};
 use super::variant::Kind;
 
 pub const MARKUP: &str = "=<b>|*\"x\",\x1b[31m";
@@ -22,6 +22,12 @@ fn runs(seconds: f64, mebibytes: u64) -> Vec<Measurement> {
         timeline: (0..20).map(sample).collect(),
     };
     [-0.02, 0.02, 0.0].map(run).into()
+}
+
+pub fn report() -> Report {
+    Report {
+        comparisons: vec![comparison()],
+    }
 }
 
 pub fn comparison() -> Comparison {

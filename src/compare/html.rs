@@ -9,8 +9,8 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::report::{Comparison, Report, Row};
 use super::table::{self, Table};
-use super::units::{self, printable};
 use super::variant::Kind;
+use crate::units::{self, printable};
 
 pub fn page(report: &Report) -> String {
     let comparisons = &report.comparisons;
@@ -125,9 +125,7 @@ mod tests {
 
     #[test]
     fn the_page_has_every_drawing_and_needs_nothing_else() {
-        let page = page(&Report {
-            comparisons: vec![example::comparison()],
-        });
+        let page = page(&example::report());
         assert_eq!(page.matches("class=\"bar ").count(), 8);
         assert_eq!(page.matches("<polyline").count(), 4);
         assert_eq!(page.matches("class=\"event ").count(), 3);

@@ -8,8 +8,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 
+use super::Args;
 use super::scan::Point;
-use super::{Args, units};
+use crate::units;
 
 const MOST_PIPED_BYTES: u64 = 8 << 30;
 

@@ -9,6 +9,7 @@ use std::process::ExitStatus;
 use anyhow::{Context, bail, ensure};
 use indicatif::ProgressBar;
 
+use super::Args;
 use super::input::Input;
 use super::monitor::{self, Job, MOST_OUTPUT_BYTES, Measurement, Outcome};
 use super::output::{Difference, Output, Part};
@@ -16,8 +17,8 @@ use super::report::{Comparison, Row};
 use super::scan::Point;
 use super::stats::Stats;
 use super::variant::{self, Kind, Variant};
-use super::{Args, units};
 use crate::exit::{CannotStart, CheckFailed};
+use crate::units;
 
 struct Run {
     measurement: Measurement,

@@ -11,13 +11,12 @@ use std::ffi::{CString, OsStr, OsString, c_char};
 use std::io::{self, Read};
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::path::PathBuf;
 use std::ptr::null;
 
 use nix::errno::Errno;
 use nix::libc;
 use nix::sys::signal::SigSet;
-use nix::unistd::{AccessFlags, Pid, access};
+use nix::unistd::Pid;
 
 /// The size of the kernel's signal set, which glibc's begins with.
 const SIGNAL_SET_BYTES: usize = 8;
@@ -31,13 +30,20 @@ pub struct Program {
 impl Program {
     /// `command` must not be empty. `variables` are added to our own environment.
     pub fn new(command: &[OsString], variables: &[(OsString, OsString)]) -> io::Result<Self> {
+        let name = &command[0];
+        let path = match crate::binary::find(name) {
+            Some(path) => path.into(),
+            // `execve` will say what is wrong with it.
+            None if name.as_bytes().contains(&b'/') => name.clone(),
+            None => return Err(Errno::ENOENT.into()),
+        };
         let c_string = |text: OsString| CString::new(text.into_vec());
         let environment: BTreeMap<_, _> = env::vars_os().chain(variables.iter().cloned()).collect();
         let assignments = environment
             .into_iter()
             .map(|(name, value)| [name, value].join(OsStr::new("=")));
         Ok(Self {
-            path: c_string(locate(&command[0])?.into())?,
+            path: c_string(path)?,
             arguments: command
                 .iter()
                 .cloned()
@@ -93,14 +99,4 @@ impl Program {
             _ => Err(io::Error::from_raw_os_error(i32::from_ne_bytes(errno))),
         }
     }
-}
-
-fn locate(program: &OsStr) -> io::Result<PathBuf> {
-    if program.as_bytes().contains(&b'/') {
-        return Ok(program.into());
-    }
-    let folders = env::var_os("PATH").unwrap_or_else(|| "/bin:/usr/bin".into());
-    let mut candidates = env::split_paths(&folders).map(|folder| folder.join(program));
-    let executable = |path: &PathBuf| path.is_file() && access(path, AccessFlags::X_OK).is_ok();
-    candidates.find(executable).ok_or(Errno::ENOENT.into())
 }

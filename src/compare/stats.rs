@@ -1,4 +1,7 @@
 //! The part of the file from `run --stats` that explains a comparison.
+//!
+//! These are not the runtime's types, because they are also the `stats` member of `compare`'s own
+//! JSON, which has fewer members and a version of its own.
 
 use std::fs;
 use std::os::unix::ffi::OsStrExt;

@@ -1,12 +1,11 @@
-//! The report as tables: text and Markdown for people, CSV for spreadsheets.
+//! The report as tables: aligned text, and Markdown.
 
 use anstyle::{AnsiColor, Style};
-use serde::Serialize;
 
 use super::report::{Comparison, Report, Row};
 use super::spread::Spread;
 use super::stats::Pool;
-use super::units::{self, printable};
+use crate::units::{self, printable};
 
 /// Cells that are ready to show, the first row being the heading.
 pub struct Table {
@@ -200,67 +199,14 @@ fn escape_markdown(text: &str) -> String {
     printable(text).chars().flat_map(escape).collect()
 }
 
-pub fn csv(report: &Report) -> anyhow::Result<String> {
-    #[derive(Serialize)]
-    struct Line {
-        variant: String,
-        parameter: Option<String>,
-        seconds: f64,
-        seconds_stddev: Option<f64>,
-        cpu_seconds: f64,
-        cpu_seconds_stddev: Option<f64>,
-        peak_rss_bytes: u64,
-        cache_misses: Option<u64>,
-        time_ratio: f64,
-        memory_ratio: f64,
-        time_within_noise: Option<bool>,
-        output_matches: bool,
-    }
-    let mut writer = csv::Writer::from_writer(Vec::new());
-    for comparison in &report.comparisons {
-        for row in &comparison.rows {
-            writer.serialize(Line {
-                variant: spreadsheet_text(&row.name),
-                parameter: comparison
-                    .parameter
-                    .as_ref()
-                    .map(|parameter| spreadsheet_text(&parameter.value)),
-                seconds: row.seconds,
-                seconds_stddev: row.wall_spread.stddev,
-                cpu_seconds: row.cpu_seconds,
-                cpu_seconds_stddev: row.cpu_spread.stddev,
-                peak_rss_bytes: row.peak_rss_bytes,
-                cache_misses: row.cache_misses,
-                time_ratio: row.time_ratio,
-                memory_ratio: row.memory_ratio,
-                time_within_noise: row.time_within_noise,
-                output_matches: row.differences.is_empty(),
-            })?;
-        }
-    }
-    Ok(String::from_utf8(writer.into_inner()?)?)
-}
-
-/// An apostrophe keeps a spreadsheet from taking the cell for a formula.
-fn spreadsheet_text(text: &str) -> String {
-    let formula = text.starts_with(['=', '+', '-', '@']) && text.parse::<f64>().is_err();
-    format!("{}{}", if formula { "'" } else { "" }, printable(text))
-}
-
 #[cfg(test)]
 mod tests {
     use super::super::example;
     use super::*;
 
-    fn report() -> Report {
-        Report {
-            comparisons: vec![example::comparison()],
-        }
-    }
-
     #[test]
     fn text_has_the_figures_and_ends_with_the_verdict() {
-        let text = anstream::adapter::strip_str(&text(&report())).to_string();
+        let text = anstream::adapter::strip_str(&text(&example::report())).to_string();
         let has = |words: &str| {
             text.lines()
                 .any(|line| line.split_whitespace().eq(words.split(' ')))
@@ -280,26 +226,12 @@ mod tests {
 
     #[test]
     fn markdown_keeps_foreign_text_in_its_cell() {
-        let markdown = markdown(&report());
+        let markdown = markdown(&example::report());
         assert_eq!(
             markdown.matches(r#"=\<b\>\|\*"x""#).count(),
             3,
             "{markdown}"
         );
         assert!(!markdown.contains("<b>"));
-    }
-
-    #[test]
-    fn csv_reads_back() {
-        let csv = csv(&report()).unwrap();
-        let lines: Vec<_> = csv::Reader::from_reader(csv.as_bytes())
-            .into_records()
-            .map(Result::unwrap)
-            .collect();
-        assert_eq!(
-            (&lines[2][0], &lines[2][2], &lines[2][6]),
-            ("compressed", "1.6", "46137344")
-        );
-        assert_eq!(&lines[3][0], r#"'=<b>|*"x",\u{1b}[31m"#);
     }
 }

@@ -2,8 +2,8 @@
 
 use super::report::{Comparison, Report, Row};
 use super::stats;
-use super::units;
 use super::variant::Kind;
+use crate::units;
 
 /// A smaller change in memory is no reason to use ptrpress or to avoid it, however steady.
 const LEAST_CHANGE: f64 = 0.02;
@@ -34,13 +34,13 @@ pub fn sentence(comparison: &Comparison) -> String {
     match (changed && change < 0.0, compressed) {
         (true, 0) => format!(
             "Under ptrpress, {needs}, though no pool ends compressed, because {}.",
-            obstacle(comparison)
+            cause(comparison)
         ),
         (true, 1) => format!("Under ptrpress, {needs}, by compressing 1 pool."),
         (true, _) => format!("Under ptrpress, {needs}, by compressing {compressed} pools."),
         (false, _) => format!(
             "No memory is gained: {needs}, because {}.",
-            obstacle(comparison)
+            cause(comparison)
         ),
     }
 }
@@ -63,7 +63,7 @@ fn time(row: &Row) -> String {
 }
 
 /// The main thing that kept compression from saving memory.
-fn obstacle(comparison: &Comparison) -> String {
+fn cause(comparison: &Comparison) -> String {
     let row = comparison.compressed();
     let Some(stats) = &row.stats else {
         let silent = "the run left no stats, as when a program is killed by a signal";
@@ -221,9 +221,7 @@ mod tests {
 
     #[test]
     fn gates_fail_only_above_their_ratio() {
-        let report = Report {
-            comparisons: vec![example::comparison()],
-        };
+        let report = example::report();
         assert!(failures(&report, Some(0.4), Some(0.81)).is_empty());
         assert_eq!(
             failures(&report, Some(0.39), None),

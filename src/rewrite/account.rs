@@ -8,7 +8,7 @@ use runtime::config::{Config, Mode};
 
 use super::placing::Code;
 use super::planning::Planned;
-use crate::compare::units::{bytes, printable};
+use crate::units::{bytes, printable};
 
 /// A longer list of sites is cut short. `analyze` has them all.
 const SITES_SHOWN: usize = 4;

@@ -13,7 +13,7 @@ use object::read::elf::{Dyn, FileHeader, ProgramHeader};
 use runtime::program::{self, Unsupported};
 
 use super::sections::Sections;
-use crate::run::c_string;
+use crate::binary::{self, c_string};
 
 pub const PAGE: u64 = 4096;
 const MAX_INPUT_BYTES: u64 = 2 << 30;
@@ -21,7 +21,7 @@ const MAX_INPUT_BYTES: u64 = 2 << 30;
 pub type Segment = ProgramHeader64<LE>;
 
 pub struct Input<'a> {
-    /// Its module name, which is the file's name after links.
+    /// Its module name.
     pub name: String,
     pub bytes: &'a [u8],
     pub header: &'a FileHeader64<LE>,
@@ -58,9 +58,8 @@ impl<'a> Input<'a> {
         let header = FileHeader64::<LE>::parse(bytes).context("its ELF header is damaged")?;
         let segments = header.program_headers(LE, bytes)?;
         let dynamic = segments.iter().find_map(|it| it.dynamic(LE, bytes).ok()?);
-        let name = path.canonicalize()?;
         let mut input = Self {
-            name: (name.file_name().unwrap_or_default().to_string_lossy()).into(),
+            name: binary::module_name(path)?,
             bytes,
             header,
             segments,

@@ -24,11 +24,11 @@ fn entry(name: &str, file: &[u8]) -> Option<PathBuf> {
         .map(PathBuf::from)
         .or_else(home)
         .filter(|root| root.is_absolute())?;
-    // Another build of ptrpress may analyse better, whatever its version says.
-    let version = fs::metadata("/proc/self/exe").ok()?.size();
+    // Another build of ptrpress may analyse better, whatever its version says. Sizes tell them apart.
+    let build = fs::metadata("/proc/self/exe").ok()?.size();
     Some(
         root.join("ptrpress")
-            .join(format!("{version}-{}.json", Module::of(name, file).sha256)),
+            .join(format!("{build}-{}.json", Module::of(name, file).sha256)),
     )
 }
 

@@ -5,16 +5,14 @@ use std::io::Read;
 use std::path::Path;
 
 use analysis::plan::{MAX_PLAN_BYTES, Plan};
-use anyhow::{Context, ensure};
+use anyhow::Context;
 
 use super::cache;
 use super::tuning::{Mode, Tuning};
 
 pub fn plan(tuning: &Tuning, elf: &Path) -> anyhow::Result<Option<Plan>> {
-    // The runtime knows a module by the name that the kernel has for it, which is after links.
-    let elf = elf.canonicalize()?;
-    let name = elf.file_name().unwrap_or_default().to_string_lossy();
-    let file = || fs::read(&elf).with_context(|| format!("cannot read {}", elf.display()));
+    let name = crate::binary::module_name(elf)?;
+    let file = || fs::read(elf).with_context(|| format!("cannot read {}", elf.display()));
     Ok(match (&tuning.plan, tuning.mode) {
         (Some(path), _) => Some(
             read(path, &name, &file()?)
@@ -24,7 +22,7 @@ pub fn plan(tuning: &Tuning, elf: &Path) -> anyhow::Result<Option<Plan>> {
             cache::plan(&name, &file()?)
                 .with_context(|| format!("cannot analyze {}", elf.display()))?,
         ),
-        (None, _) => cache::plan_without_waiting(&name, &elf).map(groups_of),
+        (None, _) => cache::plan_without_waiting(&name, elf).map(groups_of),
     })
 }
 
@@ -43,10 +41,8 @@ fn read(path: &Path, name: &str, file: &[u8]) -> anyhow::Result<Plan> {
         .read_to_end(&mut text)?;
     let plan = Plan::parse(&text)?;
     let module = plan.modules.iter().find(|module| module.name == name);
-    ensure!(
-        module.is_some(),
-        "it was made for another program than {name:?}"
-    );
-    module.map(|module| module.check(file)).transpose()?;
+    module
+        .with_context(|| format!("it was made for another program than {name:?}"))?
+        .check(file)?;
     Ok(plan)
 }

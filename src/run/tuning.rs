@@ -84,37 +84,34 @@ impl Tuning {
 
     /// The options that were given, as `run` takes them.
     pub fn to_args(&self) -> Vec<OsString> {
-        let mode = self.mode.and_then(|mode| mode.to_possible_value());
-        let values = (mode.iter().map(|mode| ("--mode", mode.get_name().into())))
-            .chain(
-                self.threshold
-                    .map(|size| ("--threshold", size.to_string().into())),
-            )
-            .chain(
-                self.index_bits
-                    .iter()
-                    .map(|bits| ("--index-bits", bits.into())),
-            )
-            .chain(
-                self.exclude
-                    .iter()
-                    .map(|site| ("--exclude", site.to_string().into())),
-            )
-            .chain(self.plan.iter().map(|path| ("--plan", path.into())))
-            .chain(
-                self.stress
-                    .map(|seed| ("--stress", seed.to_string().into())),
-            )
-            .chain(
-                self.disable_pass
-                    .iter()
-                    .map(|pass| ("--disable-pass", pass.0.into())),
-            )
-            .chain(self.fuel.map(|fuel| ("--fuel", fuel.to_string().into())));
-        let joined = values
-            .map(|(option, value): (&str, OsString)| [option.into(), value].join("=".as_ref()));
-        joined
-            .chain(self.follow_exec.then(|| "--follow-exec".into()))
-            .collect()
+        let mut args = Vec::new();
+        let mut add =
+            |option: &str, value: OsString| args.push([option.into(), value].join("=".as_ref()));
+        if let Some(mode) = self.mode.and_then(|mode| mode.to_possible_value()) {
+            add("--mode", mode.get_name().into());
+        }
+        if let Some(bits) = &self.index_bits {
+            add("--index-bits", bits.into());
+        }
+        if let Some(path) = &self.plan {
+            add("--plan", path.into());
+        }
+        for (option, number) in [
+            ("--threshold", self.threshold),
+            ("--stress", self.stress),
+            ("--fuel", self.fuel),
+        ] {
+            if let Some(number) = number {
+                add(option, number.to_string().into());
+            }
+        }
+        for site in &self.exclude {
+            add("--exclude", site.to_string().into());
+        }
+        for (name, _) in &self.disable_pass {
+            add("--disable-pass", name.into());
+        }
+        args.extend(self.follow_exec.then(|| "--follow-exec".into()));
+        args
     }
 }

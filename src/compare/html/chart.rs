@@ -4,7 +4,7 @@ use maud::{Markup, html};
 
 use super::colour;
 use crate::compare::report::{Comparison, Row};
-use crate::compare::units::{self, printable};
+use crate::units::{self, printable};
 
 const MIB: f64 = (1 << 20) as f64;
 

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use maud::{Markup, html};
 
 use crate::compare::stats::Pool;
-use crate::compare::units::printable;
+use crate::units::printable;
 
 const WIDTH: usize = 960;
 const BOX_WIDTH: usize = 480;

@@ -3,7 +3,7 @@
 use maud::{Markup, html};
 
 use crate::compare::stats::{Field, Pool};
-use crate::compare::units::{self, printable};
+use crate::units::{self, printable};
 
 const BYTES_PER_ROW: u64 = 64;
 const BYTE_WIDTH: u64 = 13;
