@@ -3,7 +3,7 @@
 use crate::harness::check::{Expectation, Fate, check};
 use crate::harness::compile::{Build, Family, files_in, is_rust, sources_in, stem};
 use crate::harness::launch::Job;
-use crate::harness::{repository, setting, test, words};
+use crate::harness::{repository, seed, test, words};
 use anyhow::{Context, Result, bail};
 use libtest_mimic::Trial;
 use nix::sys::signal::Signal;
@@ -35,10 +35,7 @@ pub fn tests() -> Vec<Trial> {
                 rewritten.run(directory, Build::USUAL)
             }));
             let mut case = case;
-            case.options.extend([
-                "--stress".into(),
-                setting("PTRPRESS_SEED", 1u64).to_string(),
-            ]);
+            case.options.extend(["--stress".into(), seed().to_string()]);
             tests.push(test(format!("{name}::stress"), move |directory| {
                 case.run(directory, Build::USUAL)
             }));

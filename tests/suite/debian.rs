@@ -3,7 +3,7 @@
 use crate::harness::check::{Fate, check, stats_of};
 use crate::harness::launch::Job;
 use crate::harness::stats::{State, Stats};
-use crate::harness::{installed, setting, test, words};
+use crate::harness::{installed, seed, test, words};
 use anyhow::{Context, Result, ensure};
 use libtest_mimic::Trial;
 
@@ -25,10 +25,7 @@ const PROGRAMS: [Program; 7] = [
 ];
 
 pub fn tests() -> Vec<Trial> {
-    let stress = format!(
-        "--threshold 64K --stress {}",
-        setting("PTRPRESS_SEED", 1u64)
-    );
+    let stress = format!("--threshold 64K --stress {}", seed());
     let variants = [
         ("compressed", "--threshold 256K"),
         ("threshold_0", "--threshold 0"),

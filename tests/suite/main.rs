@@ -5,18 +5,19 @@
 //! explains how to run and add tests.
 
 mod cases;
-mod command_line;
 mod debian;
 mod harness;
 mod random;
 mod rewrite;
+mod run;
 mod samples;
+mod script;
 
 fn main() -> std::process::ExitCode {
     let tests = [
         samples::tests(),
         cases::tests(),
-        command_line::tests(),
+        run::tests(),
         debian::tests(),
         random::tests(),
         rewrite::tests(),

@@ -3,7 +3,7 @@
 use crate::harness::check::{Differs, Expectation, Fate, check, stats_of};
 use crate::harness::compile::{Build, Family, is_rust, sources_in, stem};
 use crate::harness::launch::Job;
-use crate::harness::{repository, setting, test, words};
+use crate::harness::{repository, seed, test, words};
 use anyhow::{Result, bail, ensure};
 use libtest_mimic::Trial;
 use std::path::{Path, PathBuf};
@@ -124,10 +124,7 @@ fn compresses_when_rewritten(directory: &Path, source: &Path) -> Result<()> {
     for build in [Build::USUAL, Build::new(Family::Gcc, 1, false)] {
         let job = job(source, build, SIZE)?.rewritten();
         compresses(&directory.join(build.name(source)), &job, OPTIONS)?;
-        let options = words(&format!(
-            "{OPTIONS} --stress {}",
-            setting("PTRPRESS_SEED", 1u64)
-        ));
+        let options = words(&format!("{OPTIONS} --stress {}", seed()));
         let directory = directory.join(format!("{}-stress", build.name(source)));
         check(&directory, &job, &options, &Expectation::default())?;
     }
@@ -208,10 +205,7 @@ fn needs_no_pass(directory: &Path, source: &Path) -> Result<()> {
 }
 
 fn survives_stress(directory: &Path, source: &Path) -> Result<()> {
-    let options = words(&format!(
-        "{OPTIONS} --stress {}",
-        setting("PTRPRESS_SEED", 1u64)
-    ));
+    let options = words(&format!("{OPTIONS} --stress {}", seed()));
     check(
         directory,
         &job(source, Build::USUAL, SIZE)?,

@@ -31,6 +31,11 @@ pub fn setting<T: FromStr>(name: &str, default: T) -> T {
     }
 }
 
+/// The first seed of the random tests, and the seed of `--stress`.
+pub fn seed() -> u64 {
+    setting("PTRPRESS_SEED", 1)
+}
+
 /// Why a test cannot run here.
 #[derive(Debug, thiserror::Error)]
 pub enum Skip {
@@ -70,6 +75,14 @@ pub fn test(name: String, body: impl FnOnce(&Path) -> Result<()> + Send + 'stati
         Ok(completion)
     })
 }
+
+/// A test for each function, named `GROUP::function`.
+macro_rules! tests {
+    ($group:literal, $($name:ident),* $(,)?) => {
+        vec![$($crate::harness::test(concat!($group, "::", stringify!($name)).into(), $name)),*]
+    };
+}
+pub(crate) use tests;
 
 pub fn words(text: &str) -> Vec<String> {
     text.split_whitespace().map(String::from).collect()

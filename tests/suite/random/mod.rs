@@ -3,8 +3,9 @@
 
 mod instructions;
 mod programs;
+mod templates;
 
-use crate::harness::{setting, test};
+use crate::harness::{seed, setting, test};
 use anyhow::Result;
 use fastrand::Rng;
 use libtest_mimic::Trial;
@@ -20,7 +21,7 @@ pub fn tests() -> Vec<Trial> {
             instructions::run,
         ),
     ];
-    let first = setting("PTRPRESS_SEED", 1u64);
+    let first = seed();
     let mut tests = Vec::new();
     for (kind, count, body) in kinds {
         for seed in first..first + count {
