@@ -130,7 +130,7 @@ fn dot_renders_with_the_name_as_text() {
     fs::write(&path, dot).unwrap();
     let Ok(drawn) = Command::new("dot").arg("-Tsvg").arg(path).output() else {
         assert!(
-            std::env::var_os("PTRPRESS_NO_SKIP").is_none(),
+            std::env::var_os("PTRPRESS_NO_SKIP").is_none_or(|it| it == "0"),
             "graphviz is not installed"
         );
         return;

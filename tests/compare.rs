@@ -151,7 +151,7 @@ fn a_missed_gate_fails_and_the_verdict_has_the_reason() {
 fn peak_rss_agrees_with_gnu_time() {
     if !Path::new("/usr/bin/time").exists() {
         assert!(
-            std::env::var_os("PTRPRESS_NO_SKIP").is_none(),
+            std::env::var_os("PTRPRESS_NO_SKIP").is_none_or(|it| it == "0"),
             "GNU time is not installed"
         );
         return eprintln!("skipped: GNU time is not installed");

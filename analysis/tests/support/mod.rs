@@ -17,7 +17,7 @@ pub const LEVELS: [&str; 4] = ["-O0", "-O1", "-O2", "-O3"];
 pub fn have(path: &str) -> bool {
     let found = Path::new(path).exists();
     assert!(
-        found || std::env::var_os("PTRPRESS_NO_SKIP").is_none(),
+        found || std::env::var_os("PTRPRESS_NO_SKIP").is_none_or(|it| it == "0"),
         "{path} is not installed"
     );
     found
