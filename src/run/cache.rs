@@ -21,6 +21,7 @@ const LARGEST_FILE: u64 = 2 << 20;
 fn entry(name: &str, file: &[u8]) -> Option<PathBuf> {
     let home = || Some(Path::new(&std::env::var_os("HOME")?).join(".cache"));
     let root = std::env::var_os("XDG_CACHE_HOME")
+        .filter(|root| !root.is_empty())
         .map(PathBuf::from)
         .or_else(home)
         .filter(|root| root.is_absolute())?;

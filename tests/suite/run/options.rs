@@ -22,6 +22,7 @@ pub fn tests() -> Vec<Trial> {
         dump_code,
         exclude,
         cached_graph,
+        empty_cache_variable,
         pool_mode,
         threshold_spellings,
         small_heaps_stay_wide,
@@ -185,6 +186,13 @@ fn cached_graph(directory: &Path) -> Result<()> {
     check(&directory.join("intact"), &job, &words(OPTIONS), &expected)?;
     fs::write(entries[0].path(), "{\"version\":")?;
     check(&directory.join("damaged"), &job, &words(OPTIONS), &expected).map(drop)
+}
+
+/// The XDG specification takes an empty variable for an unset one.
+fn empty_cache_variable(directory: &Path) -> Result<()> {
+    let script = r#"HOME="$PWD" XDG_CACHE_HOME= "$ptrpress" run --mode static -- "$tree" 10
+        ls .cache/ptrpress/*.json"#;
+    succeeds(directory, script).map(drop)
 }
 
 fn pool_mode(directory: &Path) -> Result<()> {
