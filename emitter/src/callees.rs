@@ -11,6 +11,7 @@ use iced_x86::{Code, Instruction, InstructionInfoFactory, Mnemonic, OpKind, Regi
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::Program;
+use crate::descriptors::{ALLOCATORS, FIRST_THAT_FREES};
 use crate::effects::{CALLEE_SAVED, Control, Effects, RSP, Regs};
 use crate::flow::decode;
 
@@ -18,7 +19,7 @@ use crate::flow::decode;
 const BUDGET: usize = 1500;
 
 /// Imports that neither unwind, nor call back, nor look at their caller.
-const LEAVES: &str = "free _ZdlPv _ZdlPvm _ZdaPv _ZdaPvm memcpy memmove memset memcmp bcmp memchr strlen strnlen strcmp \
+const LEAVES: &str = "_ZdaPv _ZdaPvm memcpy memmove memset memcmp bcmp memchr strlen strnlen strcmp \
     strncmp strcpy strchr strrchr sqrt sqrtf pow exp log log2 sin cos tan atan2 floor ceil fmod hypot";
 /// Imports that end the process by a signal, whose handler gets the original return addresses.
 const DEAD_ENDS: &str = "abort __assert_fail __stack_chk_fail";
@@ -28,8 +29,20 @@ pub enum Callee {
     /// With the addresses of its accesses, and the registers that it writes: its callees' too.
     Closed(Rc<[u64]>, Regs),
     Leaf,
+    /// Open, since a site is told by its return address and `new` may throw.
+    Allocates(Allocator),
+    /// A leaf.
+    Frees(Allocator),
     DeadEnd,
     Open,
+}
+
+/// An import that is one of [`ALLOCATORS`].
+#[derive(Clone, Copy)]
+pub struct Allocator {
+    pub position: usize,
+    /// Its GOT entry.
+    pub slot: u64,
 }
 
 /// Remembers callees from one region to the next. It must be cleared when code is unloaded.
@@ -67,7 +80,8 @@ fn import(program: &dyn Program, transfer: &Instruction) -> Option<Callee> {
         }
         (jump.is_jmp_near_indirect() && jump.is_ip_rel_memory_operand()).then_some(())?;
     }
-    let name = program.import(jump.ip(), jump.ip_rel_memory_address());
+    let slot = jump.ip_rel_memory_address();
+    let name = program.import(jump.ip(), slot);
     let listed = |names: &str| {
         name.is_some_and(|name| {
             names
@@ -75,12 +89,15 @@ fn import(program: &dyn Program, transfer: &Instruction) -> Option<Callee> {
                 .any(|listed| listed.as_bytes() == name)
         })
     };
-    Some(if listed(LEAVES) {
-        Callee::Leaf
-    } else if listed(DEAD_ENDS) {
-        Callee::DeadEnd
-    } else {
-        Callee::Open
+    let allocator = (ALLOCATORS.iter())
+        .position(|allocator| name == Some(allocator.to_bytes()))
+        .map(|position| Allocator { position, slot });
+    Some(match allocator {
+        Some(allocator) if allocator.position < FIRST_THAT_FREES => Callee::Allocates(allocator),
+        Some(allocator) => Callee::Frees(allocator),
+        None if listed(LEAVES) => Callee::Leaf,
+        None if listed(DEAD_ENDS) => Callee::DeadEnd,
+        None => Callee::Open,
     })
 }
 
@@ -184,8 +201,10 @@ fn closed(program: &dyn Program, entry: u64) -> Option<Callee> {
             {
                 match import(program, &instruction) {
                     None => paths.extend([next, (target, Frame::ENTRY)]),
-                    Some(Callee::Leaf) if effects.control == Control::Call => paths.push(next),
-                    Some(Callee::Leaf | Callee::DeadEnd) => {}
+                    Some(Callee::Leaf | Callee::Frees(_)) if effects.control == Control::Call => {
+                        paths.push(next)
+                    }
+                    Some(Callee::Leaf | Callee::Frees(_) | Callee::DeadEnd) => {}
                     Some(_) => return None,
                 }
             }

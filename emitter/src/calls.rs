@@ -2,7 +2,7 @@
 
 use iced_x86::{Code, Instruction, OpKind};
 
-use crate::effects::{CALLEE_SAVED, Control, each, number};
+use crate::effects::{CALLEE_SAVED, Control, Reg, each, number, sized};
 use crate::state::State;
 use crate::versions::{Emitter, Path, asm};
 
@@ -69,19 +69,26 @@ impl Emitter<'_> {
             self.restore(node.effects.reads | node.effects.address);
             let callee = number(instruction.op0_register()).unwrap_or_else(|| {
                 let callee = self.temporary();
-                let mut load = *instruction;
-                load.set_code(Code::Mov_r64_rm64);
-                load.set_op0_kind(OpKind::Register);
-                load.set_op0_register(crate::effects::sized(callee, 8));
-                load.set_op1_kind(OpKind::Memory);
-                self.snapshot();
-                self.encode(Ok(load));
+                self.load_destination(callee);
                 callee
             });
             self.store_bytes(self.buffer(0), callee, 8);
             self.transfer_through_buffer();
         }
         Path::Ended
+    }
+
+    /// Loads the address that the current instruction, an indirect call or jump, goes to.
+    pub fn load_destination(&mut self, to: Reg) {
+        let transfer = self.node().instruction;
+        let mut load = transfer;
+        load.set_code(Code::Mov_r64_rm64);
+        load.set_op1_kind(transfer.op0_kind());
+        load.set_op1_register(transfer.op0_register());
+        load.set_op0_kind(OpKind::Register);
+        load.set_op0_register(sized(to, 8));
+        self.snapshot();
+        self.encode(Ok(load));
     }
 
     /// Calls or jumps to the address in the buffer, as the current instruction would.

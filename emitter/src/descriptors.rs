@@ -2,10 +2,12 @@
 //!
 //! The [`Table`] has a fixed address below 2 GiB, so any instruction can name its entries without
 //! a base register, wherever the code is. The runtime writes it under its lock; emitted code only
-//! reads it.
+//! reads it. Cursors and groups are written by both.
 
+use std::cell::Cell;
+use std::ffi::CStr;
 use std::mem::offset_of;
-use std::sync::atomic::{AtomicU8, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
 
 use analysis::layout::WINDOW_BITS;
 
@@ -29,11 +31,20 @@ pub const WINDOW_ENTRIES: usize = 2 * WINDOWS;
 /// Marks an index field's code as a window code.
 pub const OUTLIER_BIT: u32 = 31;
 
+/// The objects in a [`Group`].
+pub const GROUP: u64 = 64;
+
+/// The functions that emitted code can do in line: those that allocate, then those that free.
+pub const ALLOCATORS: [&CStr; 5] = [c"malloc", c"_Znwm", c"free", c"_ZdlPv", c"_ZdlPvm"];
+pub(crate) const FIRST_THAT_FREES: usize = 2;
+
 #[repr(C)]
 pub struct Table {
     pub zero: u64,
     /// The routine that serves a [`Request`].
     pub helper: AtomicU64,
+    /// The address of each of [`ALLOCATORS`], or 0 if calling it may do more than use a pool.
+    pub allocators: [AtomicU64; ALLOCATORS.len()],
     /// Whether a pool's wide view is hidden: the paper's `isComp`.
     pub hidden: [AtomicU8; MAX_POOLS],
     pub pools: [PoolDescriptor; MAX_POOLS],
@@ -58,6 +69,38 @@ pub struct PoolDescriptor {
     pub reciprocal: AtomicU64,
     /// The highest index that has memory.
     pub reach: AtomicU64,
+    /// The address of its first [`Group`].
+    pub groups: AtomicU64,
+}
+
+/// Which of some neighbouring objects are free.
+#[repr(C)]
+pub struct Group {
+    pub free: AtomicU64,
+    /// One more than the number of the next group on its pool's stack.
+    pub below: AtomicU32,
+    /// It is wholly free, and its memory may have gone back to the kernel.
+    pub swept: AtomicBool,
+}
+
+/// The objects of one group that a thread may hand out.
+#[repr(C)]
+pub struct Cursor {
+    pub free: Cell<u64>,
+    /// The object for bit 0, as an address and as an index.
+    pub start: Cell<u64>,
+    pub first: Cell<u32>,
+    /// Objects of one group that this thread has freed, and the pool does not know of yet.
+    pub freed_group: Cell<u32>,
+    pub freed: Cell<u64>,
+}
+
+/// What a thread has at a fixed distance from its thread pointer.
+#[repr(C)]
+pub struct Local {
+    pub scratch: Scratch,
+    /// A cursor for each pool, or null until the thread first needs the runtime.
+    pub cursors: *const Cursor,
 }
 
 #[repr(C)]
@@ -187,6 +230,7 @@ pub(crate) mod at {
 
     pub const ZERO: i32 = table(offset_of!(Table, zero));
     pub const HELPER: i32 = table(offset_of!(Table, helper));
+    pub const ALLOCATORS: i32 = table(offset_of!(Table, allocators));
     pub const HIDDEN: i32 = table(offset_of!(Table, hidden));
     pub const WINDOW_DELTAS: i32 = table(offset_of!(Table, window_deltas));
     pub const WINDOW_STARTS: i32 = table(offset_of!(Table, window_entries));
@@ -200,7 +244,7 @@ pub(crate) mod at {
             }
         )*};
     }
-    entries!(pools: PoolDescriptor[PoolId]: base, first, inverse, reciprocal, reach);
+    entries!(pools: PoolDescriptor[PoolId]: base, first, inverse, reciprocal, reach, groups);
     entries!(generations: GenerationDescriptor[u32]: limit, pool_base);
 }
 

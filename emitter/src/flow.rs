@@ -8,6 +8,7 @@ use iced_x86::{
 };
 use rustc_hash::FxHashMap;
 
+use crate::allocation::Inlined;
 use crate::callees::{Callee, Callees};
 use crate::effects::{
     ALL_FLAGS, ARGUMENTS, CALLEE_SAVED, Control, Effects, RSP, Reg, Regs, bit, number,
@@ -19,6 +20,8 @@ const BUDGET: usize = 600;
 const CLONE_BUDGET: usize = 2000;
 /// A callee this simple is cloned even if it touches no pool, to save leaving the region.
 const FEW_ACCESSES: usize = 8;
+/// A jump table with more targets would take the budget from the code around it.
+const MAX_CASES: usize = 32;
 /// How far into a callee to look for the flags being overwritten.
 const PEEK: usize = 24;
 /// No convention returns parity or the auxiliary carry, and an index has its own parity.
@@ -38,6 +41,9 @@ pub struct Node {
     /// has a following instruction only if the region makes it.
     pub next: Option<NodeId>,
     pub target: Option<NodeId>,
+    /// The likely targets of an indirect jump, in order of address.
+    pub cases: Vec<NodeId>,
+    pub inlined: Option<Inlined>,
     /// Whether it is known to touch a pool that is compressed, or is a system call.
     pub touches: bool,
     pub in_loop: bool,
@@ -150,7 +156,13 @@ impl Flow {
             let control = effects.control;
             let (following, destination) =
                 (instruction.next_ip(), instruction.near_branch_target());
+            let callee = (control == Control::Call).then(|| callees.of(program, &instruction));
+            let inlined = (callee.as_ref())
+                .and_then(|callee| Inlined::of(callee, following, program, options));
             let (next, target) = match control {
+                Control::Call if matches!(inlined, Some(Inlined::Allocation { .. })) => {
+                    (Some(visit(following, clone)), None)
+                }
                 Control::Next | Control::SystemCall => (Some(visit(following, clone)), None),
                 Control::Jump => (None, Some(visit(destination, clone))),
                 Control::Branch => (
@@ -158,7 +170,7 @@ impl Flow {
                     Some(visit(destination, clone)),
                 ),
                 Control::Call if options.has(Pass::Clones) => {
-                    match callees.of(program, &instruction) {
+                    match callee.unwrap_or(Callee::Open) {
                         Callee::Closed(accesses, written)
                             if clone.is_some()
                                 || accesses.len() <= FEW_ACCESSES
@@ -176,7 +188,7 @@ impl Flow {
                                 Some(visit(destination, Some(callee))),
                             )
                         }
-                        Callee::Leaf => (Some(visit(following, clone)), None),
+                        Callee::Leaf | Callee::Frees(_) => (Some(visit(following, clone)), None),
                         _ => (None, None),
                     }
                 }
@@ -184,6 +196,11 @@ impl Flow {
             };
             let touches =
                 control == Control::SystemCall || control != Control::Stop && has_fact(address);
+            let cases = (control == Control::IndirectJump && !touches)
+                .then(|| program.cases(address))
+                .filter(|cases| options.has(Pass::JumpTables) && cases.len() <= MAX_CASES);
+            let cases = cases.into_iter().flatten();
+            let cases = cases.map(|case| visit(case, clone)).collect();
             let flags_after = match control {
                 Control::Call if next.is_none() => flags_into_callee(program, &instruction),
                 Control::Return => RETURNED_FLAGS,
@@ -196,6 +213,8 @@ impl Flow {
                 effects,
                 next,
                 target,
+                cases,
+                inlined: inlined.filter(|_| next.is_some()),
                 touches,
                 in_loop: false,
                 clone,
@@ -243,11 +262,12 @@ impl Flow {
         match (node.effects.control, next, target, node.clone) {
             (Control::Call, Some(next), callee, _) => {
                 // A leaf takes its arguments, and a count of vector registers in `al`.
-                let callee = callee.unwrap_or(Live {
+                let leaf = Live {
                     regs: ARGUMENTS | 1 | 1 << RSP,
                     read: RESULTS,
                     ..Live::default()
-                });
+                };
+                let callee = callee.or(node.inlined.map(Inlined::needs)).unwrap_or(leaf);
                 let saved = |regs: Regs| regs & CALLEE_SAVED;
                 callee.join(Live {
                     regs: saved(next.regs),
@@ -276,12 +296,14 @@ impl Flow {
                 } else {
                     !0
                 };
-                next.or(target).unwrap_or(Live {
+                let outside = Live {
                     regs: !0,
                     read,
                     flags: node.flags_after,
                     ..Live::default()
-                })
+                };
+                let cases = node.cases.iter().map(|&case| self.nodes[case].before);
+                cases.fold(next.or(target).unwrap_or(outside), Live::join)
             }
         }
     }
@@ -314,6 +336,7 @@ impl Flow {
                 [node.next, node.target]
                     .into_iter()
                     .flatten()
+                    .chain(node.cases.iter().copied())
                     .map(move |to| (id, to))
             })
             .collect();

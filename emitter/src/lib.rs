@@ -9,6 +9,7 @@
 //! [`descriptors`].
 
 mod access;
+mod allocation;
 mod callees;
 mod calls;
 pub mod descriptors;
@@ -20,6 +21,7 @@ mod flow;
 mod foresight;
 mod guard;
 mod indices;
+mod jump_tables;
 mod listing;
 mod options;
 mod region;
@@ -64,6 +66,14 @@ pub trait Program {
     /// The name of the symbol that the GOT entry at `slot` is for, in the module with the code at `address`.
     fn import(&self, _address: u64, _slot: u64) -> Option<&[u8]> {
         None
+    }
+    /// The size that the allocator call which returns to `address` mostly asks for, and its pool.
+    fn site(&self, _address: u64) -> Option<(usize, PoolId)> {
+        None
+    }
+    /// Likely targets of the indirect jump at `address`, in order.
+    fn cases(&self, _address: u64) -> Vec<u64> {
+        Vec::new()
     }
     /// Somewhere to remember callees between regions.
     fn callees(&self) -> Option<&Callees> {

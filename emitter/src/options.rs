@@ -18,16 +18,22 @@ pub enum Pass {
     Clones,
     /// One fault teaches the accesses that follow from it.
     Foresight,
+    /// `malloc` and `free` run in line while a group of objects lasts.
+    Allocation,
+    /// A jump table leads to its cases' emitted code.
+    JumpTables,
 }
 
 impl Pass {
-    pub const ALL: [(&str, Self); 6] = [
+    pub const ALL: [(&str, Self); 8] = [
         ("indices", Self::Indices),
         ("merge-tests", Self::MergeTests),
         ("hoist-base", Self::HoistBase),
         ("arrays", Self::Arrays),
         ("clones", Self::Clones),
         ("foresight", Self::Foresight),
+        ("allocation", Self::Allocation),
+        ("jump-tables", Self::JumpTables),
     ];
 }
 

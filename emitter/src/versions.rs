@@ -300,7 +300,9 @@ impl<'a> Emitter<'a> {
             Control::Jump => Path::Continues,
             Control::Branch => self.branch(),
             Control::SystemCall => self.system_call(),
+            Control::Call if node.inlined.is_some() => self.inlined_call(),
             Control::Call if node.next.is_some() => self.call_within(),
+            Control::IndirectJump if self.has_cases_to_emit() => self.jump_table(),
             _ if node.effects.operand.is_some() => self.dispatch(),
             _ if node.touches && node.instruction.is_string_instruction() => {
                 self.string_instruction()

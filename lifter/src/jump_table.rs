@@ -14,7 +14,7 @@ const REACH: usize = 2000;
 /// How many definitions deep an expression is followed.
 const DEPTH: u32 = 6;
 
-pub(crate) struct Table {
+pub struct Table {
     pub address: u64,
     /// Entries are 32-bit distances from this address, or else whole addresses.
     relative_to: Option<u64>,
@@ -37,10 +37,7 @@ trait Path: Iterator<Item = Instruction> + Clone {}
 impl<T: Iterator<Item = Instruction> + Clone> Path for T {}
 
 /// `path` is the instructions that lead to `jump`, latest first.
-pub(crate) fn find(
-    jump: &Instruction,
-    path: impl Iterator<Item = Instruction> + Clone,
-) -> Option<Table> {
+pub fn find(jump: &Instruction, path: impl Iterator<Item = Instruction> + Clone) -> Option<Table> {
     match operand(jump, 0, path.take(REACH), DEPTH) {
         Holds::Target { table, from } => Some(Table {
             address: table,
@@ -125,22 +122,35 @@ fn sum(left: Holds, right: Holds) -> Holds {
 }
 
 impl Table {
+    /// What each entry leads to, for a table whose relocated bytes start `memory`.
+    pub fn loaded_targets(&self, memory: &[u8]) -> impl Iterator<Item = u64> {
+        (memory.chunks_exact(self.entry_bytes())).filter_map(|entry| match self.relative_to {
+            Some(_) => self.at_distance(entry),
+            None => entry.first_chunk().copied().map(u64::from_le_bytes),
+        })
+    }
+
+    fn entry_bytes(&self) -> usize {
+        if self.relative_to.is_some() { 4 } else { 8 }
+    }
+
+    fn at_distance(&self, entry: &[u8]) -> Option<u64> {
+        let distance = i32::from_le_bytes(*entry.first_chunk()?);
+        Some(self.relative_to?.wrapping_add_signed(distance.into()))
+    }
+
     /// The distinct targets of the jump at `jump`, in the function that starts at `entry`.
-    pub fn targets(&self, program: &Program, jump: u64, entry: u64) -> Vec<u64> {
+    pub(crate) fn targets(&self, program: &Program, jump: u64, entry: u64) -> Vec<u64> {
         let image = program.image();
         let target = |slot| match self.relative_to {
-            Some(from) => {
-                let distance = i32::from_le_bytes(*image.bytes_at(slot).first_chunk()?);
-                Some(from.wrapping_add_signed(distance.into()))
-            }
+            Some(_) => self.at_distance(image.bytes_at(slot)),
             None => match image.pointer_at(slot)? {
                 Pointer::Local(address) => Some(address),
                 Pointer::Import(_) => None,
             },
         };
-        let step = if self.relative_to.is_some() { 4 } else { 8 };
         let mut targets: Vec<u64> = (self.address..program.next_referenced(self.address))
-            .step_by(step)
+            .step_by(self.entry_bytes())
             .map_while(target)
             // An unreachable case points just past the function's last instruction.
             .filter(|&target| target != program.end_of_code(jump))

@@ -14,7 +14,7 @@ pub mod cfg;
 mod error;
 mod frame;
 mod image;
-mod jump_table;
+pub mod jump_table;
 mod no_return;
 mod program;
 mod registers;

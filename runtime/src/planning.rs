@@ -16,6 +16,7 @@ use rustc_hash::FxHashMap;
 
 use crate::config::Mode;
 use crate::engine::Engine;
+use crate::heap::sites::size_class;
 use crate::program::Mapped;
 use crate::{pool, standalone, sys};
 
@@ -27,7 +28,7 @@ pub struct Planned {
     pools: Vec<plan::Pool>,
     /// The pool that each of those has become.
     made: Vec<Option<PoolId>>,
-    /// By site and object size.
+    /// By site and size class.
     paths: FxHashMap<(Site, usize), Vec<CallPath>>,
     accesses: Vec<Access>,
 }
@@ -38,7 +39,7 @@ impl Planned {
         for (position, pool) in plan.pools.iter().enumerate() {
             for (site, callers) in pool.sites.iter().filter_map(|path| path.split_first()) {
                 paths
-                    .entry((site.clone(), pool.object_bytes.next_multiple_of(8)))
+                    .entry((site.clone(), size_class(pool.object_bytes)))
                     .or_default()
                     .push((callers.to_vec(), position));
             }
@@ -68,13 +69,9 @@ impl Planned {
 
     /// Looks for a planned site among return addresses, innermost first. Returns how many of them
     /// decide the pool, which of them is the site, and the planned pool if there is one for them.
-    pub fn find(
-        &self,
-        stack: &[Site],
-        object_bytes: usize,
-    ) -> Option<(usize, usize, Option<usize>)> {
+    pub fn find(&self, stack: &[Site], size: usize) -> Option<(usize, usize, Option<usize>)> {
         let paths = |(site, address): (usize, &Site)| {
-            Some((site, self.paths.get(&(address.clone(), object_bytes))?))
+            Some((site, self.paths.get(&(address.clone(), size_class(size)))?))
         };
         let (site, paths) = stack.iter().enumerate().find_map(paths)?;
         let callers = &stack[site + 1..];
@@ -125,7 +122,7 @@ pub fn shorten_index(field: &mut Field) {
 impl Engine {
     pub fn planned_pool(&mut self, position: usize) -> Option<PoolId> {
         if self.plan.made[position].is_none() && self.has_room_for_pool() {
-            let id = self.new_pool(self.plan.pools[position].object_bytes.next_multiple_of(8))?;
+            let id = self.new_pool(self.plan.pools[position].object_bytes)?;
             let (planned, state) = (&self.plan.pools[position], &mut self.pools[usize::from(id)]);
             let excluded = planned.exclude
                 || planned
@@ -269,7 +266,8 @@ impl Engine {
                 .unwrap_or_else(|| state.sites.iter().map(|site| vec![site.clone()]).collect());
             let is_taken = |path: &Vec<Site>| {
                 pools.iter().any(|other: &plan::Pool| {
-                    other.object_bytes == pool.object_bytes() && other.sites.contains(path)
+                    size_class(other.object_bytes) == size_class(state.size)
+                        && other.sites.contains(path)
                 })
             };
             sites.retain(|path| path.iter().all(|site| is_listed(&site.module)) && !is_taken(path));
@@ -289,7 +287,7 @@ impl Engine {
             let exclude = reason == Some(Reason::Excluded);
             pools.push(plan::Pool {
                 sites,
-                object_bytes: pool.object_bytes(),
+                object_bytes: state.size,
                 exclude,
                 reason: reason.filter(|_| !exclude).map(|reason| reason.to_string()),
                 fields,

@@ -46,11 +46,15 @@ pub unsafe extern "C" fn start(
     drop(image);
     // SAFETY: constructors run before any thread is created, and this one is the first.
     unsafe { engine::install(engine) };
-    let bypassed = heap::underneath::is_bypassed();
-    heap::underneath::claim_lookups();
+    let bypassed = heap::symbols::is_bypassed();
+    let allocators = heap::symbols::plain_allocators();
+    heap::symbols::claim_lookups();
     engine::locked(|engine| {
         if pool::map_table().is_none() {
             return engine.withdraw(Reason::OutOfSpace);
+        }
+        for (entry, address) in pool::table().allocators.iter().zip(allocators) {
+            entry.store(address, Relaxed);
         }
         engine.reserve_planned();
         POOLING.store(true, Relaxed);

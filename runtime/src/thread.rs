@@ -8,7 +8,7 @@ use std::cell::Cell;
 use std::mem::offset_of;
 
 use emitter::PoolId;
-use emitter::descriptors::{MAX_POOLS, Scratch};
+use emitter::descriptors::{Cursor, Local, MAX_POOLS, Scratch};
 
 use crate::engine::{self, Engine};
 use crate::kernel::signals::ThreadSignals;
@@ -16,12 +16,6 @@ use crate::sys;
 
 /// Room for a signal frame with every vector register, and for the handler until it has the lock.
 const SIGNAL_STACK_BYTES: usize = 48 << 10;
-
-#[repr(C)]
-struct Local {
-    scratch: Scratch,
-    thread: *mut Thread,
-}
 
 // `thread_local!` may allocate, and has no fixed offset for emitted code to use.
 global_asm!(
@@ -36,22 +30,13 @@ global_asm!(
     size = const size_of::<Local>(),
 );
 
-/// Up to 64 neighbouring objects that this thread may hand out.
-pub struct Cursor {
-    pub free: Cell<u64>,
-    /// The address of the object for bit 0.
-    pub start: Cell<u64>,
-    /// Objects of one group that this thread has freed, and the pool does not know of yet.
-    pub freed: Cell<u64>,
-    pub freed_group: Cell<u64>,
-}
-
 /// All zeros is a valid, new one.
 #[repr(C)]
 pub struct Thread {
+    /// First, so that [`Local::cursors`] leads to the whole block.
+    pub cursors: [Cursor; MAX_POOLS],
     pub id: Cell<u64>,
     pub signals: ThreadSignals,
-    pub cursors: [Cursor; MAX_POOLS],
     signal_stack: [u8; SIGNAL_STACK_BYTES],
 }
 
@@ -92,9 +77,9 @@ pub fn scratch() -> *mut Scratch {
 #[inline(always)]
 pub fn existing() -> Option<&'static Thread> {
     let thread: *const Thread;
-    // SAFETY: reads this thread's `Local::thread`, which is null or a block that is never unmapped.
+    // SAFETY: reads this thread's `Local::cursors`, which is null or a block that is never unmapped.
     unsafe {
-        asm!("mov {}, qword ptr fs:[{} + {}]", lateout(reg) thread, in(reg) scratch_offset(), const offset_of!(Local, thread),
+        asm!("mov {}, qword ptr fs:[{} + {}]", lateout(reg) thread, in(reg) scratch_offset(), const offset_of!(Local, cursors),
             options(readonly, nostack, preserves_flags));
         thread.as_ref()
     }
@@ -143,7 +128,7 @@ impl Engine {
         thread.id.set(sys::thread_id());
         thread.signals.reset();
         // SAFETY: this thread's own.
-        unsafe { (*local()).thread = std::ptr::from_ref(thread).cast_mut() };
+        unsafe { (*local()).cursors = std::ptr::from_ref(thread).cast() };
         thread
     }
 }

@@ -54,6 +54,8 @@ struct Case {
     job: Job,
     options: Vec<String>,
     expected: Expectation,
+    /// Texts that the listing of its emitted code must have.
+    emits: Vec<String>,
 }
 
 impl Case {
@@ -91,6 +93,7 @@ impl Case {
             ("expect", "either") => self.expected.fate = Fate::Either,
             ("expect", "no-stats") => self.expected.fate = Fate::NoStats,
             ("expect", "untouched") => self.expected.fate = Fate::Untouched,
+            ("emits", _) => self.emits.push(value.into()),
             ("pools", _) => self.expected.pools = value.parse()?,
             ("max-faults", _) => self.expected.max_faults = Some(value.parse()?),
             ("signal", _) => self.expected.signal = Some(value.parse::<Signal>()? as i32),
@@ -108,6 +111,19 @@ impl Case {
                 .files
                 .push(build.cached(&self.source, &flags, &library[0])?);
         }
-        check(directory, &self.job, &self.options, &self.expected).map(drop)
+        let is_stressed = self.options.iter().any(|option| option == "--stress");
+        if self.emits.is_empty() || self.job.rewritten || is_stressed || build != Build::USUAL {
+            return check(directory, &self.job, &self.options, &self.expected).map(drop);
+        }
+        self.options.extend(words("--dump-code code"));
+        let outcome = check(directory, &self.job, &self.options, &self.expected)?;
+        let mut listing = String::new();
+        for entry in std::fs::read_dir(outcome.directory.join("code"))? {
+            listing += &std::fs::read_to_string(entry?.path())?;
+        }
+        match self.emits.iter().find(|&text| !listing.contains(text)) {
+            Some(text) => bail!("no emitted code has {text:?}"),
+            None => Ok(()),
+        }
     }
 }

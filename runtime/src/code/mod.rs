@@ -5,32 +5,31 @@
 //! one is next used. Threads that are still in it carry on, since its tests and the MMU keep it right.
 
 pub mod ahead;
+mod dump;
+mod facts;
 mod imports;
+mod jump_tables;
 pub mod modules;
 mod patches;
 mod returns;
 pub mod system_calls;
 pub mod text;
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
-use emitter::{
-    Callees, Compressed, Fact, Foreseen, Options, Pass, PoolId, Program, Region, Snapshot, Trap,
-};
+use emitter::{Callees, Compressed, Fact, Options, Pass, PoolId, Program, Region, Snapshot, Trap};
 use iced_x86::{FlowControl, Instruction};
 use rustc_hash::FxHashMap;
 
 use crate::engine::{Engine, THREADED};
-use crate::report::with_suffix;
-use crate::{pool, sys, thread};
+use crate::{heap, pool, sys, thread};
 use modules::{Module, Modules};
 pub use patches::Patches;
 
 const ARENA_BYTES: u64 = 2 << 20;
-/// How many like accesses in a function foretell the others.
-const TWINS: usize = 3;
 
 /// A region in memory.
 pub struct Loaded {
@@ -83,6 +82,10 @@ pub struct Code {
     /// Code whose system calls are patched.
     watched: Vec<Range<u64>>,
     callees: Callees,
+    /// The cases of the indirect jumps that regions have met.
+    cases: RefCell<FxHashMap<u64, Vec<u64>>>,
+    /// By the return address of a call to `malloc` or `new`, its keys in the table of sites.
+    pub allocations: FxHashMap<u64, Vec<u64>>,
     /// Some region makes calls of its own.
     makes_calls: bool,
     pub regions_emitted: u64,
@@ -123,6 +126,16 @@ impl Program for Code {
 
     fn import(&self, address: u64, slot: u64) -> Option<&[u8]> {
         self.modules.at(address)?.import(slot)
+    }
+
+    fn site(&self, address: u64) -> Option<(usize, PoolId)> {
+        let stressed = self.regions_emitted.is_multiple_of(2);
+        heap::sites::busiest(self.allocations.get(&address)?, stressed)
+    }
+
+    fn cases(&self, address: u64) -> Vec<u64> {
+        let find = || self.find_cases(address).unwrap_or_default();
+        (self.cases.borrow_mut().entry(address).or_insert_with(find)).clone()
     }
 
     fn callees(&self) -> Option<&Callees> {
@@ -207,94 +220,6 @@ impl Code {
         })
     }
 
-    /// Records an access, and says whether it is news.
-    pub fn learn(&mut self, address: u64, pool: PoolId, offset: usize, base_offset: i32) -> bool {
-        self.ahead.guessed.remove(&address);
-        let fact = self.facts.entry(address).or_default();
-        let news = fact.add(pool, offset as u16, base_offset);
-        fact.order_by(|pool| pool::get(pool).wide_bytes());
-        news
-    }
-
-    /// Adds facts for the accesses that are likely to follow from `registers` at `address`.
-    pub fn foresee(&mut self, address: u64, registers: [u64; 16]) {
-        let pointee = |value: u64| {
-            let pool = pool::containing(value).filter(|pool| pool.generation().is_some())?;
-            Some((pool.id, pool.locate(value)?.1 as i32))
-        };
-        let mut foreseen = emitter::foresee(self, address, registers.map(pointee));
-        foreseen.extend(self.twins(address).unwrap_or_default());
-        foreseen.retain(|access| !self.facts.contains_key(&access.address));
-        for access in &foreseen {
-            self.facts.insert(
-                access.address,
-                Fact::guess(access.pool, access.offset as u16, access.base_offset),
-            );
-        }
-        let addresses: rustc_hash::FxHashSet<u64> =
-            foreseen.iter().map(|access| access.address).collect();
-        self.ahead.guessed.extend(&addresses);
-        if !addresses.is_empty() {
-            self.retire(|loaded| {
-                loaded
-                    .region
-                    .addresses
-                    .iter()
-                    .any(|address| addresses.contains(address))
-            });
-        }
-    }
-
-    /// Inlining and unrolling copy an access many times. Once several copies in a function have
-    /// touched one field, so will the rest.
-    fn twins(&self, address: u64) -> Option<Vec<Foreseen>> {
-        let function = self
-            .modules
-            .at(address)?
-            .function_at(address)
-            .filter(|function| function.end - function.start < 64 << 10)?;
-        let (model, (pool, offsets)) = (
-            self.instruction(address),
-            self.facts.get(&address)?.accesses().next()?,
-        );
-        let form = |instruction: &Instruction| {
-            (
-                instruction.code(),
-                instruction.memory_displacement64(),
-                instruction.memory_index(),
-            )
-        };
-        let code = self.original(function.clone());
-        let decoder =
-            iced_x86::Decoder::with_ip(64, &code, function.start, iced_x86::DecoderOptions::NONE);
-        let twins: Vec<u64> = decoder
-            .into_iter()
-            .filter(|other| {
-                form(other) == form(&model) && other.memory_base() != iced_x86::Register::RSP
-            })
-            .map(|twin| twin.ip())
-            .collect();
-        let known = twins
-            .iter()
-            .filter_map(|twin| self.facts.get(twin))
-            .filter(|fact| fact.accesses().eq([(pool, offsets)]));
-        let offset = usize::from(offsets[0]);
-        let base_offset = i32::try_from(offset as i64 - model.memory_displacement64() as i64)
-            .ok()
-            .filter(|_| known.count() >= TWINS)?;
-        Some(
-            twins
-                .into_iter()
-                .map(|address| Foreseen {
-                    address,
-                    pool,
-                    offset,
-                    base_offset,
-                })
-                .collect(),
-        )
-    }
-
     /// Makes the instruction at `address` a jump into emitted code, if there is any way to.
     pub fn patch(&mut self, address: u64) -> Option<()> {
         if self.patches.jumps_at(address) {
@@ -357,7 +282,7 @@ impl Code {
         if self.watched.iter().any(overlaps) {
             self.retire(|loaded| overlaps(&loaded.span));
             self.patches.forget(range);
-            self.callees = Callees::default();
+            (self.callees, self.cases) = Default::default();
             self.facts.retain(|address, _| !range.contains(address));
             self.watched.retain(|text| !overlaps(text));
             self.modules.all.retain(|module| !overlaps(&module.text));
@@ -465,45 +390,6 @@ impl Engine {
             region.recoveries.shrink_to_fit();
         }
         self.code.entries.get(&address).copied()
-    }
-
-    /// `--dump-code` and `--perf-map`.
-    fn describe(&self, origin: u64) {
-        let loaded = &self.code.regions[&origin];
-        let name = |address: u64| {
-            self.code.modules.at(address).map_or_else(
-                || format!("{address:#x}"),
-                |module| module.site(address).to_string(),
-            )
-        };
-        let entry = || name(loaded.entries[0]).escape_debug().to_string();
-        if let Some(directory) = &self.config.dump_code {
-            let file = format!(
-                "/{}-{:05}-{}.s",
-                sys::process_id(),
-                self.code.regions_emitted,
-                entry()
-            );
-            self.save(
-                &with_suffix(directory, &file),
-                emitter::listing(&loaded.region, origin, name).as_bytes(),
-            );
-        }
-        if self.config.perf_map {
-            let (cold, end) = (loaded.region.cold, loaded.region.tables);
-            let lines = format!(
-                "{origin:x} {cold:x} {0}\n{1:x} {2:x} {0}.cold\n",
-                entry(),
-                origin + cold as u64,
-                end - cold
-            );
-            let path = with_suffix(c"/tmp/perf-", &format!("{}.map", sys::process_id()));
-            sys::File::open(
-                &path,
-                libc::O_WRONLY | libc::O_CREAT | libc::O_APPEND | libc::O_NOFOLLOW,
-            )
-            .and_then(|file| sys::write_all(file.0, lines.as_bytes()));
-        }
     }
 }
 

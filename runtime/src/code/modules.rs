@@ -79,6 +79,11 @@ impl Module {
         }
     }
 
+    /// The read-only segment with the unwind tables, where linkers also put `.rodata`.
+    pub fn constants(&self) -> Option<Range<u64>> {
+        Some(self.unwind_tables.clone()?.1)
+    }
+
     /// The entry for the last function that starts at or before `address`, or else for the first.
     pub(super) fn entry_near(
         &self,

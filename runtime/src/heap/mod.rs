@@ -1,6 +1,7 @@
 //! The malloc family. Small objects go to pools by site, and the rest to the allocator underneath.
 
 pub mod sites;
+pub mod symbols;
 pub mod underneath;
 
 use std::ffi::{c_int, c_void};
@@ -8,10 +9,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use analysis::layout::{MAX_OBJECT_BYTES, stride_of};
 use emitter::PoolId;
-use emitter::descriptors::MAX_POOLS;
+use emitter::descriptors::{Cursor, MAX_POOLS};
 
 use crate::pool::{self, GROUP, Handle, access};
-use crate::thread::Cursor;
 use crate::{engine, sys, thread};
 
 /// Alignments up to this come from a stride that is a multiple of them.
@@ -55,6 +55,7 @@ fn refill(id: PoolId) -> Option<u64> {
         match pool.take_group() {
             Some((number, free)) => {
                 cursor.start.set(pool.address(number * GROUP));
+                cursor.first.set((number * GROUP) as u32);
                 cursor.free.set(free);
             }
             None => grow(id)?,
@@ -131,9 +132,9 @@ extern "C" fn release_later(id: PoolId, index: u64) {
     let bits = if cursor.start.get() == pool.address(number * GROUP) {
         &cursor.free
     } else {
-        if cursor.freed_group.get() != number {
+        if cursor.freed_group.get() != number as u32 {
             flush(pool, cursor);
-            cursor.freed_group.set(number);
+            cursor.freed_group.set(number as u32);
         }
         &cursor.freed
     };
@@ -144,7 +145,8 @@ extern "C" fn release_later(id: PoolId, index: u64) {
 
 #[inline(always)]
 fn flush(pool: Handle, cursor: &Cursor) {
-    if cursor.freed.get() != 0 && !pool.free::<true>(cursor.freed_group.get(), cursor.freed.take())
+    if cursor.freed.get() != 0
+        && !pool.free::<true>(cursor.freed_group.get().into(), cursor.freed.take())
     {
         bad_free();
     }

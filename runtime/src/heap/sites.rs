@@ -78,17 +78,18 @@ fn table() -> &'static Table {
     unsafe { &*TABLE.load(Acquire) }
 }
 
+const SIZE_BITS: u32 = 11;
 const MIX: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// The size keeps its own bits, so keys that collide at worst share a pool of the right size.
 #[inline(always)]
 fn first_key(return_address: u64, size: usize) -> u64 {
-    return_address << 11 | size as u64
+    return_address << SIZE_BITS | size as u64
 }
 
 #[inline(always)]
 fn next_key(key: u64, return_address: u64) -> u64 {
-    key ^ (key.wrapping_mul(MIX) ^ return_address) << 11
+    key ^ (key.wrapping_mul(MIX) ^ return_address) << SIZE_BITS
 }
 
 impl Table {
@@ -136,6 +137,18 @@ pub fn known(size: usize, frame: Frame) -> Option<PoolId> {
     lookup(size, frame)
         .filter(|&(_, kind)| kind == kind::POOL)
         .map(|(entry, _)| entry.pool.load(Relaxed))
+}
+
+/// The size and the pool of the one of `keys` with the most objects. A stressed site counts only
+/// if `stressed` does, since code that allocates in line gives the stress no moments.
+pub fn busiest(keys: &[u64], stressed: bool) -> Option<(usize, PoolId)> {
+    let site = |&key: &u64| {
+        let entry = table().place(key).ok()?;
+        let kind = entry.kind.load(Relaxed);
+        (kind == kind::POOL || stressed && kind == kind::STRESS)
+            .then(|| (key as usize % (1 << SIZE_BITS), entry.pool.load(Relaxed)))
+    };
+    (keys.iter().filter_map(site)).max_by_key(|site| pool::get(site.1).peak_objects(0))
 }
 
 /// Everything that [`known`] leaves.
@@ -239,6 +252,12 @@ impl Sites {
     }
 }
 
+/// Sizes that may share a pool have one class. A structure with a pointer has a multiple of 8
+/// bytes, so the sizes between are kept apart from it.
+pub fn size_class(size: usize) -> usize {
+    size.next_multiple_of(8) - usize::from(!size.is_multiple_of(8))
+}
+
 /// One return address of the calls that have led to an allocation.
 struct Call {
     frame: Frame,
@@ -266,7 +285,7 @@ impl Engine {
         let path: Vec<Site> = calls.iter().map(|call| call.site.clone()).collect();
         let (depth, site, planned) =
             self.plan
-                .find(&path, object_bytes)
+                .find(&path, size)
                 .unwrap_or((wrappers + 1, wrappers, None));
         for pair in calls.windows(2).take(depth - 1) {
             self.sites.insert(
@@ -276,6 +295,13 @@ impl Engine {
                 (pair[1].frame.stack - pair[0].frame.stack) as u32,
             );
             key = next_key(key, return_address(pair[1].frame.stack));
+        }
+        if let Some(call) = calls.get(depth - 1).filter(|_| depth <= 2) {
+            let address = return_address(call.frame.stack);
+            let keys = self.code.allocations.entry(address).or_default();
+            if !keys.contains(&key) {
+                keys.push(key);
+            }
         }
         let before = table()
             .place(key)
@@ -371,9 +397,7 @@ impl Engine {
 
     /// `path` runs from the call to the allocator, through its wrappers, to the site.
     fn own_pool(&mut self, path: &[Site], size: usize, earned: bool) -> Option<PoolId> {
-        // A structure with a pointer has a multiple of 8 bytes, so the sizes between are kept apart from it.
-        let object_bytes = size.next_multiple_of(8);
-        let class = object_bytes - usize::from(size != object_bytes);
+        let class = size_class(size);
         let site = path.last()?;
         let excluded = path.iter().any(|site| self.config.exclude.contains(site));
         let sizes = self.sites.sizes.entry(site.clone()).or_default();
@@ -387,7 +411,7 @@ impl Engine {
         let mut sizes = sizes.clone();
         let free = position < FREE_SIZES && self.pools.len() < FREE_POOLS;
         if sizes[position].1.is_none() && (free || earned) && self.has_room_for_pool() {
-            sizes[position].1 = self.new_pool(object_bytes);
+            sizes[position].1 = self.new_pool(size);
             let state = self.pools.last_mut()?;
             state.sites.push(site.clone());
             state.stays_wide = excluded.then_some(Reason::Excluded);

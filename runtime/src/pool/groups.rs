@@ -5,24 +5,13 @@
 //! are shared, and they are atomic only once the program has threads.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
-use emitter::descriptors::MAX_POOLS;
+use emitter::descriptors::{Group, MAX_POOLS};
 
 use super::{GROUPS, Handle, sweep};
 use crate::engine::THREADED;
 
-pub const GROUP: u64 = 64;
 const SLOT: u64 = (GROUPS.end - GROUPS.start) / MAX_POOLS as u64;
-
-#[repr(C)]
-pub struct Group {
-    pub free: AtomicU64,
-    /// One more than the number of the next group on the stack.
-    pub below: AtomicU32,
-    /// It is wholly free, and its memory may have gone back to the kernel.
-    pub swept: AtomicBool,
-}
 
 /// The stack's top word holds one more than a group's number, under a count of changes that keeps
 /// a stale compare-and-swap from succeeding.

@@ -19,7 +19,8 @@ const CAPACITY: u64 = (1 << SLOT_BITS) - STAGGER - 2 * HUGE_PAGE;
 const LARGEST_SMALL_STEP: u64 = 256 << 10;
 
 impl Engine {
-    pub fn new_pool(&mut self, object_bytes: usize) -> Option<PoolId> {
+    pub fn new_pool(&mut self, size: usize) -> Option<PoolId> {
+        let object_bytes = size.next_multiple_of(8);
         let id = Some(self.pools.len()).filter(|&id| id < MAX_POOLS)? as PoolId;
         // Golden-ratio steps keep pools apart in the window table, and odd pages in the caches.
         let window = (self
@@ -36,6 +37,7 @@ impl Engine {
         let (pool, stride) = (super::get(id), stride_of(object_bytes) as u64);
         let descriptor = pool.descriptor();
         descriptor.base.store(base, Relaxed);
+        descriptor.groups.store(pool.group_address(0), Relaxed);
         descriptor.first.store(base + stride, Relaxed);
         descriptor
             .inverse
@@ -46,6 +48,7 @@ impl Engine {
         pool.pool.object_bytes.store(object_bytes as u16, Relaxed);
         pool.pool.stride.store(stride as u16, Release);
         self.pools.push(PoolState {
+            size,
             sites: Vec::new(),
             stays_wide: None,
             variable_size: false,

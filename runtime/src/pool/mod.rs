@@ -30,7 +30,7 @@ use emitter::descriptors::{
 };
 
 pub use codec::{Windows, decode_index};
-pub use groups::GROUP;
+pub use emitter::descriptors::GROUP;
 pub use planned::{MAX_ALTERNATIVES, alternatives, packing};
 pub use sweep::is_sweep_due;
 pub use view::View;
@@ -221,6 +221,8 @@ impl Handle {
 }
 
 pub struct PoolState {
+    /// What its first object asked for.
+    pub size: usize,
     pub sites: Vec<Site>,
     /// Why it may not be compressed, if it may not.
     pub stays_wide: Option<Reason>,

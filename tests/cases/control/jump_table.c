@@ -1,5 +1,6 @@
 // expect: compressed
 // max-faults: 100
+// emits: *2]
 #include "case.h"
 
 int main(void)

@@ -23,7 +23,7 @@ impl Family {
 }
 
 /// One way to build a program. Every binary is stripped. Rust sources ignore the family.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Build {
     pub family: Family,
     pub level: u8,
