@@ -4,7 +4,8 @@
 //! rely on any register that its callee happens to leave alone.
 
 use iced_x86::{
-    Decoder, DecoderOptions, Instruction, InstructionInfoFactory, Mnemonic, OpKind, RflagsBits,
+    ConditionCode, Decoder, DecoderOptions, Instruction, InstructionInfoFactory, Mnemonic, OpKind,
+    RflagsBits,
 };
 use rustc_hash::FxHashMap;
 
@@ -47,6 +48,8 @@ pub struct Node {
     /// Whether it is known to touch a pool that is compressed, or is a system call.
     pub touches: bool,
     pub in_loop: bool,
+    /// The loop is short enough for a conversion in it to matter.
+    pub in_tight_loop: bool,
     /// The clone that it is in, if any. A clone's callers are all in the region.
     pub clone: Option<CloneId>,
     pub before: Live,
@@ -86,6 +89,15 @@ impl Live {
 impl Node {
     pub fn address(&self) -> u64 {
         self.instruction.ip()
+    }
+
+    /// The destination of a conditional move of 64 bits.
+    pub fn conditional_move(&self) -> Option<Reg> {
+        let instruction = &self.instruction;
+        let matches = instruction.condition_code() != ConditionCode::None
+            && instruction.op_count() == 2
+            && instruction.op0_register().is_gpr64();
+        number(instruction.op0_register()).filter(|_| matches)
     }
 
     /// The registers of a 64-bit register-to-register instruction with this mnemonic.
@@ -217,6 +229,7 @@ impl Flow {
                 inlined: inlined.filter(|_| next.is_some()),
                 touches,
                 in_loop: false,
+                in_tight_loop: false,
                 clone,
                 before: Live::default(),
                 flags_after,
@@ -224,7 +237,7 @@ impl Flow {
         }
         let mut flow = Self { nodes, clones };
         flow.find_liveness();
-        flow.find_loops();
+        crate::loops::mark(&mut flow.nodes);
         flow
     }
 
@@ -324,48 +337,6 @@ impl Flow {
         }
         endless
     }
-
-    /// Peels nodes that nothing leads to, then nodes that lead nowhere. What remains is in a
-    /// loop, or between two.
-    fn find_loops(&mut self) {
-        let count = self.nodes.len();
-        let edges: Vec<(NodeId, NodeId)> = (self.nodes.iter().enumerate())
-            // Nothing that emitted code keeps in a spare register survives a call.
-            .filter(|(_, node)| node.effects.control != Control::Call)
-            .flat_map(|(id, node)| {
-                [node.next, node.target]
-                    .into_iter()
-                    .flatten()
-                    .chain(node.cases.iter().copied())
-                    .map(move |to| (id, to))
-            })
-            .collect();
-        let mut cyclic = vec![true; count];
-        for backwards in [false, true] {
-            let mut arrows: Vec<_> = edges
-                .iter()
-                .map(|&(from, to)| if backwards { (to, from) } else { (from, to) })
-                .collect();
-            arrows.sort_unstable();
-            let mut incoming = vec![0; count];
-            arrows.iter().for_each(|arrow| incoming[arrow.1] += 1);
-            let mut free: Vec<NodeId> = (0..count).filter(|&id| incoming[id] == 0).collect();
-            while let Some(id) = free.pop() {
-                cyclic[id] = false;
-                let first = arrows.partition_point(|arrow| arrow.0 < id);
-                for &(_, to) in arrows[first..].iter().take_while(|arrow| arrow.0 == id) {
-                    incoming[to] -= 1;
-                    if incoming[to] == 0 {
-                        free.push(to);
-                    }
-                }
-            }
-        }
-        self.nodes
-            .iter_mut()
-            .zip(cyclic)
-            .for_each(|(node, cyclic)| node.in_loop = cyclic);
-    }
 }
 
 fn live_before(node: &Node, after: Live) -> Live {
@@ -382,6 +353,12 @@ fn live_before(node: &Node, after: Live) -> Live {
     let mut bases = after.bases & !effects.writes;
     if effects.operand.is_some() {
         bases |= bit(node.instruction.memory_base());
+    }
+    if let Some(to) = node
+        .conditional_move()
+        .filter(|to| after.bases & (1 << to) != 0)
+    {
+        bases |= 1 << to | bit(node.instruction.op1_register());
     }
     if let Some((to, from)) = node.registers_of(Mnemonic::Mov)
         && after.bases & (1 << to) != 0

@@ -4,11 +4,11 @@
 //! code is only equal or unequal to others. None of them has its address's parity.
 
 use analysis::layout::Encoding;
-use iced_x86::{Code, ConditionCode, Instruction, Mnemonic, OpKind, RflagsBits};
+use iced_x86::{Code, Instruction, Mnemonic, OpKind, RflagsBits};
 
 use crate::Pass;
 use crate::access::Piece;
-use crate::effects::{RSP, Reg, number, sized};
+use crate::effects::{RSP, number, sized};
 use crate::guard::Record;
 use crate::state::Holds;
 use crate::versions::{Emitter, Path};
@@ -22,15 +22,6 @@ impl Emitter<'_> {
             RflagsBits::ZF
         };
         self.node().flags_after & !reliable == 0
-    }
-
-    /// The destination of a conditional move of 64 bits.
-    fn conditional_move(&self) -> Option<Reg> {
-        let instruction = &self.node().instruction;
-        let matches = instruction.condition_code() != ConditionCode::None
-            && instruction.op_count() == 2
-            && instruction.op0_register().is_gpr64();
-        number(instruction.op0_register()).filter(|_| matches)
     }
 
     /// Emits a copy, null test or comparison between registers, if that can leave indices be.
@@ -63,7 +54,7 @@ impl Emitter<'_> {
             return false;
         };
         let outliers = self.state.may_be_outlier(first) || self.state.may_be_outlier(second);
-        if self.conditional_move().is_some() {
+        if node.conditional_move().is_some() {
             self.restore_flags();
             self.copy();
             self.state.overwrite(1 << first);
@@ -143,7 +134,7 @@ impl Emitter<'_> {
             }
             self.snapshot();
             self.store_bytes(stored, reg, 4);
-        } else if is_comparison || self.conditional_move().is_some() {
+        } else if is_comparison || node.conditional_move().is_some() {
             let (code, mut on_codes) = (self.temporary(), *instruction);
             on_codes.set_op_kind(1 - other, OpKind::Register);
             on_codes.set_op_register(1 - other, sized(code, 8));

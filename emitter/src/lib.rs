@@ -23,6 +23,7 @@ mod guard;
 mod indices;
 mod jump_tables;
 mod listing;
+mod loops;
 mod options;
 mod region;
 mod registers;

@@ -127,6 +127,22 @@ impl State {
             .filter(|&reg| live.flags != 0 && self.index_in(reg).is_some());
     }
 
+    /// This state with only what it knows of `bases`.
+    pub fn bare(mut self, bases: Regs) -> Self {
+        for reg in each(!0) {
+            match self.holds[usize::from(reg)] {
+                Holds::Record { .. } => {}
+                Holds::Index(_) if bases & (1 << reg) != 0 => {}
+                _ => {
+                    self.set(reg, Holds::Plain);
+                    self.borrowed &= !(1 << reg);
+                }
+            }
+        }
+        self.tested = self.tested.filter(|&reg| self.index_in(reg).is_some());
+        self
+    }
+
     /// What it costs to become `other`, if that can be done at all. `bases` will be followed.
     pub fn losses_to(&self, other: &Self, bases: Regs) -> Option<usize> {
         if other.tested.is_some() && other.tested != self.tested {

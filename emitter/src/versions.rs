@@ -17,10 +17,14 @@ use crate::region::{Recovery, Region, Snapshot, Trap};
 use crate::state::{BASE_LOSS, Holds, State};
 use crate::{Compressed, Options, OutOfReach, PoolId, Program};
 
-/// The most versions of an instruction: in a loop, elsewhere, and for the cold section.
-const VERSIONS_IN_LOOP: usize = 10;
-const VERSIONS_ELSEWHERE: usize = 4;
+/// The most versions of an instruction: in a tight loop, elsewhere, and for the cold section.
+const VERSIONS_IN_LOOP: usize = 6;
+const VERSIONS_ELSEWHERE: usize = 3;
 const VERSIONS_COLD: usize = 2;
+/// Versions beyond those keep only what is known of the pointers that will be followed. Few such
+/// states differ, and without them a loop could be left to test at every step for ever.
+const BARE_VERSIONS_IN_LOOP: usize = 12;
+const BARE_VERSIONS_ELSEWHERE: usize = 3;
 /// A loop gets this many versions for finding a state that needs no conversion at all.
 const EXACT_VERSIONS: usize = 3;
 /// Past this size a region is treated as cold, to keep it in the instruction cache.
@@ -209,10 +213,11 @@ impl<'a> Emitter<'a> {
     /// Emits straight-line code from `id` until it joins a version or leaves the region.
     pub fn walk(&mut self, mut id: NodeId) {
         loop {
+            let looping = self.node().in_tight_loop;
             (self.id, self.pinned) = (id, 0);
             let node = self.node();
             self.state.trim(node.before);
-            if let Some((state, label)) = self.existing_version() {
+            if let Some((state, label)) = self.existing_version(looping) {
                 self.convert_to(&state);
                 return asm!(self; jmp =>label);
             }
@@ -231,16 +236,18 @@ impl<'a> Emitter<'a> {
         }
     }
 
-    fn existing_version(&mut self) -> Option<(State, DynamicLabel)> {
+    /// `looping` says that the previous instruction was in a tight loop.
+    fn existing_version(&mut self, looping: bool) -> Option<(State, DynamicLabel)> {
         let versions = &self.versions[self.id];
         if let Some(&exact) = versions.iter().find(|version| version.0 == self.state) {
             return Some(exact);
         }
         let (node, frugal) = (self.node(), self.in_cold || self.offset() > LARGE_REGION);
-        let most = match node.in_loop {
-            _ if frugal => VERSIONS_COLD,
-            true => VERSIONS_IN_LOOP,
-            false => VERSIONS_ELSEWHERE,
+        let (most, bare) = match node.in_tight_loop {
+            true if self.in_cold => (VERSIONS_COLD, VERSIONS_IN_LOOP + BARE_VERSIONS_IN_LOOP),
+            true => (VERSIONS_IN_LOOP, BARE_VERSIONS_IN_LOOP),
+            false if frugal => (VERSIONS_COLD, BARE_VERSIONS_ELSEWHERE),
+            false => (VERSIONS_ELSEWHERE, BARE_VERSIONS_ELSEWHERE),
         };
         // The latest of equals, since a loop's later versions are nearer its steady state.
         let nearest = (versions.iter().rev())
@@ -251,21 +258,19 @@ impl<'a> Emitter<'a> {
                 ))
             })
             .min_by_key(|(losses, _)| *losses);
-        // A conversion inside a loop would run on every iteration.
-        let may_convert = frugal || !node.in_loop || versions.len() >= EXACT_VERSIONS;
-        // An access that has just failed its test still deserves one version that knows its pool.
-        let full = versions.len() >= most + if self.in_cold { VERSIONS_ELSEWHERE } else { 0 };
+        // A conversion inside a loop would run on every iteration, and one on the way in only once.
+        let (count, tight) = (versions.len(), node.in_tight_loop);
+        let may_convert = self.in_cold || !(tight && looping) || count >= EXACT_VERSIONS;
+        let tolerates_losses = count >= most || tight && !looping;
         match nearest {
-            Some((losses, version)) if full || versions.len() >= most && losses < BASE_LOSS => {
-                Some(version)
-            }
-            Some((0, version)) if may_convert => Some(version),
-            None if full => {
-                self.settle();
-                None
-            }
-            _ => None,
+            Some((0, version)) if may_convert => return Some(version),
+            Some((..BASE_LOSS, version)) if tolerates_losses => return Some(version),
+            _ if count < most => {}
+            _ if count < most + bare => self.convert_to(&self.state.bare(node.before.bases)),
+            Some((_, version)) => return Some(version),
+            None => self.settle(),
         }
+        None
     }
 
     /// Whether the original code would do as well from here.
