@@ -33,6 +33,20 @@ impl Emitter<'_> {
         {
             let (index, outliers) = (self.state.index_in(from), self.state.may_be_outlier(from));
             self.give_back(1 << from);
+            let after = node
+                .next
+                .map_or(0, |next| self.flow.nodes[next].before.bases);
+            let both = 1 << to | 1 << from;
+            // Nothing else tells that the two are equal, and each would work the record out.
+            if index.is_some()
+                && !outliers
+                && node.in_tight_loop
+                && after & both == both
+                && node.before.flags == 0
+                && self.options.has(Pass::MergeTests)
+            {
+                self.record_register(from);
+            }
             self.copy();
             self.state.overwrite(1 << to);
             if let Some((holder, ..)) = self.state.record_of(from)

@@ -5,9 +5,11 @@
 
 use std::mem::offset_of;
 
+use iced_x86::{Code, Instruction, MemoryOperand};
+
 use crate::PoolId;
 use crate::descriptors::{Scratch, at};
-use crate::effects::{RSP, Reg, Regs, each};
+use crate::effects::{RSP, Reg, Regs, each, sized};
 use crate::state::{Holds, State};
 use crate::versions::{Emitter, Path, asm};
 
@@ -205,14 +207,23 @@ impl Emitter<'_> {
 
     /// May change the flags.
     pub fn multiply(&mut self, to: Reg, from: Reg, factor: usize) {
-        if !factor.is_power_of_two() {
-            return asm!(self; imul Rq(to), Rq(from), factor as i32);
+        // This is on the path from one load to the next, where `imul` takes three cycles.
+        let shift = factor.trailing_zeros();
+        match factor >> shift {
+            1 if to == from => {}
+            1 => asm!(self; mov Rq(to), Rq(from)),
+            odd @ (3 | 5 | 9) => {
+                let sum = MemoryOperand::with_base_index_scale(
+                    sized(from, 8),
+                    sized(from, 8),
+                    odd as u32 - 1,
+                );
+                self.encode(Instruction::with2(Code::Lea_r64_m, sized(to, 8), sum));
+            }
+            _ => return asm!(self; imul Rq(to), Rq(from), factor as i32),
         }
-        if to != from {
-            asm!(self; mov Rq(to), Rq(from));
-        }
-        if factor > 1 {
-            asm!(self; shl Rq(to), factor.ilog2() as i8);
+        if shift > 0 {
+            asm!(self; shl Rq(to), shift as i8);
         }
     }
 

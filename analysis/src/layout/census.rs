@@ -118,6 +118,7 @@ impl Default for Census {
     }
 }
 
+#[inline]
 fn magnitude(value: u64, size: usize) -> u64 {
     let signed = sign_extend(value, size);
     (signed ^ (signed >> 63)) as u64
@@ -177,6 +178,7 @@ impl Census {
         (self.magnitude, self.half_magnitudes) = (!0, [!0; 2]);
     }
 
+    #[inline]
     pub fn add(&mut self, value: u64, heap: &impl Heap) {
         self.ever_set |= value;
         self.always_set &= value;

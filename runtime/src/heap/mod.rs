@@ -76,11 +76,21 @@ fn grow(id: PoolId) -> Option<()> {
 /// `frame` must be the caller's, here and in the other allocators.
 pub unsafe extern "C" fn malloc(size: usize, frame: Frame) -> *mut c_void {
     if size.wrapping_sub(1) < MAX_OBJECT_BYTES
-        && let Some(address) = sites::known(size, frame).and_then(|pool| from_cursor(pool, size))
+        && let Some(pool) = sites::known(size, frame)
     {
-        return address as *mut c_void;
+        return from_cursor(pool, size)
+            .map_or_else(|| allocate_in(pool, size), |address| address as *mut c_void);
     }
     allocate(size, frame)
+}
+
+/// After a garbage collection groups have few free objects each, and this is common.
+#[inline(never)]
+extern "C" fn allocate_in(pool: PoolId, size: usize) -> *mut c_void {
+    refill(pool).map_or_else(
+        || underneath::malloc(size),
+        |address| address as *mut c_void,
+    )
 }
 
 #[inline(never)]
@@ -178,7 +188,8 @@ pub unsafe extern "C" fn realloc(block: *mut c_void, size: usize, frame: Frame) 
     if size <= pool.object_bytes() {
         return block;
     }
-    let moved = allocate(size, frame);
+    // SAFETY: the caller's.
+    let moved = unsafe { malloc(size, frame) };
     if !moved.is_null() {
         // SAFETY: the new block is larger, and ours to fill.
         let _ = unsafe { access::copy(moved as u64, block as u64, pool.object_bytes()) };

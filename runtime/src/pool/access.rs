@@ -175,8 +175,45 @@ impl Part {
         Ok(())
     }
 
-    /// Stores the bytes whose bit is set in `mask`. Checks every field before it stores any.
+    /// Stores whole words, as `realloc` and `memset` mostly do, and says whether it got through.
+    /// What it leaves half done is done again, which only another thread could notice.
+    #[inline(always)]
+    fn write_words(self, words: &[[u8; 8]]) -> bool {
+        let (fields, first) = (self.generation.layout.fields(), self.offset / 8);
+        let mut touched = false;
+        for field in &fields[self.generation.first_fields[first].into()..] {
+            let Some(&word) = words.get(field.start() / 8 - first) else {
+                break;
+            };
+            let value = u64::from_le_bytes(word) >> (field.start() % 8 * 8);
+            let Some(code) = codec::encode(field, value & low_bytes(field.size.into())) else {
+                return false;
+            };
+            if field.bytes() > 0 {
+                let place = self.record + u64::from(field.record_offset);
+                // SAFETY: bytes of this record, and a fault is caught.
+                touched = unsafe { ptrpress_store(place, code, field.bytes()) };
+                if !touched {
+                    break;
+                }
+            }
+        }
+        touched
+    }
+
+    /// Stores the bytes whose bit is set in `mask`.
+    #[inline(always)]
     fn write(self, bytes: &[u8], mask: u64) -> Result<(), Stopped> {
+        let whole = mask == !0 && (self.offset | self.len).is_multiple_of(8);
+        if whole && !THREADED.load(Relaxed) && self.write_words(bytes.as_chunks().0) {
+            return Ok(());
+        }
+        self.write_fields(bytes, mask)
+    }
+
+    /// Checks every field before it stores any.
+    #[inline(never)]
+    fn write_fields(self, bytes: &[u8], mask: u64) -> Result<(), Stopped> {
         self.check_single()?;
         // Each is a value, its offset in the record and its size. None is smaller than a byte.
         let mut stores = [MaybeUninit::<(u64, u16, u8)>::uninit(); CHUNK];
@@ -251,6 +288,7 @@ impl Part {
 }
 
 /// Runs `step` until it gets through, changing the layout or waiting for a switch as needed.
+#[inline(always)]
 fn persist<T>(
     access: BadAddress,
     mut step: impl FnMut(Option<Handle>) -> Result<T, Stopped>,
@@ -287,6 +325,7 @@ fn persist<T>(
 }
 
 /// How many of `len` bytes from `address` are alike, and their object if that is compressed.
+#[inline(always)]
 fn first_part(
     pool: Option<Handle>,
     address: u64,
