@@ -2,11 +2,14 @@
 """Make the docs' figures with `ptrpress compare`, as Markdown tables on stdout.
 
 sections:
-  samples  every sample beside pool-only, each allocator and a -m32 rebuild
-  static   the samples in static mode
-  passes   what each of the emitter's passes contributes
-  sizes    time and memory against the size of the heap
-  debian   Debian's own programs, on seeded inputs
+  samples    every sample beside pool-only, each allocator and a -m32 rebuild
+  static     the samples in static mode
+  passes     what each of the emitter's passes contributes
+  sizes      time and memory against the size of the heap
+  threshold  the default threshold beside others
+  large      one run of a heap of 12 GiB, and one of a tenth of that
+  debian     Debian's own programs, on seeded inputs
+  rewrite    rewritten files beside the launcher
 """
 
 import argparse
@@ -24,7 +27,7 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from workloads import WORKLOADS, Source
+from workloads import WORKLOADS, Source, Workload
 
 SAMPLES = Path(__file__).resolve().parent
 COMPILERS = {
@@ -42,7 +45,11 @@ OTHER_PACKAGES = [
 ]
 # With x87 arithmetic, the default for -m32, the samples would print other digits.
 M32 = ["-m32", "-msse2", "-mfpmath=sse"]
-SCAN_SIZES = [1 << 14, 1 << 16, 1 << 18, 1 << 20]
+SCAN_SIZES = [1 << 14, 1 << 17, 1 << 20]
+THRESHOLDS = ["256K", "1M", "16M", "64M"]
+LARGE_SIZE = 400_000_000
+# The Debian programs to rewrite, and whether each gets a plan from a tenth of its input.
+REWRITTEN = {"tsort": False, "xmllint": True, "cmark": True, "lua5.4": True}
 
 
 @dataclass(frozen=True)
@@ -94,11 +101,34 @@ class Bench:
     def scaled(self, count: int) -> int:
         return max(1, round(count * self.scale))
 
+    def job(self, workload: Workload, share: float = 1) -> list[str] | None:
+        """The command that runs a workload, whose input is written to `self.input`."""
+        words = shlex.split(workload.command)
+        # A version manager's shim further up the PATH would be measured in place of Debian's build.
+        program = shutil.which(words[0], path=os.defpath)
+        if not program:
+            self.failures.append(
+                f"{workload.name}, which needs the package {workload.package}"
+            )
+            return None
+        with self.input.open("w") as file:
+            count = self.scaled(round(workload.count * share))
+            file.writelines(workload.generate(Source(), count))
+        return [program, *(word.replace("{}", str(self.input)) for word in words[1:])]
+
+    @property
+    def input(self) -> Path:
+        return self.folder / "input"
+
+    def launched(self, command: list[str], *options: str) -> list[str]:
+        return [str(self.ptrpress), "run", *options, "--", *command]
+
     def compare(
         self,
         command: list[str],
         options: Sequence[str] = (),
         also: dict[str, list[str]] | None = None,
+        runs: int | None = None,
     ) -> Comparison:
         """Each variant's result by name, or none if the comparison failed."""
         print("measuring", shlex.join(command), file=sys.stderr)
@@ -108,7 +138,9 @@ class Bench:
             "compare",
             "--format=json",
             "--timeout=10m",
-            f"--runs={self.runs}",
+            # The files were written just now, so they are in the page cache.
+            "--warmup=0",
+            f"--runs={runs or self.runs}",
         ]
         finished = subprocess.run(
             [*compare, *options, *(f"--also={text}" for text in names), "--", *command],
@@ -217,13 +249,7 @@ def passes(bench: Bench) -> None:
     for source in bench.sources():
         command = bench.sample(source)
         also = {
-            label: [
-                str(bench.ptrpress),
-                "run",
-                *(f"--disable-pass={name}" for name in off),
-                "--",
-                *command,
-            ]
+            label: bench.launched(command, *(f"--disable-pass={name}" for name in off))
             for label, off in disabled.items()
         }
         rows.append(row(source.stem, bench.compare(command, also=also), variants))
@@ -245,6 +271,29 @@ def sizes(bench: Bench) -> None:
     print_table("Heap size", heading, rows)
 
 
+def threshold(bench: Bench) -> None:
+    variants = ["compressed", *THRESHOLDS]
+    rows = []
+    for source in bench.sources():
+        command = bench.sample(source, 1_000_000)
+        also = {
+            size: bench.launched(command, f"--threshold={size}") for size in THRESHOLDS
+        }
+        rows.append(row(source.stem, bench.compare(command, also=also), variants))
+    print_table("Threshold", ["sample", "native", "default", *THRESHOLDS], rows)
+
+
+def large(bench: Bench) -> None:
+    rows = []
+    for size in [LARGE_SIZE // 10, LARGE_SIZE] if bench.wants("list") else []:
+        comparison = bench.compare(bench.sample(SAMPLES / "list.cpp", size), runs=1)
+        name = f"list {bench.scaled(size):,}"
+        rows.append([*row(name, comparison, ["compressed"]), largest_pool(comparison)])
+    print_table(
+        "A large heap", ["sample", "native", "compressed", "largest pool"], rows
+    )
+
+
 def largest_pool(comparison: Comparison) -> str:
     stats = comparison["compressed"].stats if comparison else None
     if not stats:
@@ -263,22 +312,9 @@ def debian(bench: Bench) -> None:
     variants = ["compressed", "pool-only", *PEERS]
     rows = []
     for workload in (workload for workload in WORKLOADS if bench.wants(workload.name)):
-        path = bench.folder / "input"
-        command = [
-            word.replace("{}", str(path)) for word in shlex.split(workload.command)
-        ]
-        # A version manager's shim further up the PATH would be measured in place of Debian's build.
-        program = shutil.which(command[0], path=os.defpath)
-        if not program:
-            bench.failures.append(
-                f"{workload.name}, which needs the package {workload.package}"
-            )
+        if not (command := bench.job(workload)):
             continue
-        with path.open("w") as file:
-            file.writelines(workload.generate(Source(), bench.scaled(workload.count)))
-        comparison = bench.compare(
-            [program, *command[1:]], ["--peers", f"--input={path}"]
-        )
+        comparison = bench.compare(command, ["--peers", f"--input={bench.input}"])
         rows.append(
             [*row(workload.name, comparison, variants), largest_pool(comparison)]
         )
@@ -287,8 +323,49 @@ def debian(bench: Bench) -> None:
     )
 
 
+def rewritten_row(
+    bench: Bench, name: str, command: list[str], plan: Path | None = None
+) -> list[Cell]:
+    output, stats = bench.folder / "rewritten", bench.folder / "stats.json"
+    options = [f"--plan={plan}"] if plan else []
+    rewrite = [str(bench.ptrpress), "rewrite", command[0], "-o", str(output), *options]
+    subprocess.run(rewrite, stdout=subprocess.DEVNULL, check=True)
+    rewritten = [str(output), *command[1:]]
+    subprocess.run(
+        rewritten,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        env={"PTRPRESS_STATS": str(stats)},
+        check=True,
+    )
+    emitted = json.loads(stats.read_text())["functions_emitted"]
+    comparison = bench.compare(command, also={"rewritten": rewritten})
+    return [*row(name, comparison, ["compressed", "rewritten"]), str(emitted)]
+
+
+def rewrite(bench: Bench) -> None:
+    rows = [
+        rewritten_row(bench, source.stem, bench.sample(source))
+        for source in bench.sources()
+        if source.suffix == ".c"
+    ]
+    for workload in WORKLOADS:
+        if workload.name not in REWRITTEN or not bench.wants(workload.name):
+            continue
+        plan = bench.folder / "plan" if REWRITTEN[workload.name] else None
+        if plan and (small := bench.job(workload, 0.1)):
+            profile = bench.launched(small, f"--save-plan={plan}")
+            subprocess.run(profile, stdout=subprocess.DEVNULL, check=True)
+        if command := bench.job(workload):
+            name = workload.name + (", with a plan" if plan else "")
+            rows.append(rewritten_row(bench, name, command, plan))
+    heading = ["program", "native", "compressed", "rewritten", "`functions_emitted`"]
+    print_table("Rewritten files", heading, rows)
+
+
 SECTIONS: dict[str, Callable[[Bench], None]] = {
-    section.__name__: section for section in [samples, static, passes, sizes, debian]
+    section.__name__: section
+    for section in [samples, static, passes, sizes, threshold, large, debian, rewrite]
 }
 
 
