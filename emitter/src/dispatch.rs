@@ -264,6 +264,7 @@ impl Emitter<'_> {
         } else {
             self.record(base)
         };
+        self.prefetch_children(pool, offset, record);
         self.access(
             &shape,
             Record {
@@ -329,6 +330,7 @@ impl Emitter<'_> {
         let (shape, record_offset) = self
             .shape_at(pool, offset)
             .expect("planned offsets are inside the object");
+        self.prefetch_children(pool, offset, Record::at(holder));
         self.access(
             &shape,
             Record {

@@ -119,7 +119,7 @@ impl<'a> Emitter<'a> {
         self.index_to_record(record, record, pool);
     }
 
-    fn index_to_record(&mut self, to: Reg, index: Reg, pool: PoolId) {
+    pub fn index_to_record(&mut self, to: Reg, index: Reg, pool: PoolId) {
         let bytes = self.generation(pool).layout.record_bytes();
         let scale = 1 << bytes.trailing_zeros().min(3);
         let base = self.state.holder(Holds::Base(pool));

@@ -25,6 +25,7 @@ mod jump_tables;
 mod listing;
 mod loops;
 mod options;
+mod prefetch;
 mod region;
 mod registers;
 mod slow;

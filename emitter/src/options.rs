@@ -22,10 +22,12 @@ pub enum Pass {
     Allocation,
     /// A jump table leads to its cases' emitted code.
     JumpTables,
+    /// A search starts loading both children while it compares a key.
+    Prefetch,
 }
 
 impl Pass {
-    pub const ALL: [(&str, Self); 8] = [
+    pub const ALL: [(&str, Self); 9] = [
         ("indices", Self::Indices),
         ("merge-tests", Self::MergeTests),
         ("hoist-base", Self::HoistBase),
@@ -34,6 +36,7 @@ impl Pass {
         ("foresight", Self::Foresight),
         ("allocation", Self::Allocation),
         ("jump-tables", Self::JumpTables),
+        ("prefetch", Self::Prefetch),
     ];
 }
 
