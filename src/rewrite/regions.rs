@@ -10,6 +10,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use analysis::layout::{Layout, Packing, stride_of};
 use analysis::plan::Plan;
+use analysis::site::Site;
 use emitter::{Compressed, Fact, Options, Pass, PoolId, Program, Region};
 use iced_x86::{Instruction, Register};
 use lifter::Pointer;
@@ -125,6 +126,15 @@ impl Program for Offline<'_> {
             Pointer::Import(name) => Some(name.as_bytes()),
             Pointer::Local(_) => None,
         }
+    }
+
+    fn site(&self, address: u64) -> Option<(usize, PoolId)> {
+        let address = address.wrapping_sub(self.bias);
+        // A longer call path leaves the choice of pool to the callers, which only the runtime sees.
+        let is_here = |path: &Vec<Site>| matches!(&path[..], [site] if site.address == address && site.module == self.input.name);
+        let mut pools = self.plan.pools.iter().enumerate();
+        let (position, pool) = pools.find(|(_, pool)| pool.sites.iter().any(is_here))?;
+        Some((pool.object_bytes, position as PoolId))
     }
 
     fn stride(&self, pool: PoolId) -> usize {

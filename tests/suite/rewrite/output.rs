@@ -31,6 +31,7 @@ pub fn tests() -> Vec<Trial> {
     let mut tests = tests![
         "rewrite",
         tools_read_the_output,
+        stored_code_allocates_in_line,
         gdb_runs_the_output,
         looks_like_the_original_from_inside,
         follows_origin,
@@ -74,6 +75,19 @@ fn tools_read_the_output(directory: &Path) -> Result<()> {
     let stack = headers.iter().find(|it| it.p_type == segment::PT_GNU_STACK);
     ensure!(!stack.context("no PT_GNU_STACK")?.is_executable());
     ensure!(!headers.iter().any(|it| it.is_write() && it.is_executable()));
+    Ok(())
+}
+
+/// `emits_nothing` runs that code.
+fn stored_code_allocates_in_line(directory: &Path) -> Result<()> {
+    fs::copy(sample("lists", Build::USUAL, "")?, directory.join("lists"))?;
+    for (options, in_line) in [("", true), ("--disable-pass allocation", false)] {
+        let rewrite = format!(r#""$ptrpress" rewrite {options} lists -o out"#);
+        quietly(directory, &rewrite)?;
+        let listing = quietly(directory, "objdump -dj .ptrpress.hot out")?;
+        // The sample has no `tzcnt` of its own; `malloc`'s fast path finds a free object with one.
+        ensure!(listing.contains("\ttzcnt ") == in_line, "{options}");
+    }
     Ok(())
 }
 
