@@ -93,16 +93,27 @@ impl Planned {
 }
 
 /// Where in an object a planned access may start, likeliest first. Empty if it cannot be emitted.
-pub fn offsets_of(instruction: &Instruction, planned: Option<u16>, stride: usize) -> Vec<usize> {
+pub fn offsets_of(
+    instruction: &Instruction,
+    planned: Option<u16>,
+    stride: usize,
+    fields: &[Field],
+) -> Vec<usize> {
     match (emitter::operand_of(instruction), planned) {
         (None, _) if !crate::code::is_plain_string(instruction) => Vec::new(),
         (_, Some(offset)) => vec![offset.into()],
         (None, None) => vec![0],
         (Some(operand), None) => {
             let likeliest = Some(instruction.memory_displacement64() as usize);
-            (likeliest.filter(|&offset| offset < stride).into_iter())
+            let mut offsets: Vec<usize> = (likeliest.filter(|&offset| offset < stride).into_iter())
                 .chain((0..=stride.saturating_sub(operand.size)).step_by(operand.size.min(8)))
-                .collect()
+                .collect();
+            // Programs seldom touch a part of a pointer.
+            offsets.sort_by_key(|&offset| {
+                let holds = |field: &Field| usize::from(field.offset) / 8 == offset / 8;
+                operand.size < 8 && fields.iter().any(|it| it.is_pointer() && holds(it))
+            });
+            offsets
         }
     }
 }
@@ -177,6 +188,10 @@ impl Engine {
     /// Patches the planned accesses to a pool that has just been compressed.
     pub fn patch_planned(&mut self, id: PoolId) {
         let (position, stride) = (self.pools[usize::from(id)].planned, pool::get(id).stride());
+        let fields = self
+            .planned_layout(id)
+            .map(|it| it.fields.clone())
+            .unwrap_or_default();
         let mut addresses = Vec::new();
         for access in self
             .plan
@@ -188,7 +203,7 @@ impl Engine {
                 continue;
             };
             let instruction = self.code.instruction(address);
-            let offsets = offsets_of(&instruction, access.offset, stride);
+            let offsets = offsets_of(&instruction, access.offset, stride, &fields);
             if !offsets.is_empty() {
                 offsets
                     .into_iter()
@@ -320,5 +335,21 @@ impl Engine {
         }
         accesses.sort_unstable();
         Plan::new(modules.into_values().flatten().collect(), pools, accesses)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_array_of_floats_is_looked_for_outside_the_pointers() {
+        // subss xmm1, [rbp + rax]
+        let bytes = [0xf3, 0x0f, 0x5c, 0x4c, 0x05, 0x00];
+        let instruction = iced_x86::Decoder::new(64, &bytes, 0).decode();
+        let fields = [Field::new(0, 8, Encoding::Window)];
+        let offsets = offsets_of(&instruction, None, 16, &fields);
+        assert_eq!(offsets[..2], [8, 12]);
+        assert!(offsets.contains(&0) && offsets.contains(&4));
     }
 }

@@ -257,11 +257,17 @@ impl Offline<'_> {
         for access in self.plan.accesses.iter().filter(is_own) {
             let (address, pool) = (access.at.address, access.pool as PoolId);
             let instruction = emitter::decode(self, address).0;
-            let extent = match instruction.is_string_instruction() {
-                true => self.string_bytes(&instruction),
-                false => Some(0),
+            let fields = &self.plan.pools[access.pool].fields;
+            let offsets = offsets_of(&instruction, access.offset, self.stride(pool), fields);
+            let extent = match (access.offset, offsets.first()) {
+                _ if instruction.is_string_instruction() => self.string_bytes(&instruction),
+                // An array that lies past the displacement has a base that points to it.
+                (None, Some(&first)) => {
+                    let displacement = instruction.memory_displacement64() as usize;
+                    Some(first.saturating_sub(displacement) as i32)
+                }
+                _ => Some(0),
             };
-            let offsets = offsets_of(&instruction, access.offset, self.stride(pool));
             for (offset, extent) in offsets.into_iter().filter_map(|it| Some((it, extent?))) {
                 (facts.entry(address).or_default()).add(pool, offset as u16, extent);
             }
