@@ -18,6 +18,8 @@ const FLAGS: [&str; 3] = [
 ];
 
 fn main() -> Result<(), Box<dyn Error>> {
+    // With the unwinder linked in, a launch does not load libgcc_s.
+    println!("cargo::rustc-link-lib=static:-bundle,+whole-archive=gcc_eh");
     let source = env::var("DEP_PTRPRESS_RUNTIME_SOURCE")?;
     let out = PathBuf::from(env::var("OUT_DIR")?);
     // The object is the same for every profile and for clippy, and slow to build, so they share it:

@@ -35,7 +35,9 @@ struct Cli {
     command: Command,
 }
 
+// Deferred, so that a launch builds the options of `run` alone.
 #[derive(Subcommand)]
+#[command(defer = true)]
 enum Command {
     /// Run a program with its linked heap structures compressed
     Run(Box<run::Args>),
@@ -57,6 +59,8 @@ enum Command {
     Man(manual::ManArgs),
     #[command(hide = true)]
     Monitor(compare::monitor::Args),
+    #[command(hide = true)]
+    Cache(run::cache::Args),
 }
 
 fn dispatch(command: Command) -> anyhow::Result<()> {
@@ -69,6 +73,7 @@ fn dispatch(command: Command) -> anyhow::Result<()> {
         Command::Completions(args) => manual::completions(args, Cli::command()),
         Command::Man(args) => manual::man(args, Cli::command()),
         Command::Monitor(args) => compare::monitor::main(args),
+        Command::Cache(args) => run::cache::main(args),
     }
 }
 

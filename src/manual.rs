@@ -32,7 +32,12 @@ pub struct ManArgs {
     dir: Option<PathBuf>,
 }
 
-pub fn completions(args: CompletionsArgs, mut cli: Command) -> anyhow::Result<()> {
+pub fn completions(args: CompletionsArgs, cli: Command) -> anyhow::Result<()> {
+    // The generator would offer the hidden commands too.
+    let commands = cli.get_subcommands().filter(|it| !it.is_hide_set());
+    let mut cli = Command::new("ptrpress")
+        .version(env!("CARGO_PKG_VERSION"))
+        .subcommands(commands.cloned());
     // The generator panics if a write fails, so it writes to memory.
     let mut script = Vec::new();
     clap_complete::generate(args.shell, &mut cli, "ptrpress", &mut script);

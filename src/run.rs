@@ -1,33 +1,29 @@
 //! `ptrpress run`: becomes the program, with the runtime preloaded from a memfd.
 
-mod cache;
+pub mod cache;
+mod detach;
+mod image;
 pub mod planning;
 mod tuning;
 
 use std::convert::Infallible;
 use std::ffi::{CStr, CString, OsString};
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, Write};
-use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
-use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::resource::{Resource, getrlimit};
 use nix::unistd::{self, AccessFlags};
 use runtime::config::{Config, PRELOAD};
 use runtime::program;
 
+pub use image::RUNTIME;
 pub use tuning::{Mode, Tuning};
 
 use crate::binary::{self, c_string};
 use crate::exit::CannotStart;
-
-/// The runtime, as a shared object.
-pub static RUNTIME: &[u8] = include_bytes!(env!("PTRPRESS_RUNTIME"));
-
-const PAGE: usize = 4096;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -119,7 +115,8 @@ fn launch(
     elf: &Path,
     arguments: &[CString],
 ) -> anyhow::Result<Infallible> {
-    let plan = planning::plan(&args.tuning, elf)?;
+    let mut starter = None;
+    let plan = planning::plan(&args.tuning, elf, &mut starter)?;
     let mut config = Config {
         verbose: args.verbose,
         stats: args.stats.as_deref().map(output_file).transpose()?,
@@ -133,7 +130,7 @@ fn launch(
         ..args.tuning.config()
     };
     let plan = plan.map(|plan| plan.to_json()).unwrap_or_default();
-    config.image = image(plan.as_bytes()).context("cannot put the runtime in a memfd")?;
+    config.image = image::create(plan.as_bytes()).context("cannot put the runtime in a memfd")?;
 
     // Not `std::env`, which leaves out entries that have no `=`.
     // SAFETY: nothing in this process changes the environment, which ends in a null.
@@ -150,27 +147,12 @@ fn launch(
         .find_map(|entry| entry.to_bytes().strip_prefix(PRELOAD));
     let ours = config.environment(user_preload.unwrap_or_default());
     environment.extend(ours.iter().map(CString::as_c_str));
+    drop(starter);
     Ok(unistd::execve(&c_string(path), arguments, &environment)?)
 }
 
 unsafe extern "C" {
     static environ: *const *const std::ffi::c_char;
-}
-
-/// A descriptor that survives `exec`, for the runtime followed by `plan`.
-fn image(plan: &[u8]) -> io::Result<u64> {
-    let mut file = File::from(memfd_create(c"ptrpress", MFdFlags::MFD_CLOEXEC)?);
-    for chunk in RUNTIME.chunks(256 << 10) {
-        file.write_all(chunk)?;
-        // The launcher's peak RSS counts as the program's, so the pages do not stay.
-        let pages = &chunk[chunk.as_ptr().align_offset(PAGE).min(chunk.len())..];
-        let (start, len) = (pages.as_ptr().cast_mut().cast(), pages.len() / PAGE * PAGE);
-        // SAFETY: read-only pages of the executable, which come back from its file.
-        unsafe { nix::libc::madvise(start, len, nix::libc::MADV_DONTNEED) };
-    }
-    file.write_all(plan)?;
-    program::move_high(file.as_raw_fd() as u64, nix::libc::F_DUPFD)
-        .ok_or_else(|| io::Error::other("no descriptor is free"))
 }
 
 /// Checked now, rather than after a long run.

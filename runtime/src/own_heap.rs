@@ -74,6 +74,11 @@ impl Lists {
         let mut block = self.next.next_multiple_of(size.min(64));
         if block + size > self.end {
             block = sys::map(CHUNK, sys::READ_WRITE)?;
+            // The decoder's tables fill the first chunk, and one call beats a fault for each page.
+            if self.end == 0 {
+                // SAFETY: this advice changes no contents.
+                unsafe { sys::advise(block, CHUNK, libc::MADV_POPULATE_WRITE) };
+            }
             self.end = block + CHUNK;
         }
         self.next = block + size;

@@ -188,13 +188,17 @@ fn check_elf(bytes: &[u8]) -> Result<(), Unsupported> {
 }
 
 /// A file's contents, of which only the pages that are looked at get read.
-pub(crate) struct Mapped {
+pub struct Mapped {
     address: u64,
     len: u64,
 }
 
 impl Mapped {
-    pub fn new(file: &sys::File) -> Option<Self> {
+    pub fn open(path: &CStr) -> Option<Self> {
+        Self::new(&sys::File::open(path, libc::O_RDONLY | libc::O_NONBLOCK)?)
+    }
+
+    pub(crate) fn new(file: &sys::File) -> Option<Self> {
         let len = sys::status(file.0)
             .filter(|status| status.st_mode & libc::S_IFMT == libc::S_IFREG)?
             .st_size as u64;

@@ -8,14 +8,13 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use analysis::plan::{Module, Plan};
-use nix::libc;
-use nix::sys::wait::waitpid;
-use nix::unistd::{self, ForkResult};
+use runtime::program::Mapped;
 
-/// A run that ends sooner than this would gain nothing from the graph.
-const LONG_RUN_MILLISECONDS: i32 = 200;
+use super::detach::{self, Starter};
+use crate::binary::{self, c_string};
+
 /// Larger files are not worth hashing at every launch, or analysing behind the user's back.
-const LARGEST_FILE: u64 = 2 << 20;
+const LARGEST_FILE: usize = 2 << 20;
 
 /// Where the plan for this file is, or would be.
 fn entry(name: &str, file: &[u8]) -> Option<PathBuf> {
@@ -57,54 +56,28 @@ pub fn plan(name: &str, file: &[u8]) -> Result<Plan, lifter::Error> {
     Ok(plan)
 }
 
-/// The file's plan if it is cached. If not, it may be by the next launch.
-pub fn plan_without_waiting(name: &str, path: &Path) -> Option<Plan> {
-    fs::metadata(path)
-        .ok()
-        .filter(|file| file.size() <= LARGEST_FILE)?;
-    let file = fs::read(path).ok()?;
-    let cached = load(&entry(name, &file)?, name);
+/// The file's plan if it is cached. If not, `starter` may have it there by the next launch.
+pub fn plan_without_waiting(
+    name: &str,
+    path: &Path,
+    starter: &mut Option<Starter>,
+) -> Option<Plan> {
+    let file = Mapped::open(&c_string(path)).filter(|file| file.bytes().len() <= LARGEST_FILE)?;
+    let cached = load(&entry(name, file.bytes())?, name);
     if cached.is_none() {
-        when_the_run_is_long(|| _ = plan(name, &file));
+        let path = c_string(std::path::absolute(path).ok()?);
+        *starter = detach::when_the_run_is_long([c"ptrpress".into(), c"cache".into(), path]);
     }
     cached
 }
 
-/// Runs `work` in a process that the program cannot wait for, and that holds none of its files.
-fn when_the_run_is_long(work: impl FnOnce()) {
-    // Orphans would come back to this very process, and its SIGCHLD could be left pending.
-    let child_signal_blocked = nix::sys::signal::SigSet::thread_get_mask()
-        .is_ok_and(|mask| mask.contains(nix::sys::signal::SIGCHLD));
-    if std::process::id() == 1
-        || nix::sys::prctl::get_child_subreaper() != Ok(false)
-        || child_signal_blocked
-    {
-        return;
-    }
-    let program = std::process::id();
-    // SAFETY: the launcher has one thread. The children leave by `_exit`, and close only their own
-    // copies of the descriptors.
-    unsafe {
-        match unistd::fork() {
-            Ok(ForkResult::Parent { child }) => _ = waitpid(child, None),
-            Ok(ForkResult::Child) => {
-                libc::syscall(libc::SYS_close_range, 0, u32::MAX, 0);
-                let _ = (unistd::setsid(), unistd::chdir("/"));
-                if let Ok(ForkResult::Child) = unistd::fork() {
-                    let fd = libc::syscall(libc::SYS_pidfd_open, program, 0) as i32;
-                    let mut ended = libc::pollfd {
-                        fd,
-                        events: libc::POLLIN,
-                        revents: 0,
-                    };
-                    if fd >= 0 && libc::poll(&raw mut ended, 1, LONG_RUN_MILLISECONDS) == 0 {
-                        libc::nice(19);
-                        work();
-                    }
-                }
-                libc::_exit(0);
-            }
-            Err(_) => {}
-        }
-    }
+#[derive(clap::Args)]
+pub struct Args {
+    file: PathBuf,
+}
+
+/// `ptrpress cache FILE`, which is what the detached process runs.
+pub fn main(args: Args) -> anyhow::Result<()> {
+    plan(&binary::module_name(&args.file)?, &fs::read(&args.file)?)?;
+    Ok(())
 }

@@ -8,9 +8,14 @@ use analysis::plan::{MAX_PLAN_BYTES, Plan};
 use anyhow::Context;
 
 use super::cache;
+use super::detach::Starter;
 use super::tuning::{Mode, Tuning};
 
-pub fn plan(tuning: &Tuning, elf: &Path) -> anyhow::Result<Option<Plan>> {
+pub fn plan(
+    tuning: &Tuning,
+    elf: &Path,
+    starter: &mut Option<Starter>,
+) -> anyhow::Result<Option<Plan>> {
     let name = crate::binary::module_name(elf)?;
     let file = || fs::read(elf).with_context(|| format!("cannot read {}", elf.display()));
     Ok(match (&tuning.plan, tuning.mode) {
@@ -22,7 +27,7 @@ pub fn plan(tuning: &Tuning, elf: &Path) -> anyhow::Result<Option<Plan>> {
             cache::plan(&name, &file()?)
                 .with_context(|| format!("cannot analyze {}", elf.display()))?,
         ),
-        (None, _) => cache::plan_without_waiting(&name, elf).map(groups_of),
+        (None, _) => cache::plan_without_waiting(&name, elf, starter).map(groups_of),
     })
 }
 

@@ -23,6 +23,7 @@ pub fn tests() -> Vec<Trial> {
         exclude,
         cached_graph,
         empty_cache_variable,
+        long_runs_are_analysed,
         pool_mode,
         threshold_spellings,
         small_heaps_stay_wide,
@@ -192,6 +193,17 @@ fn cached_graph(directory: &Path) -> Result<()> {
 fn empty_cache_variable(directory: &Path) -> Result<()> {
     let script = r#"HOME="$PWD" XDG_CACHE_HOME= "$ptrpress" run --mode static -- "$tree" 10
         ls .cache/ptrpress/*.json"#;
+    succeeds(directory, script).map(drop)
+}
+
+/// The detached process fills the cache during a long run, and is not the program's child.
+fn long_runs_are_analysed(directory: &Path) -> Result<()> {
+    let script = r#"export XDG_CACHE_HOME="$PWD/cache"
+        cp /bin/sh ./waiter
+        "$ptrpress" run -- ./waiter -c 'read -r children </proc/$$/task/$$/children
+            test -z "$children" || exit 1
+            for _ in $(seq 600); do ls cache/ptrpress/*.json 2>/dev/null && exit; sleep 0.1; done
+            exit 2'"#;
     succeeds(directory, script).map(drop)
 }
 
