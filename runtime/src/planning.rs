@@ -118,6 +118,14 @@ pub fn offsets_of(
     }
 }
 
+/// Where in the object the base register of an access with these [`offsets_of`] is likely to point.
+/// An array that lies past the displacement has a base that points to it.
+pub fn base_offset_of(instruction: &Instruction, planned: Option<u16>, offsets: &[usize]) -> i32 {
+    let displacement = instruction.memory_displacement64() as usize;
+    let first = offsets.first().filter(|_| planned.is_none());
+    first.map_or(0, |first| first.saturating_sub(displacement) as i32)
+}
+
 /// `--index-bits 16`, for a planned field.
 pub fn shorten_index(field: &mut Field) {
     if let Encoding::Index {
@@ -205,9 +213,10 @@ impl Engine {
             let instruction = self.code.instruction(address);
             let offsets = offsets_of(&instruction, access.offset, stride, &fields);
             if !offsets.is_empty() {
+                let base = base_offset_of(&instruction, access.offset, &offsets);
                 offsets
                     .into_iter()
-                    .for_each(|offset| _ = self.code.learn(address, id, offset, 0));
+                    .for_each(|offset| _ = self.code.learn(address, id, offset, base));
                 self.code.retire_around(address);
                 addresses.push(address);
             }

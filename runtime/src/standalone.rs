@@ -16,7 +16,7 @@ pub use crate::code::ahead::{
 };
 use crate::code::modules::memory;
 use crate::config::{Config, PRELOAD};
-pub use crate::planning::{offsets_of, shorten_index};
+pub use crate::planning::{base_offset_of, offsets_of, shorten_index};
 pub use crate::pool::alternatives;
 use crate::sys;
 

@@ -16,7 +16,7 @@ use iced_x86::{Instruction, Register};
 use lifter::Pointer;
 use runtime::config::Config;
 use runtime::standalone::{
-    Relocation, Stored, alternatives, digest, generation_number, offsets_of,
+    Relocation, Stored, alternatives, base_offset_of, digest, generation_number, offsets_of,
 };
 
 use super::input::Input;
@@ -131,7 +131,10 @@ impl Program for Offline<'_> {
     fn site(&self, address: u64) -> Option<(usize, PoolId)> {
         let address = address.wrapping_sub(self.bias);
         // A longer call path leaves the choice of pool to the callers, which only the runtime sees.
-        let is_here = |path: &Vec<Site>| matches!(&path[..], [site] if site.address == address && site.module == self.input.name);
+        let is_here = |path: &Vec<Site>| match &path[..] {
+            [site] => site.address == address && site.module == self.input.name,
+            _ => false,
+        };
         let mut pools = self.plan.pools.iter().enumerate();
         let (position, pool) = pools.find(|(_, pool)| pool.sites.iter().any(is_here))?;
         Some((pool.object_bytes, position as PoolId))
@@ -259,14 +262,10 @@ impl Offline<'_> {
             let instruction = emitter::decode(self, address).0;
             let fields = &self.plan.pools[access.pool].fields;
             let offsets = offsets_of(&instruction, access.offset, self.stride(pool), fields);
-            let extent = match (access.offset, offsets.first()) {
-                _ if instruction.is_string_instruction() => self.string_bytes(&instruction),
-                // An array that lies past the displacement has a base that points to it.
-                (None, Some(&first)) => {
-                    let displacement = instruction.memory_displacement64() as usize;
-                    Some(first.saturating_sub(displacement) as i32)
-                }
-                _ => Some(0),
+            let extent = if instruction.is_string_instruction() {
+                self.string_bytes(&instruction)
+            } else {
+                Some(base_offset_of(&instruction, access.offset, &offsets))
             };
             for (offset, extent) in offsets.into_iter().filter_map(|it| Some((it, extent?))) {
                 (facts.entry(address).or_default()).add(pool, offset as u16, extent);
