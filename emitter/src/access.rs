@@ -161,6 +161,26 @@ impl Emitter<'_> {
         Some((Shape { pieces, method }, first - planted))
     }
 
+    /// Like [`Self::shape_at`] for an instruction that may go to the neighbouring fields too. It
+    /// reads an index as if it could be an outlier when a like field can, so that they have one shape.
+    pub fn element_at(&mut self, pool: PoolId, offset: usize) -> Option<(Shape, usize)> {
+        let (mut shape, record_offset) = self.shape_at(pool, offset)?;
+        let fields = self.generation(pool).layout.fields();
+        for piece in shape.pieces.iter_mut().filter(|_| !self.operand().writes) {
+            if let Encoding::Index { target, bytes, .. } = piece.field.encoding {
+                let wider = Encoding::Index {
+                    target,
+                    bytes,
+                    outliers: true,
+                };
+                if fields.iter().any(|field| field.encoding == wider) {
+                    piece.field.encoding = wider;
+                }
+            }
+        }
+        Some((shape, record_offset))
+    }
+
     fn method(&self, pieces: &[Piece], in_one_word: bool, aligned: bool) -> Method {
         let (operand, node) = (self.operand(), self.node());
         let demand = |at: usize, len: usize, demand| Method::Demand {

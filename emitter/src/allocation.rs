@@ -125,6 +125,7 @@ impl Emitter<'_> {
         }
         self.state.overwrite(!CALLEE_SAVED);
         self.state.set_index(RESULT, pool, false);
+        self.state.non_null |= 1 << RESULT;
         Path::Continues
     }
 

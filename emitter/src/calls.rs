@@ -46,8 +46,8 @@ impl Emitter<'_> {
                 .expect("a call within the region has a next instruction"),
         );
         self.boundary();
-        if self.node().effects.control == Control::Jump {
-            // A jump emits nothing, so its target's snapshot would take this one's place.
+        if self.node().emits_nothing() {
+            // Or the next instruction's snapshot would take this one's place.
             asm!(self; nop);
         }
         self.walk(self.id);

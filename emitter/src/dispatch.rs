@@ -5,10 +5,12 @@
 
 use std::rc::Rc;
 
+use analysis::layout::Field;
 use dynasmrt::DynamicLabel;
 use iced_x86::{Code, Instruction, MemoryOperand, Register};
 
 use crate::access::Shape;
+use crate::clearing::{Clearing, is_byte_masked_store};
 use crate::effects::{Reg, number, sized};
 use crate::fact::Target;
 use crate::guard::Record;
@@ -37,7 +39,11 @@ enum Attempt {
         pool: PoolId,
         shapes: Vec<Shape>,
         table: Vec<u16>,
+        /// The array of links that a loop goes through with it, if any.
+        links: Vec<Field>,
     },
+    /// A masked store clears some words from one offset.
+    Clear(Vec<Clearing>),
     /// The operand is in any hidden pool, and the runtime does the work.
     Slow,
 }
@@ -46,6 +52,8 @@ enum Attempt {
 struct Array {
     pool: PoolId,
     base_offset: i32,
+    /// Where the first element is in an object, and the index that picks it.
+    offset: usize,
     first_index: i32,
     /// An element is `1 << step_bits` steps of the index register.
     step_bits: u32,
@@ -132,6 +140,13 @@ impl Emitter<'_> {
     fn plan_target(&mut self, target: &Target, attempts: &mut Vec<Attempt>) -> bool {
         let pool = target.pool;
         let seen = target.offsets.iter().map(|&offset| usize::from(offset));
+        if is_byte_masked_store(&self.node().instruction) {
+            let clearings = (seen.take(MAX_FIXED_OFFSETS))
+                .map(|offset| self.masked_clearings(pool, offset))
+                .filter(|clearings| !clearings.is_empty());
+            attempts.extend(clearings.map(Attempt::Clear));
+            return false;
+        }
         let offsets: Vec<usize> = seen
             .filter(|&offset| {
                 self.shape_at(pool, offset)
@@ -169,7 +184,7 @@ impl Emitter<'_> {
             .chain((offsets[0] % step..stride).step_by(step))
         {
             let Some((shape, record_offset)) = self
-                .shape_at(pool, offset)
+                .element_at(pool, offset)
                 .filter(|(shape, _)| !shape.is_slow())
             else {
                 continue;
@@ -190,6 +205,7 @@ impl Emitter<'_> {
             pool,
             shapes,
             table,
+            links: self.walked_links(pool, offsets[0]),
         });
         covered
     }
@@ -213,7 +229,7 @@ impl Emitter<'_> {
             origin + (seen as i64 - origin) / scale * scale
         });
         let mut element = |distance: i64| {
-            self.shape_at(
+            self.element_at(
                 pool,
                 usize::try_from(middle + distance * element_bytes).ok()?,
             )
@@ -237,6 +253,7 @@ impl Emitter<'_> {
         let array = Array {
             pool,
             base_offset,
+            offset: (middle - below * element_bytes) as usize,
             first_index: i32::try_from((middle - below * element_bytes - origin) / scale)
                 .ok()
                 .filter(|first| first.unsigned_abs() < 1 << 16)?,
@@ -260,11 +277,11 @@ impl Emitter<'_> {
         }
         // Where the base is a value too, it may be about to stop being an index.
         let record = if self.node().effects.reads & (1 << base) != 0 {
-            Record::at(self.record_register(base))
+            self.held_record(base)
         } else {
             self.record(base)
         };
-        self.prefetch_children(pool, offset, record);
+        self.prefetch_links(pool, offset, record);
         self.access(
             &shape,
             Record {
@@ -290,7 +307,9 @@ impl Emitter<'_> {
                 pool,
                 shapes,
                 table,
-            }) => self.varying(*pool, shapes, table, rest),
+                links,
+            }) => self.varying(*pool, shapes, table, links, rest),
+            Some(Attempt::Clear(clearings)) => self.clear_words(clearings, rest),
         }
     }
 
@@ -301,10 +320,10 @@ impl Emitter<'_> {
     }
 
     /// Remembers that `base` has been tested, so that its other accesses need not be.
-    fn remember(&mut self, holder: Reg, base: Reg, pool: PoolId, offset: i64) {
+    fn remember(&mut self, holder: Reg, base: Reg, pool: PoolId, offset: i64, relative: bool) {
         if self.options.has(Pass::MergeTests)
             && self.state.record_of(base).is_none()
-            && let Ok(offset) = i32::try_from(offset)
+            && let Ok(offset) = i16::try_from(offset)
         {
             self.state.set(
                 holder,
@@ -312,6 +331,7 @@ impl Emitter<'_> {
                     of: 1 << base,
                     pool,
                     offset,
+                    relative,
                 },
             );
         }
@@ -323,21 +343,38 @@ impl Emitter<'_> {
         let holder = self.record_holder(self.node().effects.address);
         let otherwise = self.otherwise(&rest);
         self.effective_address(holder, -(offset as i64));
-        self.test_object(holder, pool, otherwise);
+        self.test_index(holder, pool, otherwise);
+        let record = self.locate(holder, holder, pool);
         if let (Some(base), None) = (self.base(), self.index()) {
-            self.remember(holder, base, pool, offset as i64 - self.displacement());
+            self.remember(
+                holder,
+                base,
+                pool,
+                offset as i64 - self.displacement(),
+                record.index.is_some(),
+            );
         }
         let (shape, record_offset) = self
             .shape_at(pool, offset)
             .expect("planned offsets are inside the object");
-        self.prefetch_children(pool, offset, Record::at(holder));
+        self.prefetch_links(pool, offset, record);
         self.access(
             &shape,
             Record {
                 displacement: record_offset as i64,
-                ..Record::at(holder)
+                ..record
             },
         )
+    }
+
+    fn clear_words(&mut self, clearings: &[Clearing], rest: Chain) -> Path {
+        self.restore(self.node().effects.address);
+        self.free_flags();
+        let regs @ [record, ..] = [(); 3].map(|()| self.temporary());
+        let otherwise = self.otherwise(&rest);
+        self.effective_address(record, -(clearings[0].offset as i64));
+        self.test_object(record, clearings[0].pool, otherwise);
+        self.masked_clear(clearings, regs, otherwise)
     }
 
     fn in_array(&mut self, array: &Array, rest: Chain) -> Path {
@@ -353,9 +390,9 @@ impl Emitter<'_> {
             self.restore(1 << base);
             let holder = self.take_register(Lifetime::Lasting);
             let otherwise = self.otherwise(&rest);
-            asm!(self; lea Rq(holder), [Rq(base) - array.base_offset]);
+            self.add_constant(holder, base, -array.base_offset);
             self.test_object(holder, array.pool, otherwise);
-            self.remember(holder, base, array.pool, array.base_offset.into());
+            self.remember(holder, base, array.pool, array.base_offset.into(), false);
             holder
         };
         let element = if (array.first_index, array.step_bits) == (0, 0) {
@@ -363,14 +400,18 @@ impl Emitter<'_> {
         } else {
             self.temporary()
         };
-        if element != index {
-            asm!(self; lea Rq(element), [Rq(index) - array.first_index]);
-        }
+        self.add_constant(element, index, -array.first_index);
         if array.step_bits > 0 {
             asm!(self; ror Rq(element), array.step_bits as i8);
         }
         let otherwise = self.otherwise(&rest);
         asm!(self; cmp Rq(element), array.count; jae =>otherwise);
+        let links = self.walked_links(array.pool, array.offset);
+        if !links.is_empty() {
+            let spare = self.temporary();
+            self.prefetch_array(&links, Record::at(holder), [element, spare], 0);
+            self.release(spare);
+        }
         let record = Record {
             base: holder,
             index: Some((element, array.record_step)),
@@ -379,7 +420,14 @@ impl Emitter<'_> {
         self.access(&array.shape, record)
     }
 
-    fn varying(&mut self, pool: PoolId, shapes: &[Shape], table: &[u16], rest: Chain) -> Path {
+    fn varying(
+        &mut self,
+        pool: PoolId,
+        shapes: &[Shape],
+        table: &[u16],
+        links: &[Field],
+        rest: Chain,
+    ) -> Path {
         self.restore(self.node().effects.address);
         self.free_flags();
         let regs @ [entry, holder, spare] = [(); 3].map(|()| self.temporary());
@@ -403,6 +451,10 @@ impl Emitter<'_> {
             sized(entry, 4),
             lookup,
         ));
+        if let Some(first) = links.first() {
+            let (position, first) = (entry, table[first.start()].into());
+            self.prefetch_array(links, Record::at(holder), [position, spare], first);
+        }
         asm!(self; add Rq(holder), Rq(entry));
         let case =
             move |emitter: &mut Self, number: usize, shape: &Shape, otherwise: DynamicLabel| {

@@ -31,8 +31,12 @@ pub fn bit(register: Register) -> Regs {
     number(register).map_or(0, |reg| 1 << reg)
 }
 
-pub fn each(regs: Regs) -> impl Iterator<Item = Reg> {
-    (0..16).filter(move |reg| regs & (1 << reg) != 0)
+pub fn each(mut regs: Regs) -> impl Iterator<Item = Reg> {
+    std::iter::from_fn(move || {
+        let reg = (regs != 0).then(|| regs.trailing_zeros() as Reg)?;
+        regs &= regs - 1;
+        Some(reg)
+    })
 }
 
 /// The low `size` bytes of `reg`.

@@ -213,7 +213,7 @@ impl Emitter<'_> {
         };
         self.snapshot();
         self.load_bytes(to, from, field.bytes());
-        self.decode_index(to, target, outliers);
+        self.decode_index(to, target, outliers, true);
     }
 
     pub fn decode_outlier(&mut self, code: Reg) {

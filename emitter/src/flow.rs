@@ -4,8 +4,8 @@
 //! rely on any register that its callee happens to leave alone.
 
 use iced_x86::{
-    ConditionCode, Decoder, DecoderOptions, Instruction, InstructionInfoFactory, Mnemonic, OpKind,
-    RflagsBits,
+    Code, ConditionCode, Decoder, DecoderOptions, Instruction, InstructionInfoFactory, Mnemonic,
+    OpKind, Register, RflagsBits,
 };
 use rustc_hash::FxHashMap;
 
@@ -48,8 +48,13 @@ pub struct Node {
     /// Whether it is known to touch a pool that is compressed, or is a system call.
     pub touches: bool,
     pub in_loop: bool,
-    /// The loop is short enough for a conversion in it to matter.
-    pub in_tight_loop: bool,
+    /// The instructions on the shortest way round, if the loop is *tight*: short enough for a
+    /// conversion in it to matter.
+    pub lap: Option<u8>,
+    /// The registers that are used on such ways round.
+    pub lap_uses: Regs,
+    /// Several instructions lead to it.
+    pub is_join: bool,
     /// The clone that it is in, if any. A clone's callers are all in the region.
     pub clone: Option<CloneId>,
     pub before: Live,
@@ -91,6 +96,16 @@ impl Node {
         self.instruction.ip()
     }
 
+    pub fn emits_nothing(&self) -> bool {
+        self.effects.control == Control::Jump
+            || self.effects.control == Control::Next && self.instruction.mnemonic() == Mnemonic::Nop
+    }
+
+    /// The registers that its tight loop uses, or else the rest of the region.
+    pub fn loop_uses(&self) -> Regs {
+        self.lap.map_or(self.before.used, |_| self.lap_uses)
+    }
+
     /// The destination of a conditional move of 64 bits.
     pub fn conditional_move(&self) -> Option<Reg> {
         let instruction = &self.instruction;
@@ -98,6 +113,26 @@ impl Node {
             && instruction.op_count() == 2
             && instruction.op0_register().is_gpr64();
         number(instruction.op0_register()).filter(|_| matches)
+    }
+
+    /// The destination, the source and the constant of an instruction that may make a pointer to a
+    /// field. Smaller steps go through text, and would give a loop a version for every byte.
+    pub fn pointer_step(&self) -> Option<(Reg, Reg, i64)> {
+        let instruction = &self.instruction;
+        let to = instruction.op0_register();
+        let (from, distance) = match instruction.code() {
+            Code::Lea_r64_m if instruction.memory_index() == Register::None => (
+                instruction.memory_base(),
+                instruction.memory_displacement64() as i64,
+            ),
+            Code::Add_rm64_imm8 | Code::Add_rm64_imm32 | Code::Add_RAX_imm32 => {
+                (to, instruction.immediate(1) as i64)
+            }
+            _ => return None,
+        };
+        let is_pointer = |register: Register| register.is_gpr64() && register != Register::RSP;
+        (is_pointer(to) && is_pointer(from) && distance % 8 == 0).then_some(())?;
+        Some((number(to)?, number(from)?, distance))
     }
 
     /// The registers of a 64-bit register-to-register instruction with this mnemonic.
@@ -215,6 +250,7 @@ impl Flow {
             let cases = cases.map(|case| visit(case, clone)).collect();
             let flags_after = match control {
                 Control::Call if next.is_none() => flags_into_callee(program, &instruction),
+                Control::Return if program.returns_no_flags(address) => 0,
                 Control::Return => RETURNED_FLAGS,
                 Control::IndirectJump | Control::Stop => ALL_FLAGS,
                 _ => 0,
@@ -229,7 +265,9 @@ impl Flow {
                 inlined: inlined.filter(|_| next.is_some()),
                 touches,
                 in_loop: false,
-                in_tight_loop: false,
+                lap: None,
+                lap_uses: 0,
+                is_join: false,
                 clone,
                 before: Live::default(),
                 flags_after,
@@ -237,7 +275,7 @@ impl Flow {
         }
         let mut flow = Self { nodes, clones };
         flow.find_liveness();
-        crate::loops::mark(&mut flow.nodes);
+        crate::loops::mark(&mut flow.nodes, entries.len());
         flow
     }
 
@@ -360,7 +398,8 @@ fn live_before(node: &Node, after: Live) -> Live {
     {
         bases |= 1 << to | bit(node.instruction.op1_register());
     }
-    if let Some((to, from)) = node.registers_of(Mnemonic::Mov)
+    if let Some((to, from)) = (node.registers_of(Mnemonic::Mov))
+        .or_else(|| node.pointer_step().map(|step| (step.0, step.1)))
         && after.bases & (1 << to) != 0
     {
         bases |= 1 << from;

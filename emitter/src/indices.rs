@@ -10,8 +10,9 @@ use crate::Pass;
 use crate::access::Piece;
 use crate::effects::{RSP, number, sized};
 use crate::guard::Record;
+use crate::registers::Lifetime;
 use crate::state::Holds;
-use crate::versions::{Emitter, Path};
+use crate::versions::{Emitter, Path, asm};
 
 impl Emitter<'_> {
     /// Whether nothing reads a flag that comparing codes would set differently.
@@ -40,12 +41,12 @@ impl Emitter<'_> {
             // Nothing else tells that the two are equal, and each would work the record out.
             if index.is_some()
                 && !outliers
-                && node.in_tight_loop
+                && node.lap.is_some()
                 && after & both == both
                 && node.before.flags == 0
                 && self.options.has(Pass::MergeTests)
             {
-                self.record_register(from);
+                self.hold_record(from);
             }
             self.copy();
             self.state.overwrite(1 << to);
@@ -55,6 +56,7 @@ impl Emitter<'_> {
                 *of |= 1 << to;
             }
             index.inspect(|&pool| self.state.set_index(to, pool, outliers));
+            self.state.non_null |= (self.state.non_null >> from & 1) << to;
             return true;
         }
         let Some((first, second)) = node.registers_of(node.instruction.mnemonic()) else {
@@ -90,6 +92,49 @@ impl Emitter<'_> {
             (self.state.flags_saved, self.state.tested) = (false, null_test.then_some(first));
         }
         unaffected
+    }
+
+    /// Emits an instruction that adds a constant to a pointer, if the sum is known to point into
+    /// the same object. Then it needs no test of its own.
+    pub fn moves_within_object(&mut self) -> bool {
+        let node = self.node();
+        let Some((to, from, distance)) = node.pointer_step() else {
+            return false;
+        };
+        let followed =
+            (node.next).is_some_and(|next| self.flow.nodes[next].before.bases & (1 << to) != 0);
+        let Some((pool, offset)) = (self.state.object_of(from))
+            .map(|(pool, offset)| (pool, i64::from(offset) + distance))
+            .filter(|&(pool, offset)| (0..=self.program.stride(pool) as i64).contains(&offset))
+            .filter(|_| followed && self.options.has(Pass::MergeTests))
+        else {
+            return false;
+        };
+        self.give_back(1 << from);
+        self.exclude_outlier(from);
+        let mut holder = self.hold_record(from);
+        let relative = matches!(
+            self.state.holds[usize::from(holder)],
+            Holds::Record { relative: true, .. }
+        );
+        if node.effects.uses() & (1 << holder) != 0
+            || matches!(self.state.holds[usize::from(holder)], Holds::Record { of, .. } if of & self.later_bases() != 0)
+        {
+            let shared = std::mem::replace(&mut holder, self.take_register(Lifetime::Lasting));
+            asm!(self; mov Rq(holder), Rq(shared));
+        }
+        let _ = self.original();
+        let (of, offset) = (1 << to, offset as i16);
+        self.state.set(
+            holder,
+            Holds::Record {
+                of,
+                pool,
+                offset,
+                relative,
+            },
+        );
+        true
     }
 
     /// Emits an access to a whole pointer field, if that needs no address.

@@ -12,6 +12,7 @@ mod access;
 mod allocation;
 mod callees;
 mod calls;
+mod clearing;
 pub mod descriptors;
 mod dispatch;
 mod effects;
@@ -24,6 +25,7 @@ mod indices;
 mod jump_tables;
 mod listing;
 mod loops;
+mod merging;
 mod options;
 mod prefetch;
 mod region;
@@ -68,6 +70,10 @@ pub trait Program {
     /// The name of the symbol that the GOT entry at `slot` is for, in the module with the code at `address`.
     fn import(&self, _address: u64, _slot: u64) -> Option<&[u8]> {
         None
+    }
+    /// Whether the callers of the code at `address` are known not to read the flags that it leaves.
+    fn returns_no_flags(&self, _address: u64) -> bool {
+        false
     }
     /// The size that the allocator call which returns to `address` mostly asks for, and its pool.
     fn site(&self, _address: u64) -> Option<(usize, PoolId)> {

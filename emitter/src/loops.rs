@@ -54,7 +54,7 @@ impl Edges {
     }
 }
 
-pub fn mark(nodes: &mut [Node]) {
+pub fn mark(nodes: &mut [Node], entries: usize) {
     // Nothing that emitted code keeps in a spare register survives a call.
     let within = (nodes.iter().enumerate()).filter(|it| it.1.effects.control != Control::Call);
     let forwards = Edges::new(within.flat_map(|(id, node)| {
@@ -62,6 +62,9 @@ pub fn mark(nodes: &mut [Node]) {
         (successors.chain(node.cases.iter().copied())).map(move |to| (id, to))
     }));
     let backwards = Edges::new(forwards.0.iter().map(|&(from, to)| (to, from)));
+    for (id, node) in nodes.iter_mut().enumerate() {
+        node.is_join = id < entries || backwards.from(id).count() != 1;
+    }
 
     // What peeling from both ends leaves is in a loop, or between two.
     let mut cyclic = vec![true; nodes.len()];
@@ -74,8 +77,14 @@ pub fn mark(nodes: &mut [Node]) {
         if cyclic[latch] && cyclic[head] && nodes[head].address() <= nodes[latch].address() {
             let from_head = forwards.distances(head, nodes.len());
             let to_latch = backwards.distances(latch, nodes.len());
+            let lap = |id: NodeId| from_head[id] + to_latch[id] + 1;
+            // Longer ways round leave this loop, and come back by an outer one.
+            let own = (0..nodes.len()).filter(|&id| lap(id) <= (2 * lap(head)).min(TIGHT));
+            let uses = own.fold(0, |uses, id| uses | nodes[id].effects.uses());
             for (id, node) in nodes.iter_mut().enumerate() {
-                node.in_tight_loop |= from_head[id] + to_latch[id] < TIGHT;
+                if lap(id) <= node.lap.unwrap_or(TIGHT) {
+                    (node.lap, node.lap_uses) = (Some(lap(id)), uses | node.effects.uses());
+                }
             }
         }
     }

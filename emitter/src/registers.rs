@@ -57,7 +57,12 @@ impl Emitter<'_> {
                 Holds::Record { .. } => 12,
                 Holds::Index(_) => 20,
             };
-            let conflict = has(soon) * 3 + has(node.before.used) * if node.in_loop { 3 } else { 0 };
+            let conflict = has(soon) * 3
+                + if node.in_loop {
+                    2 * has(node.before.used) + 4 * has(node.loop_uses())
+                } else {
+                    0
+                };
             eviction
                 + 2 * borrowing
                 + if lifetime == Lifetime::Lasting || borrowing == 1 {
@@ -78,9 +83,9 @@ impl Emitter<'_> {
         reg
     }
 
-    /// Whether some register is of no use to the rest of the region.
+    /// Whether some register is of no use to the current loop.
     pub fn has_lasting_register(&self) -> bool {
-        let unused = !(self.node().before.used | self.pinned | 1 << RSP);
+        let unused = !(self.node().loop_uses() | self.pinned | 1 << RSP);
         each(unused).any(|reg| self.state.holds[usize::from(reg)] == Holds::Plain)
     }
 
@@ -156,7 +161,7 @@ impl Emitter<'_> {
                 && self.options.has(crate::Pass::MergeTests)
             {
                 self.exclude_outlier(reg);
-                self.record_register(reg);
+                self.hold_record(reg);
             }
             self.index_to_address(reg);
         }
@@ -165,7 +170,8 @@ impl Emitter<'_> {
     fn index_to_address(&mut self, reg: Reg) {
         if let Some(pool) = self.state.index_in(reg) {
             self.free_flags();
-            self.decode_index(reg, pool, self.state.may_be_outlier(reg));
+            let nullable = self.state.non_null & (1 << reg) == 0;
+            self.decode_index(reg, pool, self.state.may_be_outlier(reg), nullable);
             self.state.set(reg, Holds::Plain);
             self.state.tested = self.state.tested.filter(|&tested| tested != reg);
         }
@@ -174,11 +180,7 @@ impl Emitter<'_> {
     /// Makes sure that `reg` is a true index. An outlier becomes an address, and the current
     /// instruction starts again, so nothing of it may have been done.
     pub fn exclude_outlier(&mut self, reg: Reg) {
-        if let Some(pool) = self
-            .state
-            .index_in(reg)
-            .filter(|_| self.state.may_be_outlier(reg))
-        {
+        if self.state.may_be_outlier(reg) {
             self.free_flags();
             let outlier = self.cold(move |emitter| {
                 emitter.decode_outlier(reg);
@@ -187,11 +189,11 @@ impl Emitter<'_> {
                 emitter.instruction()
             });
             asm!(self; test Rd(reg), Rd(reg); js =>outlier);
-            self.state.set_index(reg, pool, false);
+            self.state.outliers &= !(1 << reg);
         }
     }
 
-    pub fn decode_index(&mut self, reg: Reg, pool: PoolId, outliers: bool) {
+    pub fn decode_index(&mut self, reg: Reg, pool: PoolId, outliers: bool, nullable: bool) {
         let (done, base) = (self.label(), at::base(pool));
         if outliers {
             let outlier = self.cold(move |emitter| {
@@ -202,29 +204,30 @@ impl Emitter<'_> {
             asm!(self; test Rd(reg), Rd(reg); js =>outlier);
         }
         self.multiply(reg, reg, self.program.stride(pool));
-        asm!(self; add Rq(reg), [base]; cmp Rq(reg), [base]; cmove Rq(reg), [at::ZERO]; =>done);
+        asm!(self; add Rq(reg), [base]);
+        if nullable {
+            asm!(self; cmp Rq(reg), [base]; cmove Rq(reg), [at::ZERO]);
+        }
+        asm!(self; =>done);
     }
 
-    /// May change the flags.
+    /// In one instruction at most, which may free the flags.
     pub fn multiply(&mut self, to: Reg, from: Reg, factor: usize) {
-        // This is on the path from one load to the next, where `imul` takes three cycles.
-        let shift = factor.trailing_zeros();
-        match factor >> shift {
-            1 if to == from => {}
-            1 => asm!(self; mov Rq(to), Rq(from)),
-            odd @ (3 | 5 | 9) => {
-                let sum = MemoryOperand::with_base_index_scale(
-                    sized(from, 8),
-                    sized(from, 8),
-                    odd as u32 - 1,
-                );
-                self.encode(Instruction::with2(Code::Lea_r64_m, sized(to, 8), sum));
+        let (index, scale) = (sized(from, 8), factor as u32);
+        let sum = match factor {
+            1 => return self.add_constant(to, from, 0),
+            2 | 3 | 5 | 9 => MemoryOperand::with_base_index_scale(index, index, scale - 1),
+            4 | 8 => MemoryOperand::with_index_scale_displ_size(index, scale, 0, 8),
+            _ => {
+                self.free_flags();
+                if !factor.is_power_of_two() {
+                    return asm!(self; imul Rq(to), Rq(from), factor as i32);
+                }
+                self.add_constant(to, from, 0);
+                return asm!(self; shl Rq(to), factor.ilog2() as i8);
             }
-            _ => return asm!(self; imul Rq(to), Rq(from), factor as i32),
-        }
-        if shift > 0 {
-            asm!(self; shl Rq(to), shift as i8);
-        }
+        };
+        self.encode(Instruction::with2(Code::Lea_r64_m, sized(to, 8), sum));
     }
 
     /// Lets emitted code change the flags.
@@ -243,11 +246,25 @@ impl Emitter<'_> {
         }
     }
 
+    /// Frees `rax` for a moment, in the cheapest way that the state allows.
     fn with_rax(&mut self, emit: impl FnOnce(&mut Self, i32)) {
-        let parked = self.scratch(offset_of!(Scratch, parked));
-        asm!(self; fs mov [parked], rax);
-        emit(self, self.scratch(offset_of!(Scratch, flags)));
-        asm!(self; fs mov rax, [parked]);
+        let (flags, node) = (self.scratch(offset_of!(Scratch, flags)), self.node());
+        let unused = (!node.before.regs | self.state.borrowed)
+            & !(self.pinned | node.effects.uses() | 1 << RSP);
+        match each(unused).find(|&reg| self.state.holds[usize::from(reg)] == Holds::Plain) {
+            Some(0) => emit(self, flags),
+            Some(spare) => {
+                asm!(self; mov Rq(spare), rax);
+                emit(self, flags);
+                asm!(self; mov rax, Rq(spare));
+            }
+            None => {
+                let parked = self.scratch(offset_of!(Scratch, parked));
+                asm!(self; fs mov [parked], rax);
+                emit(self, flags);
+                asm!(self; fs mov rax, [parked]);
+            }
+        }
     }
 
     pub fn restore_flags(&mut self) {
@@ -273,12 +290,18 @@ impl Emitter<'_> {
         for reg in each(!0).filter(|&reg| goal.index_in(reg).is_none()) {
             self.index_to_address(reg);
         }
+        // Only moves follow, and a register that is about to be given back can serve here.
+        if goal.flags_saved {
+            self.free_flags()
+        } else {
+            self.restore_flags()
+        }
         each(goal.borrowed).for_each(|reg| self.borrow(reg));
         for (holder, wanted) in (0..).zip(goal.holds) {
-            if let Holds::Record { of, pool, offset } = wanted
+            if let Holds::Record { .. } = wanted
                 && let Some(source) = self
                     .state
-                    .record_source(holder, of, (pool, offset), goal)
+                    .record_source(holder, goal)
                     .filter(|&source| source != holder)
             {
                 asm!(self; mov Rq(holder), Rq(source));
@@ -292,11 +315,6 @@ impl Emitter<'_> {
                 let pool_base = self.pool_base(pool);
                 asm!(self; mov Rq(reg), [pool_base]);
             }
-        }
-        if goal.flags_saved {
-            self.free_flags()
-        } else {
-            self.restore_flags()
         }
         self.state = *goal;
     }

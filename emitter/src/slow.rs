@@ -2,9 +2,10 @@
 
 use std::mem::offset_of;
 
-use iced_x86::{Code, Instruction, Mnemonic};
+use iced_x86::{Code, Instruction};
 
 use crate::access::with_memory;
+use crate::clearing::is_byte_masked_store;
 use crate::descriptors::{ARENA_START, HELPER_FRAME, MAX_POOLS, Request, SLOT_BITS, Scratch, at};
 use crate::effects::Reg;
 use crate::versions::{Emitter, Path, asm};
@@ -53,10 +54,8 @@ impl Emitter<'_> {
             asm!(emitter; fs mov [saved], Rq(address));
             emitter.settle();
             let instruction = &emitter.node().instruction;
-            // libc's memset and memcpy store short blocks so, and need nothing fetched.
-            let byte_mask = operand.writes
-                && instruction.mnemonic() == Mnemonic::Vmovdqu8
-                && instruction.has_op_mask();
+            // Such a store needs nothing fetched.
+            let byte_mask = is_byte_masked_store(instruction);
             if byte_mask {
                 let mask = emitter.in_scratch(offset_of!(Scratch, mask));
                 emitter.encode(Instruction::with2(

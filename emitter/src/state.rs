@@ -19,7 +19,23 @@ pub enum Holds {
     /// The pool's `PoolBase`.
     Base(PoolId),
     /// The address of the record of the object that the registers `of` point `offset` bytes into.
-    Record { of: Regs, pool: PoolId, offset: i32 },
+    /// If it is `relative`, it still needs scaling and adding to `PoolBase`.
+    Record {
+        of: Regs,
+        pool: PoolId,
+        offset: i16,
+        relative: bool,
+    },
+}
+
+impl Holds {
+    /// Whether it is `wanted`, or the same record for even more pointers.
+    fn serves_as(mut self, wanted: Self) -> bool {
+        if let (Self::Record { of, .. }, Self::Record { of: wanted, .. }) = (&mut self, wanted) {
+            *of &= wanted;
+        }
+        self == wanted
+    }
 }
 
 /// The default is the original program's state.
@@ -30,6 +46,8 @@ pub struct State {
     pub borrowed: Regs,
     /// Indices that may be an outlier's code instead.
     pub outliers: Regs,
+    /// Indices that are known not to be null.
+    pub non_null: Regs,
     /// The program's flags are in the scratch area.
     pub flags_saved: bool,
     /// The zero flag says whether this register is null.
@@ -50,9 +68,9 @@ impl State {
         (0..)
             .zip(self.holds)
             .find_map(|(holder, holds)| match holds {
-                Holds::Record { of, pool, offset } if of & (1 << reg) != 0 => {
-                    Some((holder, pool, offset))
-                }
+                Holds::Record {
+                    of, pool, offset, ..
+                } if of & (1 << reg) != 0 => Some((holder, pool, offset.into())),
                 _ => None,
             })
     }
@@ -72,6 +90,7 @@ impl State {
     pub fn set(&mut self, reg: Reg, holds: Holds) {
         self.holds[usize::from(reg)] = holds;
         self.outliers &= !(1 << reg);
+        self.non_null &= !(1 << reg);
     }
 
     pub fn set_index(&mut self, reg: Reg, pool: PoolId, outliers: bool) {
@@ -140,54 +159,69 @@ impl State {
             }
         }
         self.tested = self.tested.filter(|&reg| self.index_in(reg).is_some());
+        self.non_null = 0;
         self
+    }
+
+    /// The registers that hold an index, and those that have a record.
+    pub fn known(&self) -> (Regs, Regs) {
+        let (mut indices, mut recorded) = (0, 0);
+        for (reg, holds) in self.holds.iter().enumerate() {
+            match *holds {
+                Holds::Index(_) => indices |= 1 << reg,
+                Holds::Record { of, .. } => recorded |= of,
+                _ => {}
+            }
+        }
+        (indices, recorded)
     }
 
     /// What it costs to become `other`, if that can be done at all. `bases` will be followed.
     pub fn losses_to(&self, other: &Self, bases: Regs) -> Option<usize> {
-        if other.tested.is_some() && other.tested != self.tested {
-            return None;
-        }
-        let mut losses = 0;
-        for reg in each(!0) {
-            let (index, wanted) = (self.index_in(reg), other.index_in(reg));
-            let unchecked = self.may_be_outlier(reg) && !other.may_be_outlier(reg);
-            if wanted.is_some() && (wanted != index || unchecked) {
-                return None;
-            }
-            let known = self.object_of(reg);
-            match other.holds[usize::from(reg)] {
-                Holds::Record { of, pool, offset } => {
-                    _ = self.record_source(reg, of, (pool, offset), other)?
-                }
-                _ => losses += usize::from(index != wanted),
-            }
-            if bases & (1 << reg) != 0 && known.is_some() && other.object_of(reg).is_none() {
-                losses += BASE_LOSS;
+        let ((indices, recorded), (wanted, wanted_records)) = (self.known(), other.known());
+        let possible = (other.tested.is_none() || other.tested == self.tested)
+            && wanted & (!indices | self.outliers & !other.outliers) == 0
+            && wanted_records & !recorded == 0
+            && other.non_null & !self.non_null == 0
+            && each(wanted).all(|reg| self.index_in(reg) == other.index_in(reg));
+        possible.then_some(())?;
+        let mut converted = indices & !wanted;
+        for (reg, holds) in (0..).zip(&other.holds) {
+            if let Holds::Record { .. } = holds {
+                self.record_source(reg, other)?;
+                converted &= !(1 << reg);
             }
         }
-        Some(losses)
+        let lost = bases & (indices | recorded) & !(wanted | wanted_records);
+        Some(converted.count_ones() as usize + BASE_LOSS * lost.count_ones() as usize)
+    }
+
+    /// How many moves it takes to become `other`, besides what [`Self::losses_to`] counts.
+    pub fn moves_to(&self, other: &Self) -> usize {
+        let is_filled = |(has, wanted): &(&Holds, &Holds)| {
+            matches!(wanted, Holds::Record { .. } | Holds::Base(_)) && !has.serves_as(**wanted)
+        };
+        let spills = (self.borrowed ^ other.borrowed).count_ones() as usize;
+        spills
+            + usize::from(self.flags_saved != other.flags_saved)
+            + self
+                .holds
+                .iter()
+                .zip(&other.holds)
+                .filter(is_filled)
+                .count()
     }
 
     /// The register from which `holder` can get the record that `goal` has in it.
-    pub fn record_source(
-        &self,
-        holder: Reg,
-        pointers: Regs,
-        object: (PoolId, i32),
-        goal: &Self,
-    ) -> Option<Reg> {
-        let (source, pool, offset) = self.record_of(pointers.trailing_zeros() as Reg)?;
-        let complete = each(pointers).all(|pointer| {
-            self.record_of(pointer)
-                .is_some_and(|record| record.0 == source)
-        });
+    pub fn record_source(&self, holder: Reg, goal: &Self) -> Option<Reg> {
+        let wanted = goal.holds[usize::from(holder)];
+        let source = (0..).zip(self.holds).find(|it| it.1.serves_as(wanted))?.0;
         // A move must not overwrite another record, or have its own overwritten.
         let is_record = |holds: Holds| matches!(holds, Holds::Record { .. });
         let movable = source == holder
             || !is_record(self.holds[usize::from(holder)])
                 && !is_record(goal.holds[usize::from(source)]);
-        (complete && movable && (pool, offset) == object).then_some(source)
+        movable.then_some(source)
     }
 
     pub fn recovery(&self) -> Recovery {

@@ -2,26 +2,15 @@
 
 use iced_x86::{Mnemonic, OpKind};
 
-use crate::PoolId;
+use crate::clearing::Clearing;
 use crate::descriptors::{Repeat, Request, StringOperation, at};
 use crate::effects::{Reg, sized};
-use crate::guard::Record;
 use crate::versions::{Emitter, Path, asm};
 
 const RAX: Reg = 0;
 const RSI: Reg = 6;
 const RDI: Reg = 7;
 const MAX_CLEARINGS: usize = 4;
-
-/// A `rep stos` of zeros over `len` bytes from `offset` in an object.
-#[derive(Clone)]
-struct Clearing {
-    pool: PoolId,
-    offset: usize,
-    len: usize,
-    /// The (offset, length) of what it clears in the record.
-    runs: Vec<(usize, usize)>,
-}
 
 impl Emitter<'_> {
     fn operation(&self) -> StringOperation {
@@ -62,8 +51,10 @@ impl Emitter<'_> {
                     stride.saturating_sub(offset + 8),
                 ]
             };
+            let element = node.instruction.memory_size().size();
             clearings.extend(
                 lens.into_iter()
+                    .filter(|len| len.is_multiple_of(element))
                     .filter_map(|len| self.clearing(target.pool, offset, len)),
             );
         }
@@ -71,48 +62,12 @@ impl Emitter<'_> {
         self.clear(clearings)
     }
 
-    /// `None` unless zeros fit every field, and no coded one is cut.
-    fn clearing(&mut self, pool: PoolId, offset: usize, len: usize) -> Option<Clearing> {
-        let layout = self.compressed(pool)?.layout;
-        let whole_elements =
-            len > 0 && len.is_multiple_of(self.node().instruction.memory_size().size());
-        let fields = layout.overlapping(offset, len);
-        let fits = |field: &analysis::layout::Field| {
-            field.constant() == 0
-                && (field.bytes() == 0 || field.start() >= offset && field.end() <= offset + len)
-        };
-        (whole_elements && offset + len <= layout.stride() && fields.iter().all(fits))
-            .then_some(())?;
-        let mut runs: Vec<_> = fields
-            .iter()
-            .filter(|field| field.bytes() > 0)
-            .map(|field| (usize::from(field.record_offset), field.bytes()))
-            .collect();
-        runs.sort_unstable();
-        runs.dedup_by(|next, run| {
-            let adjacent = run.0 + run.1 == next.0;
-            run.1 += if adjacent { next.1 } else { 0 };
-            adjacent
-        });
-        Some(Clearing {
-            pool,
-            offset,
-            len,
-            runs,
-        })
-    }
-
     fn clear(&mut self, mut clearings: Vec<Clearing>) -> Path {
         self.pinned = self.node().effects.uses();
-        let Some(Clearing {
-            pool,
-            offset,
-            len,
-            runs,
-        }) = clearings.pop()
-        else {
+        let Some(clearing) = clearings.pop() else {
             return self.slow_string();
         };
+        let (pool, offset, len) = (clearing.pool, clearing.offset, clearing.len);
         let (record, size) = (
             self.temporary(),
             self.node().instruction.memory_size().size(),
@@ -142,16 +97,7 @@ impl Emitter<'_> {
             ; sub Rq(record), offset as i32
         );
         self.test_object(record, pool, otherwise);
-        for &(start, len) in &runs {
-            let size = 1 << len.ilog2().min(3);
-            for at in (0..len).step_by(size).map(|at| at.min(len - size)) {
-                self.snapshot();
-                self.store_immediate(Record::at(record).operand(start + at), 0, size);
-            }
-        }
-        if runs.is_empty() {
-            self.touch(record, Record::at(record));
-        }
+        self.store_zeros(&clearing, record);
         asm!(self; add rdi, len as i32; xor ecx, ecx);
         self.finish()
     }

@@ -2,33 +2,22 @@
 //!
 //! A loop is walked until its state repeats, which peels the first iteration: the tests and the
 //! loads of `PoolBase` stay there. A failed test continues in versions of its own, which unswitches
-//! the loop. Past a few versions, code converts its state to one that already has a version.
+//! the loop. [`crate::merging`] keeps the versions few.
 
 use std::collections::VecDeque;
 
 use dynasmrt::x64::X64Relocation;
 use dynasmrt::{DynamicLabel, DynasmApi, DynasmLabelApi, VecAssembler};
-use iced_x86::{ConditionCode, Encoder, IcedError, Instruction};
+use iced_x86::{ConditionCode, Encoder, IcedError, Instruction, InstructionInfoFactory};
 use rustc_hash::FxHashMap;
 
 use crate::effects::{Control, Regs, each};
 use crate::flow::{Flow, Node, NodeId};
+use crate::merging::Trail;
+use crate::prefetch::Outlook;
 use crate::region::{Recovery, Region, Snapshot, Trap};
-use crate::state::{BASE_LOSS, Holds, State};
+use crate::state::{Holds, State};
 use crate::{Compressed, Options, OutOfReach, PoolId, Program};
-
-/// The most versions of an instruction: in a tight loop, elsewhere, and for the cold section.
-const VERSIONS_IN_LOOP: usize = 6;
-const VERSIONS_ELSEWHERE: usize = 3;
-const VERSIONS_COLD: usize = 2;
-/// Versions beyond those keep only what is known of the pointers that will be followed. Few such
-/// states differ, and without them a loop could be left to test at every step for ever.
-const BARE_VERSIONS_IN_LOOP: usize = 12;
-const BARE_VERSIONS_ELSEWHERE: usize = 3;
-/// A loop gets this many versions for finding a state that needs no conversion at all.
-const EXACT_VERSIONS: usize = 3;
-/// Past this size a region is treated as cold, to keep it in the instruction cache.
-const LARGE_REGION: usize = 32 << 10;
 
 macro_rules! asm {
     ($emitter:expr; $($code:tt)*) => {{
@@ -55,6 +44,7 @@ struct Deferred<'a> {
     node: NodeId,
     state: State,
     pinned: Regs,
+    trail: Trail,
     emit: Box<dyn FnOnce(&mut Emitter<'a>) -> Path + 'a>,
 }
 
@@ -68,15 +58,20 @@ pub struct Emitter<'a> {
     pub pinned: Regs,
     pub id: NodeId,
     pub tables: Vec<(DynamicLabel, Vec<u16>)>,
+    pub outlooks: FxHashMap<u64, Outlook>,
+    pub factory: InstructionInfoFactory,
     origin: u64,
     encoder: Encoder,
     out_of_reach: bool,
-    in_cold: bool,
-    versions: Vec<Vec<(State, DynamicLabel)>>,
+    pub in_cold: bool,
+    pub trail: Trail,
+    pub versions: Vec<Vec<(State, DynamicLabel)>>,
     hot: Vec<Deferred<'a>>,
     cold: VecDeque<Deferred<'a>>,
     snapshots: Vec<Snapshot>,
     recoveries: FxHashMap<Recovery, u16>,
+    /// Where each jump to a version ends, and whether it is unconditional.
+    jumps: Vec<(usize, bool)>,
     traps: Vec<(u32, Trap)>,
     generations: Vec<(PoolId, u32)>,
 }
@@ -97,10 +92,14 @@ impl<'a> Emitter<'a> {
             pinned: 0,
             id: 0,
             tables: Vec::new(),
+            outlooks: FxHashMap::default(),
+            factory: InstructionInfoFactory::new(),
+            jumps: Vec::new(),
             origin,
             encoder: Encoder::new(64),
             out_of_reach: false,
             in_cold: false,
+            trail: Trail::default(),
             versions: vec![Vec::new(); flow.nodes.len()],
             hot: Vec::new(),
             cold: VecDeque::new(),
@@ -115,7 +114,7 @@ impl<'a> Emitter<'a> {
         let mut entries = Vec::new();
         for entry in 0..entry_count {
             entries.push(self.offset());
-            self.state = State::default();
+            (self.state, self.trail) = Default::default();
             self.walk(entry);
             while let Some(path) = self.hot.pop() {
                 self.resume(path);
@@ -132,12 +131,13 @@ impl<'a> Emitter<'a> {
             self.assembler
                 .extend(table.into_iter().flat_map(u16::to_le_bytes));
         }
-        let code = self
+        let mut code = self
             .assembler
             .finalize()
             .ok()
             .filter(|_| !self.out_of_reach)
             .ok_or(OutOfReach)?;
+        shorten(&mut code, &self.jumps);
         let mut recoveries: Vec<_> = self.recoveries.into_iter().collect();
         recoveries.sort_unstable_by_key(|&(_, position)| position);
         Ok(Region {
@@ -174,7 +174,7 @@ impl<'a> Emitter<'a> {
         Some(compressed)
     }
 
-    fn offset(&self) -> usize {
+    pub fn offset(&self) -> usize {
         self.assembler.offset().0
     }
 
@@ -188,6 +188,7 @@ impl<'a> Emitter<'a> {
             node: self.id,
             state: self.state,
             pinned: self.pinned,
+            trail: Trail::default(),
             emit: Box::new(emit),
         }
     }
@@ -203,6 +204,7 @@ impl<'a> Emitter<'a> {
     fn resume(&mut self, path: Deferred<'a>) {
         self.assembler.dynamic_label(path.label);
         (self.id, self.state, self.pinned) = (path.node, path.state, path.pinned);
+        self.trail = path.trail;
         if (path.emit)(self) == Path::Continues
             && let Some(next) = self.node().next
         {
@@ -213,17 +215,17 @@ impl<'a> Emitter<'a> {
     /// Emits straight-line code from `id` until it joins a version or leaves the region.
     pub fn walk(&mut self, mut id: NodeId) {
         loop {
-            let looping = self.node().in_tight_loop;
             (self.id, self.pinned) = (id, 0);
             let node = self.node();
             self.state.trim(node.before);
-            if let Some((state, label)) = self.existing_version(looping) {
+            if let Some((state, label)) = self.existing_version() {
                 self.convert_to(&state);
-                return asm!(self; jmp =>label);
+                return self.jump_if(ConditionCode::None, label);
             }
             let label = self.label();
             self.assembler.dynamic_label(label);
             self.versions[id].push((self.state, label));
+            self.trail.step(node, id, label);
             self.boundary();
             if self.is_done() {
                 return self.leave();
@@ -234,43 +236,6 @@ impl<'a> Emitter<'a> {
                 _ => return,
             }
         }
-    }
-
-    /// `looping` says that the previous instruction was in a tight loop.
-    fn existing_version(&mut self, looping: bool) -> Option<(State, DynamicLabel)> {
-        let versions = &self.versions[self.id];
-        if let Some(&exact) = versions.iter().find(|version| version.0 == self.state) {
-            return Some(exact);
-        }
-        let (node, frugal) = (self.node(), self.in_cold || self.offset() > LARGE_REGION);
-        let (most, bare) = match node.in_tight_loop {
-            true if self.in_cold => (VERSIONS_COLD, VERSIONS_IN_LOOP + BARE_VERSIONS_IN_LOOP),
-            true => (VERSIONS_IN_LOOP, BARE_VERSIONS_IN_LOOP),
-            false if frugal => (VERSIONS_COLD, BARE_VERSIONS_ELSEWHERE),
-            false => (VERSIONS_ELSEWHERE, BARE_VERSIONS_ELSEWHERE),
-        };
-        // The latest of equals, since a loop's later versions are nearer its steady state.
-        let nearest = (versions.iter().rev())
-            .filter_map(|version| {
-                Some((
-                    self.state.losses_to(&version.0, node.before.bases)?,
-                    *version,
-                ))
-            })
-            .min_by_key(|(losses, _)| *losses);
-        // A conversion inside a loop would run on every iteration, and one on the way in only once.
-        let (count, tight) = (versions.len(), node.in_tight_loop);
-        let may_convert = self.in_cold || !(tight && looping) || count >= EXACT_VERSIONS;
-        let tolerates_losses = count >= most || tight && !looping;
-        match nearest {
-            Some((0, version)) if may_convert => return Some(version),
-            Some((..BASE_LOSS, version)) if tolerates_losses => return Some(version),
-            _ if count < most => {}
-            _ if count < most + bare => self.convert_to(&self.state.bare(node.before.bases)),
-            Some((_, version)) => return Some(version),
-            None => self.settle(),
-        }
-        None
     }
 
     /// Whether the original code would do as well from here.
@@ -302,7 +267,7 @@ impl<'a> Emitter<'a> {
         self.pinned = node.effects.uses();
         self.rescue_records();
         match node.effects.control {
-            Control::Jump => Path::Continues,
+            _ if node.emits_nothing() => Path::Continues,
             Control::Branch => self.branch(),
             Control::SystemCall => self.system_call(),
             Control::Call if node.inlined.is_some() => self.inlined_call(),
@@ -312,7 +277,7 @@ impl<'a> Emitter<'a> {
             _ if node.touches && node.instruction.is_string_instruction() => {
                 self.string_instruction()
             }
-            _ if self.between_registers() => Path::Continues,
+            _ if self.between_registers() || self.moves_within_object() => Path::Continues,
             _ => self.original(),
         }
     }
@@ -365,30 +330,46 @@ impl<'a> Emitter<'a> {
         let mut following = self.state;
         // A null index is a null address already.
         match (tested, condition) {
-            (Some(reg), ConditionCode::e) => self.state.set(reg, Holds::Plain),
-            (Some(reg), ConditionCode::ne) => following.set(reg, Holds::Plain),
+            (Some(reg), ConditionCode::e | ConditionCode::ne) => {
+                let (null, other) = match condition {
+                    ConditionCode::e => (&mut self.state, &mut following),
+                    _ => (&mut following, &mut self.state),
+                };
+                null.set(reg, Holds::Plain);
+                other.non_null |= 1 << reg;
+            }
             _ => {}
         }
-        let label = self.label_of(node.target.expect("a branch has a target"));
+        let (target, next) = (node.target.zip(node.next)).expect("a branch has two successors");
+        // Where falling through would only be a jump, the other way gets to fall through.
+        following.trim(self.flow.nodes[next].before);
+        if let Some(label) = self.version_of(next, &following) {
+            let mut opposite = node.instruction;
+            opposite.negate_condition_code();
+            self.jump_if(opposite.condition_code(), label);
+            self.walk(target);
+            return Path::Ended;
+        }
+        let label = self.label_of(target);
         self.jump_if(condition, label);
         self.state = following;
         Path::Continues
     }
 
+    fn version_of(&self, id: NodeId, state: &State) -> Option<DynamicLabel> {
+        (self.versions[id].iter()).find_map(|version| (version.0 == *state).then_some(version.1))
+    }
+
     /// Where to go for the instruction `target` in the present state.
     pub fn label_of(&mut self, target: NodeId) -> DynamicLabel {
         self.state.trim(self.flow.nodes[target].before);
-        let known = self.versions[target]
-            .iter()
-            .find(|version| version.0 == self.state)
-            .map(|version| version.1);
-        known.unwrap_or_else(|| {
+        self.version_of(target, &self.state).unwrap_or_else(|| {
             let path = self.deferred(move |emitter| {
                 emitter.walk(target);
                 Path::Ended
             });
-            let label = path.label;
-            self.hot.push(path);
+            let (label, trail) = (path.label, self.trail.clone());
+            self.hot.push(Deferred { trail, ..path });
             label
         })
     }
@@ -413,6 +394,8 @@ impl<'a> Emitter<'a> {
             ConditionCode::le => asm!(self; jle =>label),
             ConditionCode::g => asm!(self; jg =>label),
         }
+        self.jumps
+            .push((self.offset(), condition == ConditionCode::None));
     }
 
     /// Records that the code can be left here for the start of the current instruction.
@@ -461,5 +444,21 @@ impl<'a> Emitter<'a> {
         let mut bytes = self.encoder.take_buffer();
         self.assembler.extend(bytes.drain(..));
         self.encoder.set_buffer(bytes);
+    }
+}
+
+/// Aims each of `jumps` that leads to an unconditional one at that one's target.
+fn shorten(code: &mut [u8], jumps: &[(usize, bool)]) {
+    const JUMP_BYTES: usize = 5;
+    let target = |code: &[u8], end: usize| {
+        let distance = i32::from_le_bytes(*code[..end].last_chunk().expect("a jump ends there"));
+        end.wrapping_add_signed(distance as isize)
+    };
+    for &(end, _) in jumps {
+        let following = target(code, end) + JUMP_BYTES;
+        if jumps.binary_search(&(following, true)).is_ok() {
+            let distance = target(code, following).wrapping_sub(end) as i32;
+            code[end - 4..end].copy_from_slice(&distance.to_le_bytes());
+        }
     }
 }

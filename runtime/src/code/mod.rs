@@ -128,6 +128,12 @@ impl Program for Code {
         self.modules.at(address)?.import(slot)
     }
 
+    /// glibc's assembly passes no flags from one function to another, and the psABI passes none
+    /// to other modules.
+    fn returns_no_flags(&self, address: u64) -> bool {
+        (self.modules.at(address)).is_some_and(|module| module.name() == "libc.so.6")
+    }
+
     fn site(&self, address: u64) -> Option<(usize, PoolId)> {
         let stressed = self.regions_emitted.is_multiple_of(2);
         heap::sites::busiest(self.allocations.get(&address)?, stressed)

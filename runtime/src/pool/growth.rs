@@ -170,7 +170,8 @@ impl Engine {
         let capacity = (pool.limit() * 1024)
             .max((64 << 20) / record_bytes)
             .min(most);
-        let start = self.space.next_records + (1 + u64::from(pool.id) % 31) * PAGE;
+        // Just below a huge page, since only what is before the first one goes without.
+        let start = self.space.next_records - (1 + u64::from(pool.id) % 31) * PAGE;
         let next = (start + capacity * record_bytes).next_multiple_of(HUGE_PAGE) + 2 * HUGE_PAGE;
         let mut view = View::empty(start);
         if next > super::RECORDS.end

@@ -266,7 +266,7 @@ impl Space {
     pub fn new() -> Self {
         let seed = sys::random();
         Self {
-            next_records: RECORDS.start + (seed >> 48) * sys::HUGE_PAGE,
+            next_records: RECORDS.start + (1 + (seed >> 48)) * sys::HUGE_PAGE,
             next_generation: 0,
             widenings: 0,
             windows: Windows::default(),

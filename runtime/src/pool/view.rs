@@ -35,10 +35,12 @@ impl View {
             added.advise(libc::MADV_HUGEPAGE);
         }
         if self.len() >= HUGE_FROM && (1..HUGE_FROM).contains(&(added.start - self.start)) {
-            // The oldest objects are often the hottest: they are the top of the tree.
+            // The oldest objects are often the hottest: they are the top of the tree. With the
+            // same advice the two parts become one mapping, and a huge page can span their seam.
+            self.advise(libc::MADV_HUGEPAGE);
             Self {
                 start: self.start,
-                end: added.start,
+                end: added.start.next_multiple_of(HUGE_PAGE).min(self.end),
             }
             .advise(libc::MADV_COLLAPSE);
         }
