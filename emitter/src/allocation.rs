@@ -10,12 +10,11 @@ use iced_x86::{MemoryOperand, Register};
 
 use crate::callees::{Allocator, Callee};
 use crate::descriptors::{Cursor, GROUP, Group, Local, at};
-use crate::effects::{CALLEE_SAVED, RSP, Reg};
+use crate::effects::{CALLEE_SAVED, Control, RESULT, RSP, Reg};
 use crate::flow::Live;
 use crate::versions::{Emitter, Path, asm};
 use crate::{Options, Pass, PoolId, Program};
 
-const RESULT: Reg = 0;
 const FIRST_ARGUMENT: Reg = 7;
 /// The size, for a sized `delete`.
 const SECOND_ARGUMENT: Reg = 6;
@@ -83,7 +82,14 @@ impl Emitter<'_> {
                 _,
             ) => self.allocate(allocator, size, pool),
             (Some(Inlined::Free(allocator)), Some((pool, 0))) => self.free(allocator, pool),
-            _ => self.call_within(),
+            _ => self.call_after_all(),
+        }
+    }
+
+    fn call_after_all(&mut self) -> Path {
+        match self.node().effects.control {
+            Control::Call => self.call_within(),
+            _ => self.original(),
         }
     }
 
@@ -131,7 +137,7 @@ impl Emitter<'_> {
 
     fn free(&mut self, allocator: Allocator, pool: PoolId) -> Path {
         let [index, group, free] = [(); 3].map(|()| self.temporary());
-        let otherwise = self.cold(Self::call_within);
+        let otherwise = self.cold(Self::call_after_all);
         self.test_allocator(allocator, free, otherwise);
         // Counting from object 1 sends null, like an outlier, beyond the pool's reach.
         if self.state.index_in(FIRST_ARGUMENT).is_some() {
@@ -159,6 +165,12 @@ impl Emitter<'_> {
             ; mov [Rq(group)], Rq(free)
         );
         self.state.overwrite(!CALLEE_SAVED);
-        Path::Continues
+        if self.node().effects.control == Control::Call {
+            return Path::Continues;
+        }
+        // It was a tail call.
+        self.settle();
+        asm!(self; ret);
+        Path::Ended
     }
 }

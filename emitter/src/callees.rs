@@ -50,6 +50,11 @@ pub struct Allocator {
 pub struct Callees(RefCell<FxHashMap<u64, Callee>>);
 
 impl Callees {
+    /// Whether `call` goes to an allocator that emitted code can do in line.
+    pub fn allocates(&self, program: &dyn Program, call: &Instruction) -> bool {
+        matches!(self.of(program, call), Callee::Allocates(_))
+    }
+
     /// `transfer` is a call, or a jump that may be a tail call.
     pub(crate) fn of(&self, program: &dyn Program, transfer: &Instruction) -> Callee {
         let through_slot = transfer.is_ip_rel_memory_operand();

@@ -1,10 +1,18 @@
 //! Calls. Most run at their original address; those of closed functions stay in the region.
 
+use std::mem::offset_of;
+
 use iced_x86::{Code, Instruction, OpKind};
 
-use crate::effects::{CALLEE_SAVED, Control, Reg, each, number, sized};
+use crate::descriptors::Scratch;
+use crate::effects::{CALLEE_SAVED, Control, RESULT, Reg, each, number, sized};
+use crate::flow::CloneId;
 use crate::state::State;
 use crate::versions::{Emitter, Path, asm};
+use crate::{Pass, PoolId};
+
+/// The pool that each clone may return an index into, and whether that may be an outlier.
+pub type Results = Vec<(CloneId, PoolId, bool)>;
 
 impl Emitter<'_> {
     /// Calls a clone of a closed function, or a leaf of libc, with a return address in the region.
@@ -45,12 +53,53 @@ impl Emitter<'_> {
             node.next
                 .expect("a call within the region has a next instruction"),
         );
+        let clone = node.target.and_then(|callee| self.flow.nodes[callee].clone);
+        if let Some(&(_, pool, outliers)) = self.results.iter().find(|it| Some(it.0) == clone) {
+            return self.receive_index(pool, outliers);
+        }
         self.boundary();
         if self.node().emits_nothing() {
             // Or the next instruction's snapshot would take this one's place.
             asm!(self; nop);
         }
         self.walk(self.id);
+        Path::Ended
+    }
+
+    /// A clone can be left for original code at any access, so its caller must be told what it gets.
+    /// No signal is handled between the telling and here.
+    fn receive_index(&mut self, pool: PoolId, outliers: bool) -> Path {
+        let returned = self.scratch(offset_of!(Scratch, returned_index));
+        self.snapshot();
+        let plain = self.label_of(self.id);
+        asm!(self; fs cmp BYTE [returned], 0; je =>plain; fs mov BYTE [returned], 0);
+        self.state.set_index(RESULT, pool, outliers);
+        self.walk(self.id);
+        Path::Ended
+    }
+
+    pub fn clone_return(&mut self, clone: CloneId) -> Path {
+        let outliers = self.state.may_be_outlier(RESULT);
+        let Some(pool) = (self.state.index_in(RESULT))
+            .filter(|_| self.flow.clones[clone].result_is_used && self.options.has(Pass::Indices))
+        else {
+            return self.original();
+        };
+        match self.results_seen.iter_mut().find(|it| it.0 == clone) {
+            Some(seen) => seen.2 |= outliers && seen.1 == pool,
+            None => self.results_seen.push((clone, pool, outliers)),
+        }
+        if ![outliers, true]
+            .iter()
+            .any(|&it| self.results.contains(&(clone, pool, it)))
+        {
+            return self.original();
+        }
+        let mut goal = State::default();
+        goal.set_index(RESULT, pool, outliers);
+        self.convert_to(&goal);
+        let returned = self.scratch(offset_of!(Scratch, returned_index));
+        asm!(self; fs mov BYTE [returned], 1; ret);
         Path::Ended
     }
 

@@ -138,6 +138,8 @@ pub struct Scratch {
     pub misfit: u64,
     /// A bit for each byte of the buffer.
     pub mask: u64,
+    /// Set only from a clone's `ret` to its caller's next instruction: the result is an index.
+    pub returned_index: bool,
 }
 
 /// Below the red zone, emitted code pushes the original instruction's address and a request.

@@ -141,11 +141,13 @@ impl Emitter<'_> {
         let pool = target.pool;
         let seen = target.offsets.iter().map(|&offset| usize::from(offset));
         if is_byte_masked_store(&self.node().instruction) {
-            let clearings = (seen.take(MAX_FIXED_OFFSETS))
+            let clearings: Vec<_> = (seen.take(MAX_FIXED_OFFSETS))
                 .map(|offset| self.masked_clearings(pool, offset))
-                .filter(|clearings| !clearings.is_empty());
-            attempts.extend(clearings.map(Attempt::Clear));
-            return false;
+                .filter(|clearings| !clearings.is_empty())
+                .collect();
+            let covered = clearings.len() == target.offsets.len();
+            attempts.extend(clearings.into_iter().map(Attempt::Clear));
+            return covered;
         }
         let offsets: Vec<usize> = seen
             .filter(|&offset| {
@@ -374,7 +376,11 @@ impl Emitter<'_> {
         let otherwise = self.otherwise(&rest);
         self.effective_address(record, -(clearings[0].offset as i64));
         self.test_object(record, clearings[0].pool, otherwise);
-        self.masked_clear(clearings, regs, otherwise)
+        let slow = self.cold(|emitter| {
+            emitter.pinned = emitter.node().effects.uses();
+            emitter.slow_access()
+        });
+        self.masked_clear(clearings, regs, slow)
     }
 
     fn in_array(&mut self, array: &Array, rest: Chain) -> Path {

@@ -10,6 +10,7 @@ pub type Reg = u8;
 /// A set of general registers.
 pub type Regs = u16;
 
+pub const RESULT: Reg = 0;
 pub const RSP: Reg = 4;
 /// By the psABI: rbx, rbp and r12 to r15; and rdi, rsi, rdx, rcx, r8 and r9.
 pub const CALLEE_SAVED: Regs = 0b1111_0000_0010_1000;

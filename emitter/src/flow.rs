@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 use crate::allocation::Inlined;
 use crate::callees::{Callee, Callees};
 use crate::effects::{
-    ALL_FLAGS, ARGUMENTS, CALLEE_SAVED, Control, Effects, RSP, Reg, Regs, bit, number,
+    ALL_FLAGS, ARGUMENTS, CALLEE_SAVED, Control, Effects, RESULT, RSP, Reg, Regs, bit, number,
 };
 use crate::{Options, Pass, Program};
 
@@ -32,7 +32,7 @@ const RETURNED_FLAGS: u32 = ALL_FLAGS & !(RflagsBits::PF | RflagsBits::AF);
 const RESULTS: Regs = 0b1_0000_0111;
 
 pub type NodeId = usize;
-type CloneId = usize;
+pub type CloneId = usize;
 
 pub struct Node {
     pub instruction: Instruction,
@@ -152,8 +152,14 @@ impl Node {
 /// The entries are its first nodes.
 pub struct Flow {
     pub nodes: Vec<Node>,
-    /// Each clone's original address, and the registers that it writes.
-    clones: Vec<(u64, Regs)>,
+    pub clones: Vec<Cloned>,
+}
+
+pub struct Cloned {
+    address: u64,
+    written: Regs,
+    /// A caller is seen to use its result, and none its flags.
+    pub result_is_used: bool,
 }
 
 /// The original instruction at `address`, and its bytes.
@@ -185,7 +191,7 @@ impl Flow {
         let mut ids: FxHashMap<(u64, Option<CloneId>), NodeId> =
             places.iter().copied().zip(0..).collect();
         let (mut nodes, mut room) = (Vec::<Node>::new(), [BUDGET, CLONE_BUDGET]);
-        let mut clones: Vec<(u64, Regs)> = Vec::new();
+        let mut clones: Vec<Cloned> = Vec::new();
         while let Some(&(address, clone)) = places.get(nodes.len()) {
             let (instruction, bytes) = decode(program, address);
             let mut effects = Effects::of(&instruction, &mut factory);
@@ -203,9 +209,17 @@ impl Flow {
             let control = effects.control;
             let (following, destination) =
                 (instruction.next_ip(), instruction.near_branch_target());
-            let callee = (control == Control::Call).then(|| callees.of(program, &instruction));
+            let through_got =
+                control == Control::IndirectJump && instruction.is_ip_rel_memory_operand();
+            let callee = (control == Control::Call || through_got)
+                .then(|| callees.of(program, &instruction));
             let inlined = (callee.as_ref())
-                .and_then(|callee| Inlined::of(callee, following, program, options));
+                .and_then(|callee| Inlined::of(callee, following, program, options))
+                .filter(|inlined| !through_got || matches!(inlined, Inlined::Free(_)));
+            let is_import = through_got
+                && program
+                    .import(address, instruction.ip_rel_memory_address())
+                    .is_some();
             let (next, target) = match control {
                 Control::Call if matches!(inlined, Some(Inlined::Allocation { .. })) => {
                     (Some(visit(following, clone)), None)
@@ -225,9 +239,13 @@ impl Flow {
                         {
                             let callee = clones
                                 .iter()
-                                .position(|clone| clone.0 == destination)
+                                .position(|clone| clone.address == destination)
                                 .unwrap_or_else(|| {
-                                    clones.push((destination, written));
+                                    clones.push(Cloned {
+                                        address: destination,
+                                        written,
+                                        result_is_used: false,
+                                    });
                                     clones.len() - 1
                                 });
                             (
@@ -252,6 +270,7 @@ impl Flow {
                 Control::Call if next.is_none() => flags_into_callee(program, &instruction),
                 Control::Return if program.returns_no_flags(address) => 0,
                 Control::Return => RETURNED_FLAGS,
+                Control::IndirectJump if is_import => 0,
                 Control::IndirectJump | Control::Stop => ALL_FLAGS,
                 _ => 0,
             };
@@ -262,7 +281,7 @@ impl Flow {
                 next,
                 target,
                 cases,
-                inlined: inlined.filter(|_| next.is_some()),
+                inlined: inlined.filter(|_| next.is_some() || is_import),
                 touches,
                 in_loop: false,
                 lap: None,
@@ -304,6 +323,24 @@ impl Flow {
                 (self.nodes[id].before, self.nodes[id].flags_after) = (before, after.flags);
             }
         }
+        for clone in 0..self.clones.len() {
+            let mut nexts = returns.iter().filter(|it| it.0 == clone).map(|it| it.1);
+            self.clones[clone].result_is_used = nexts.clone().any(|next| self.reads_result(next))
+                && nexts.all(|next| self.nodes[next].before.flags == 0);
+        }
+    }
+
+    /// Whether the code from `id` reads the result of the call before it, soon and in a straight line.
+    fn reads_result(&self, id: NodeId) -> bool {
+        let following = std::iter::successors(Some(&self.nodes[id]), |node| {
+            let to = node.next.or(node.target);
+            Some(&self.nodes[to.filter(|_| node.effects.control != Control::Call)?])
+        });
+        let first_use = following
+            .take(PEEK)
+            .find(|node| node.effects.uses() & (1 << RESULT) != 0);
+        first_use
+            .is_some_and(|node| (node.effects.reads | node.effects.address) & (1 << RESULT) != 0)
     }
 
     /// `returned` is what is live after any call to each clone.
@@ -334,7 +371,7 @@ impl Flow {
                     regs, read, flags, ..
                 } = returned[clone];
                 Live {
-                    regs: regs & !self.clones[clone].1 | read | CALLEE_SAVED | 1 << RSP,
+                    regs: regs & !self.clones[clone].written | read | CALLEE_SAVED | 1 << RSP,
                     read,
                     flags,
                     ..Live::default()
@@ -351,6 +388,7 @@ impl Flow {
                     regs: !0,
                     read,
                     flags: node.flags_after,
+                    bases: node.inlined.map_or(0, |inlined| inlined.needs().bases),
                     ..Live::default()
                 };
                 let cases = node.cases.iter().map(|&case| self.nodes[case].before);

@@ -101,5 +101,18 @@ pub fn emit(
     options: &Options,
 ) -> Result<Region, OutOfReach> {
     let flow = flow::Flow::discover(program, entries, options);
-    versions::Emitter::new(program, &flow, origin, options).run(entries.len())
+    let run = |results| {
+        let mut emitter = versions::Emitter::new(program, &flow, origin, options, results);
+        let parts = emitter.run(entries.len());
+        (emitter, parts)
+    };
+    let (first, parts) = run(Vec::new());
+    // A caller is emitted before its callee, so it takes a second run to expect an index.
+    if !first.results_seen.is_empty() && !first.clone_makes_requests {
+        let (second, parts) = run(first.results_seen.clone());
+        if !second.clone_makes_requests {
+            return second.into_region(parts);
+        }
+    }
+    first.into_region(parts)
 }

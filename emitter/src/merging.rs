@@ -94,12 +94,8 @@ impl Emitter<'_> {
             }
         }
         // Room is kept for the laps of a loop that has been entered.
-        let room = most
-            - if node.lap.is_some() && lap_count == 0 {
-                LAPS
-            } else {
-                0
-            };
+        let is_entering = node.lap.is_some() && lap_count == 0;
+        let room = if is_entering { most - LAPS } else { most };
         match nearest {
             Some(((false, ..), version)) => return Some(*version),
             _ if count < few || count < room && lap_count > 0 => {}

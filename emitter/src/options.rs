@@ -22,7 +22,7 @@ pub enum Pass {
     Allocation,
     /// A jump table leads to its cases' emitted code.
     JumpTables,
-    /// A search starts loading both children while it compares a key.
+    /// Links that will be followed after a call, or by a loop, start loading early.
     Prefetch,
 }
 

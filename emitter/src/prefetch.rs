@@ -4,7 +4,7 @@
 //! Links that are read only after a call, or one by one in a loop, are known long before that.
 
 use analysis::layout::{Encoding, Field};
-use iced_x86::{Code, Instruction, InstructionInfoFactory, Mnemonic, OpKind};
+use iced_x86::{Code, Instruction, InstructionInfoFactory, Mnemonic, Register};
 
 use crate::effects::{CALLEE_SAVED, Control, Effects, Reg, Regs, bit};
 use crate::flow::decode;
@@ -48,11 +48,12 @@ impl Outlook {
             let instruction = decode(program, address).0;
             let effects = Effects::of(&instruction, factory);
             let target = bit(instruction.op0_register());
-            let by_constant =
-                instruction.op_count() == 1 || instruction.op1_kind() != OpKind::Register;
-            outlook.steps |= matches!(instruction.mnemonic(), Mnemonic::Add | Mnemonic::Inc)
-                && by_constant
-                && target & (bases | index) != 0;
+            let by_constant = instruction.op1_register() == Register::None;
+            outlook.steps |= match instruction.mnemonic() {
+                Mnemonic::Add | Mnemonic::Inc => by_constant && target & (bases | index) != 0,
+                Mnemonic::Lea => bit(instruction.memory_base()) & index != 0,
+                _ => false,
+            };
             if effects.operand.is_some() && bit(instruction.memory_base()) & bases != 0 {
                 match calls {
                     // That access is nearer to the call, and will do the same.

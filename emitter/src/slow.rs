@@ -14,6 +14,7 @@ impl Emitter<'_> {
     /// Calls the runtime, in the original program's state. The original instruction's address
     /// goes with the request, so that an unwinder can get from the runtime to the program.
     pub fn request(&mut self, request: Request, resume: u64) {
+        self.clone_makes_requests |= self.node().clone.is_some();
         asm!(self
             ; lea rsp, [rsp - HELPER_FRAME]
             ; mov DWORD [rsp], resume as i32

@@ -11,6 +11,7 @@ use dynasmrt::{DynamicLabel, DynasmApi, DynasmLabelApi, VecAssembler};
 use iced_x86::{ConditionCode, Encoder, IcedError, Instruction, InstructionInfoFactory};
 use rustc_hash::FxHashMap;
 
+use crate::calls::Results;
 use crate::effects::{Control, Regs, each};
 use crate::flow::{Flow, Node, NodeId};
 use crate::merging::Trail;
@@ -58,6 +59,12 @@ pub struct Emitter<'a> {
     pub pinned: Regs,
     pub id: NodeId,
     pub tables: Vec<(DynamicLabel, Vec<u16>)>,
+    /// The results that callers expect, and those that clones have had.
+    pub results: Results,
+    pub results_seen: Results,
+    /// A clone calls the runtime. A signal's handler may run in there, and then the clone carries on
+    /// with its caller's return address restored.
+    pub clone_makes_requests: bool,
     pub outlooks: FxHashMap<u64, Outlook>,
     pub factory: InstructionInfoFactory,
     origin: u64,
@@ -82,6 +89,7 @@ impl<'a> Emitter<'a> {
         flow: &'a Flow,
         origin: u64,
         options: &'a Options,
+        results: Results,
     ) -> Self {
         Self {
             program,
@@ -92,6 +100,9 @@ impl<'a> Emitter<'a> {
             pinned: 0,
             id: 0,
             tables: Vec::new(),
+            results,
+            results_seen: Vec::new(),
+            clone_makes_requests: false,
             outlooks: FxHashMap::default(),
             factory: InstructionInfoFactory::new(),
             jumps: Vec::new(),
@@ -110,7 +121,8 @@ impl<'a> Emitter<'a> {
         }
     }
 
-    pub fn run(mut self, entry_count: usize) -> Result<Region, OutOfReach> {
+    /// Returns where each entry is, and where the cold section starts.
+    pub fn run(&mut self, entry_count: usize) -> (Vec<usize>, usize) {
         let mut entries = Vec::new();
         for entry in 0..entry_count {
             entries.push(self.offset());
@@ -125,6 +137,13 @@ impl<'a> Emitter<'a> {
         while let Some(path) = self.hot.pop().or_else(|| self.cold.pop_front()) {
             self.resume(path);
         }
+        (entries, cold)
+    }
+
+    pub fn into_region(
+        mut self,
+        (entries, cold): (Vec<usize>, usize),
+    ) -> Result<Region, OutOfReach> {
         let tables = self.offset();
         for (label, table) in std::mem::take(&mut self.tables) {
             self.assembler.dynamic_label(label);
@@ -270,7 +289,8 @@ impl<'a> Emitter<'a> {
             _ if node.emits_nothing() => Path::Continues,
             Control::Branch => self.branch(),
             Control::SystemCall => self.system_call(),
-            Control::Call if node.inlined.is_some() => self.inlined_call(),
+            _ if node.inlined.is_some() => self.inlined_call(),
+            Control::Return if let Some(clone) = node.clone => self.clone_return(clone),
             Control::Call if node.next.is_some() => self.call_within(),
             Control::IndirectJump if self.has_cases_to_emit() => self.jump_table(),
             _ if node.effects.operand.is_some() => self.dispatch(),
@@ -329,16 +349,13 @@ impl<'a> Emitter<'a> {
         let tested = self.state.tested.take();
         let mut following = self.state;
         // A null index is a null address already.
-        match (tested, condition) {
-            (Some(reg), ConditionCode::e | ConditionCode::ne) => {
-                let (null, other) = match condition {
-                    ConditionCode::e => (&mut self.state, &mut following),
-                    _ => (&mut following, &mut self.state),
-                };
-                null.set(reg, Holds::Plain);
-                other.non_null |= 1 << reg;
-            }
-            _ => {}
+        if let (Some(reg), ConditionCode::e | ConditionCode::ne) = (tested, condition) {
+            let (null, other) = match condition {
+                ConditionCode::e => (&mut self.state, &mut following),
+                _ => (&mut following, &mut self.state),
+            };
+            null.set(reg, Holds::Plain);
+            other.non_null |= 1 << reg;
         }
         let (target, next) = (node.target.zip(node.next)).expect("a branch has two successors");
         // Where falling through would only be a jump, the other way gets to fall through.

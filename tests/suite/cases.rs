@@ -96,6 +96,7 @@ impl Case {
             ("emits", _) => self.emits.push(value.into()),
             ("pools", _) => self.expected.pools = value.parse()?,
             ("max-faults", _) => self.expected.max_faults = Some(value.parse()?),
+            ("max-slow-accesses", _) => self.expected.max_slow_accesses = Some(value.parse()?),
             ("signal", _) => self.expected.signal = Some(value.parse::<Signal>()? as i32),
             ("peak", "native") => self.expected.peak_at_most_native = true,
             _ => bail!("unknown directive"),

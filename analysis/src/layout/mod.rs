@@ -19,7 +19,8 @@ pub const WINDOW_BITS: u32 = 20;
 /// The distance between objects in the wide view, which keeps malloc's alignment.
 #[inline]
 pub const fn stride_of(object_bytes: usize) -> usize {
-    object_bytes.next_multiple_of(16)
+    // `next_multiple_of` takes five instructions, in every `malloc`.
+    (object_bytes + 15) & !15
 }
 
 /// The low `bytes` bytes, for 0 to 8 of them.

@@ -283,6 +283,23 @@ impl Code {
             .find(|&candidate| !self.patches.jumps_at(candidate) && self.patch(candidate).is_some())
     }
 
+    /// If `access` soon follows a call that allocates only in `pool`, patches the way into that call.
+    /// The allocation then runs in line, for the one jump that the access would have needed anyway.
+    pub fn patch_allocation(&mut self, access: u64, pool: PoolId) -> Option<()> {
+        const NEAR: u64 = 48;
+        const CALL_BYTES: u64 = 5;
+        // A rewritten file has its regions already.
+        crate::standalone::program().is_none().then_some(())?;
+        let returns =
+            (access.saturating_sub(NEAR)..=access).rfind(|it| self.allocations.contains_key(it))?;
+        self.site(returns)
+            .filter(|site| site.1 == pool && self.allocations[&returns].len() == 1)?;
+        let call = self.instruction(returns - CALL_BYTES);
+        (call.is_call_near() && self.callees.allocates(self, &call)).then_some(())?;
+        let way = (self.ways_into(call.ip()).into_iter()).find(|&way| way != call.ip())?;
+        (self.instruction(way).len() as u64 >= CALL_BYTES).then(|| self.patch(way))?
+    }
+
     pub fn unload(&mut self, range: &Range<u64>) {
         let overlaps = |other: &Range<u64>| other.start < range.end && range.start < other.end;
         if self.watched.iter().any(overlaps) {

@@ -76,7 +76,7 @@ fn grow(id: PoolId) -> Option<()> {
 /// `frame` must be the caller's, here and in the other allocators.
 pub unsafe extern "C" fn malloc(size: usize, frame: Frame) -> *mut c_void {
     if size.wrapping_sub(1) < MAX_OBJECT_BYTES
-        && let Some(pool) = sites::known(size, frame)
+        && let Some(pool) = sites::known_at_once(size, frame)
     {
         return from_cursor(pool, size)
             .map_or_else(|| allocate_in(pool, size), |address| address as *mut c_void);

@@ -93,20 +93,27 @@ fn next_key(key: u64, return_address: u64) -> u64 {
 }
 
 impl Table {
+    /// The entry that is `probes` after the best place for `key`.
+    #[inline(always)]
+    fn probe(&self, key: u64, probes: usize) -> &'static Entry {
+        let position = (key.wrapping_mul(MIX) >> 40) as usize + probes;
+        // SAFETY: the length is a power of two.
+        unsafe {
+            self.entries
+                .get_unchecked(position & (self.entries.len() - 1))
+        }
+    }
+
     /// The entry for `key`, or the unused one where it would go.
     #[inline(always)]
     fn place(&self, key: u64) -> Result<&'static Entry, &'static Entry> {
-        let mut position = (key.wrapping_mul(MIX) >> 40) as usize;
+        let mut probes = 0;
         loop {
-            // SAFETY: the length is a power of two.
-            let entry = unsafe {
-                self.entries
-                    .get_unchecked(position & (self.entries.len() - 1))
-            };
+            let entry = self.probe(key, probes);
             match entry.key.load(Acquire) {
                 found if found == key => return Ok(entry),
                 0 => return Err(entry),
-                _ => position += 1,
+                _ => probes += 1,
             }
         }
     }
@@ -127,6 +134,22 @@ fn lookup(size: usize, frame: Frame) -> Option<(&'static Entry, u16)> {
         match entry.kind.load(Acquire) {
             kind::WRAPPER => stack += u64::from(entry.data.load(Relaxed)),
             kind => return Some((entry, kind)),
+        }
+        key = next_key(key, return_address(stack));
+    }
+}
+
+/// Like [`known`], for a site whose keys are all in their best places. That needs few registers.
+#[inline(always)]
+pub fn known_at_once(size: usize, frame: Frame) -> Option<PoolId> {
+    let (table, mut stack) = (table(), frame.stack);
+    let mut key = first_key(return_address(stack), size);
+    loop {
+        let entry = Some(table.probe(key, 0)).filter(|entry| entry.key.load(Acquire) == key)?;
+        match entry.kind.load(Acquire) {
+            kind::POOL => return Some(entry.pool.load(Relaxed)),
+            kind::WRAPPER => stack += u64::from(entry.data.load(Relaxed)),
+            _ => return None,
         }
         key = next_key(key, return_address(stack));
     }

@@ -193,6 +193,14 @@ impl Engine {
         {
             self.code.foresee(at, context.registers());
         }
+        if left.is_none()
+            && !self
+                .config
+                .disabled_passes
+                .contains(&emitter::Pass::Allocation)
+        {
+            self.code.patch_allocation(at, pool.id);
+        }
         match left {
             Some(left) if news || left.retired => {}
             // Its region may predate the pool's compression.

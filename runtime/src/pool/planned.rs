@@ -114,12 +114,12 @@ impl Engine {
     /// The largest record that is within [`TOLERANCE`] of what the objects call for.
     fn affordable_bytes(&mut self, pool: Handle, frozen: &Frozen, planned: &Layout) -> Option<u64> {
         let mut fields = Vec::new();
-        for offset in (0..pool.stride()).step_by(8) {
+        for (offset, census) in (0..).step_by(8).zip(self.count(pool, frozen)) {
             let (planned, hints) = (
                 planned.overlapping(offset, 8),
                 self.word(pool.id, offset).hints,
             );
-            let needed = (self.count(pool, frozen, offset)).choose(offset, hints, &self.heap());
+            let needed = census.choose(offset, hints, &self.heap());
             // Links, and numbers that are all alike so far, are often filled in by a later pass.
             let is_pending = match planned[0].encoding {
                 Encoding::Index { .. } => true,

@@ -121,11 +121,11 @@ impl Engine {
         let frozen = self.freeze(pool);
         let planned = self.suitable_fields(pool, &frozen);
         let fields = planned.unwrap_or_else(|| {
-            let choose = |offset| {
-                let census = self.count(pool, &frozen, offset);
-                self.choose(id, offset, &census, None)
-            };
-            (0..pool.stride()).step_by(8).flat_map(choose).collect()
+            let censuses = self.count(pool, &frozen);
+            let words = (0..).step_by(8).zip(&censuses);
+            words
+                .flat_map(|(offset, census)| self.choose(id, offset, census, None))
+                .collect()
         });
         let layout = self.layout(id, &fields);
         let packed = if layout.is_worthwhile() {
@@ -164,20 +164,19 @@ impl Engine {
         pointers * 256 >= sample.count()
     }
 
-    pub(super) fn count(&self, pool: Handle, frozen: &Frozen, offset: usize) -> Census {
-        let (mut census, heap) = (Census::default(), self.heap());
+    /// A census of each word. A group at a time, so that it is read from memory once.
+    pub(super) fn count(&self, pool: Handle, frozen: &Frozen) -> Vec<Census> {
+        let (mut censuses, heap) = (vec![Census::default(); pool.stride() / 8], self.heap());
         for (number, &live) in (0..).zip(&frozen.live) {
-            for index in (number * GROUP..(number + 1) * GROUP)
-                .filter(|index| live >> (index % GROUP) & 1 != 0)
-            {
-                // SAFETY: the wide view is frozen, and readable.
-                census.add(
-                    unsafe { *((pool.address(index) + offset as u64) as *const u64) },
-                    &heap,
-                );
+            let (first, stride) = (pool.address(number * GROUP), pool.stride() as u64);
+            for (word, census) in (first..).step_by(8).zip(&mut censuses) {
+                for object in (0..GROUP).filter(|object| live >> object & 1 != 0) {
+                    // SAFETY: the wide view is frozen, and readable.
+                    census.add(unsafe { *((word + object * stride) as *const u64) }, &heap);
+                }
             }
         }
-        census
+        censuses
     }
 
     /// The fields for a word, with the windows that they need in place. `indexed` is the pool that

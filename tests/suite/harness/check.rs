@@ -36,6 +36,7 @@ pub struct Expectation {
     /// How many pools share the fate, if more than one.
     pub pools: usize,
     pub max_faults: Option<u64>,
+    pub max_slow_accesses: Option<u64>,
     /// The signal that ends the native run. Without one, it must succeed.
     pub signal: Option<i32>,
     pub peak_at_most_native: bool,
@@ -148,6 +149,14 @@ fn check_compression(native: &Outcome, ours: &Outcome, expected: &Expectation) -
     ensure!(
         faults <= limit,
         "{faults} faults, over the limit of {limit}"
+    );
+    let (slow, limit) = (
+        stats.slow_accesses,
+        expected.max_slow_accesses.unwrap_or(u64::MAX),
+    );
+    ensure!(
+        slow <= limit,
+        "{slow} slow accesses, over the limit of {limit}"
     );
     let (peak, limit) = (ours.peak_rss_kib, native.peak_rss_kib);
     ensure!(

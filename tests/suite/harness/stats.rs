@@ -9,6 +9,7 @@ use std::path::Path;
 pub struct Stats {
     version: u32,
     pub faults: u64,
+    pub slow_accesses: u64,
     pub functions_emitted: u64,
     pub reason: Option<String>,
     /// Sorted by `read`, most objects first.

@@ -244,7 +244,7 @@ impl Generator<'_> {
         let each = format!(
             "  for (int i = 0; i < N; i++) {{\n    struct t{t} *p = all{t}[i], *q = all{t}[below(N)];\n"
         );
-        match self.rng.u8(..5) {
+        match self.rng.u8(..7) {
             0 => format!("{head}{each}{body}  }}\n}}\n"),
             1 | 2 => format!(
                 "{head}{each}    for (int step = 0; p && step < 6; step++, q = p, p = p->{first}) {{\n{body}    }}\n  }}\n}}\n"
@@ -253,6 +253,17 @@ impl Generator<'_> {
                 "static word walk{number}(struct t{t} *p, struct t{t} *q, int depth) {{\n  if (!p || !depth) return 1;\n{body}\
                  \x20 word below = walk{number}(p->{first}, p, depth - 1);\n  return below * 3 + walk{number}(p->{second}, q, depth - 1) + p->id;\n}}\n\
                  {head}{each}    mix(walk{number}(p, q, 3));\n  }}\n}}\n"
+            ),
+            // Through the address of each link. A packed struct's is not aligned.
+            4 => format!(
+                "{head}{each}    typedef struct t{t} *link __attribute__((aligned(1)));\n    link *at = &q->{second};\n\
+                 \x20   for (int step = 0; step < 6 && *at; step++, q = p, at = &p->{first}) {{\n    p = *at;\n{body}    }}\n  }}\n}}\n"
+            ),
+            5 => format!(
+                "static struct t{t} *seek{number}(struct t{t} *p, struct t{t} *q, int depth) {{\n  if (!p || !depth) return p;\n\
+                 \x20 struct t{t} *found = seek{number}(p->{first}, p, depth - 1);\n  if (found) q = found;\n{body}\
+                 \x20 return q->id % 3 ? q->{second} : seek{number}(q, p, depth - 1);\n}}\n\
+                 {head}{each}    p = seek{number}(p, q, 3);\n    if (p) mix(p->id);\n  }}\n}}\n"
             ),
             _ => format!("{head}{}{each}{body}  }}\n}}\n", self.replacement(t)),
         }
