@@ -11,7 +11,7 @@ use iced_x86::{MemoryOperand, Register};
 use crate::callees::{Allocator, Callee};
 use crate::descriptors::{Cursor, GROUP, Group, Local, at};
 use crate::effects::{CALLEE_SAVED, Control, RESULT, RSP, Reg};
-use crate::flow::Live;
+use crate::liveness::Live;
 use crate::versions::{Emitter, Path, asm};
 use crate::{Options, Pass, PoolId, Program};
 

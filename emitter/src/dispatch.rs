@@ -77,12 +77,11 @@ impl Emitter<'_> {
         self.base().inspect(|&base| self.exclude_outlier(base));
         let mut attempts = Vec::new();
         if let Some((pool, base_offset)) = self.base().and_then(|base| self.state.object_of(base)) {
-            let offset = i64::from(base_offset) + self.displacement();
-            if self.index().is_some() {
-                attempts.extend(self.array(pool, base_offset, None).map(Attempt::Array));
-            } else if let Some(offset) = self.inside(pool, offset) {
+            let offset = self.distance().map(|it| i64::from(base_offset) + it);
+            if let Some(offset) = offset.and_then(|offset| self.inside(pool, offset)) {
                 return self.known_access(pool, offset);
             }
+            attempts.extend(self.array(pool, base_offset, None).map(Attempt::Array));
         }
         if node.touches {
             self.plan_attempts(&mut attempts);
@@ -103,6 +102,17 @@ impl Emitter<'_> {
 
     fn displacement(&self) -> i64 {
         self.node().instruction.memory_displacement64() as i64
+    }
+
+    /// How far the operand is from its base, if that is known.
+    fn distance(&self) -> Option<i64> {
+        let scale = i64::from(self.node().instruction.memory_index_scale());
+        let index = match (self.index(), self.state.constant) {
+            (None, _) => 0,
+            (Some(index), Some((reg, value))) if index == reg => value.into(),
+            _ => return None,
+        };
+        Some(self.displacement() + scale * index)
     }
 
     /// `offset`, if an operand there ends inside the object.

@@ -1,7 +1,4 @@
-//! A region's control-flow graph, one node for each instruction, and what is live in it.
-//!
-//! At an edge that leaves the graph every register is live, because `-fipa-ra` lets a caller
-//! rely on any register that its callee happens to leave alone.
+//! A region's control-flow graph, one node for each instruction.
 
 use iced_x86::{
     Code, ConditionCode, Decoder, DecoderOptions, Instruction, InstructionInfoFactory, Mnemonic,
@@ -11,9 +8,8 @@ use rustc_hash::FxHashMap;
 
 use crate::allocation::Inlined;
 use crate::callees::{Callee, Callees};
-use crate::effects::{
-    ALL_FLAGS, ARGUMENTS, CALLEE_SAVED, Control, Effects, RESULT, RSP, Reg, Regs, bit, number,
-};
+use crate::effects::{ALL_FLAGS, Control, Effects, Reg, Regs, number};
+use crate::liveness::Live;
 use crate::{Options, Pass, Program};
 
 /// The most instructions in a region's graph; code beyond them gets regions of its own.
@@ -23,13 +19,10 @@ const CLONE_BUDGET: usize = 2000;
 const FEW_ACCESSES: usize = 8;
 /// A jump table with more targets would take the budget from the code around it.
 const MAX_CASES: usize = 32;
-/// How far into a callee to look for the flags being overwritten.
-const PEEK: usize = 24;
+/// How far into a callee to look for the flags being overwritten, and after it for its result being read.
+pub const PEEK: usize = 24;
 /// No convention returns parity or the auxiliary carry, and an index has its own parity.
 const RETURNED_FLAGS: u32 = ALL_FLAGS & !(RflagsBits::PF | RflagsBits::AF);
-
-/// Where compilers return values, which may be passed on as they are: rax, rcx, rdx and r8.
-const RESULTS: Regs = 0b1_0000_0111;
 
 pub type NodeId = usize;
 pub type CloneId = usize;
@@ -59,36 +52,6 @@ pub struct Node {
     pub clone: Option<CloneId>,
     pub before: Live,
     pub flags_after: u32,
-}
-
-/// What the code from some point on may need.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub struct Live {
-    pub regs: Regs,
-    /// Those of them that are seen to be read, and not only assumed to be at a call or a return.
-    pub read: Regs,
-    pub flags: u32,
-    /// Registers whose value is the base of a later access.
-    pub bases: Regs,
-    /// Registers that any later instruction of the region uses.
-    pub used: Regs,
-    pub touches: bool,
-    /// A return follows in a straight line.
-    pub epilogue: bool,
-}
-
-impl Live {
-    fn join(self, other: Self) -> Self {
-        Self {
-            regs: self.regs | other.regs,
-            read: self.read | other.read,
-            flags: self.flags | other.flags,
-            bases: self.bases | other.bases,
-            used: self.used | other.used,
-            touches: self.touches || other.touches,
-            epilogue: false,
-        }
-    }
 }
 
 impl Node {
@@ -157,7 +120,7 @@ pub struct Flow {
 
 pub struct Cloned {
     address: u64,
-    written: Regs,
+    pub written: Regs,
     /// A caller is seen to use its result, and none its flags.
     pub result_is_used: bool,
 }
@@ -296,160 +259,6 @@ impl Flow {
         flow.find_liveness();
         crate::loops::mark(&mut flow.nodes, entries.len());
         flow
-    }
-
-    fn find_liveness(&mut self) {
-        let mut order: Vec<NodeId> = (0..self.nodes.len()).collect();
-        order.sort_unstable_by_key(|&id| std::cmp::Reverse(self.nodes[id].address()));
-        let endless = self.find_endless(&order);
-        let calls = self
-            .nodes
-            .iter()
-            .filter(|node| node.effects.control == Control::Call);
-        let returns: Vec<(CloneId, NodeId)> = calls
-            .filter_map(|node| self.nodes[node.target?].clone.zip(node.next))
-            .collect();
-        let mut changed = true;
-        while std::mem::take(&mut changed) {
-            let mut returned = vec![Live::default(); self.clones.len()];
-            for &(clone, next) in &returns {
-                returned[clone] = returned[clone].join(self.nodes[next].before);
-            }
-            for &id in &order {
-                let after = self.live_after(&self.nodes[id], &returned);
-                let mut before = live_before(&self.nodes[id], after);
-                before.regs |= if endless[id] { !0 } else { 0 };
-                changed |= before != self.nodes[id].before;
-                (self.nodes[id].before, self.nodes[id].flags_after) = (before, after.flags);
-            }
-        }
-        for clone in 0..self.clones.len() {
-            let mut nexts = returns.iter().filter(|it| it.0 == clone).map(|it| it.1);
-            self.clones[clone].result_is_used = nexts.clone().any(|next| self.reads_result(next))
-                && nexts.all(|next| self.nodes[next].before.flags == 0);
-        }
-    }
-
-    /// Whether the code from `id` reads the result of the call before it, soon and in a straight line.
-    fn reads_result(&self, id: NodeId) -> bool {
-        let following = std::iter::successors(Some(&self.nodes[id]), |node| {
-            let to = node.next.or(node.target);
-            Some(&self.nodes[to.filter(|_| node.effects.control != Control::Call)?])
-        });
-        let first_use = following
-            .take(PEEK)
-            .find(|node| node.effects.uses() & (1 << RESULT) != 0);
-        first_use
-            .is_some_and(|node| (node.effects.reads | node.effects.address) & (1 << RESULT) != 0)
-    }
-
-    /// `returned` is what is live after any call to each clone.
-    fn live_after(&self, node: &Node, returned: &[Live]) -> Live {
-        let [next, target] =
-            [node.next, node.target].map(|successor| successor.map(|id| self.nodes[id].before));
-        match (node.effects.control, next, target, node.clone) {
-            (Control::Call, Some(next), callee, _) => {
-                // A leaf takes its arguments, and a count of vector registers in `al`.
-                let leaf = Live {
-                    regs: ARGUMENTS | 1 | 1 << RSP,
-                    read: RESULTS,
-                    ..Live::default()
-                };
-                let callee = callee.or(node.inlined.map(Inlined::needs)).unwrap_or(leaf);
-                let saved = |regs: Regs| regs & CALLEE_SAVED;
-                callee.join(Live {
-                    regs: saved(next.regs),
-                    read: saved(next.read),
-                    bases: saved(next.bases),
-                    flags: 0,
-                    ..next
-                })
-            }
-            (Control::Return, .., Some(clone)) => {
-                // Even `-fipa-ra` does not rely on a register that the callee writes, but for a result.
-                let Live {
-                    regs, read, flags, ..
-                } = returned[clone];
-                Live {
-                    regs: regs & !self.clones[clone].written | read | CALLEE_SAVED | 1 << RSP,
-                    read,
-                    flags,
-                    ..Live::default()
-                }
-            }
-            (_, Some(next), Some(target), _) => next.join(target),
-            (control, ..) => {
-                let read = if matches!(control, Control::Call | Control::Return) {
-                    RESULTS
-                } else {
-                    !0
-                };
-                let outside = Live {
-                    regs: !0,
-                    read,
-                    flags: node.flags_after,
-                    bases: node.inlined.map_or(0, |inlined| inlined.needs().bases),
-                    ..Live::default()
-                };
-                let cases = node.cases.iter().map(|&case| self.nodes[case].before);
-                cases.fold(next.or(target).unwrap_or(outside), Live::join)
-            }
-        }
-    }
-
-    /// The nodes with no way out but a signal, whose unwinder may want any register.
-    fn find_endless(&self, order: &[NodeId]) -> Vec<bool> {
-        let (mut endless, mut changed) = (vec![true; self.nodes.len()], true);
-        while std::mem::take(&mut changed) {
-            for &id in order {
-                let node = &self.nodes[id];
-                let jump = node
-                    .target
-                    .filter(|_| node.effects.control != Control::Call);
-                let ways = [node.next, jump].into_iter().flatten();
-                let stays = ways.map(|way| endless[way]).min().unwrap_or(false);
-                changed |= std::mem::replace(&mut endless[id], stays) != stays;
-            }
-        }
-        endless
-    }
-}
-
-fn live_before(node: &Node, after: Live) -> Live {
-    let effects = &node.effects;
-    if matches!(effects.control, Control::Stop | Control::SystemCall) {
-        return Live {
-            regs: !0,
-            read: !0,
-            flags: ALL_FLAGS,
-            touches: node.touches,
-            ..Live::default()
-        };
-    }
-    let mut bases = after.bases & !effects.writes;
-    if effects.operand.is_some() {
-        bases |= bit(node.instruction.memory_base());
-    }
-    if let Some(to) = node
-        .conditional_move()
-        .filter(|to| after.bases & (1 << to) != 0)
-    {
-        bases |= 1 << to | bit(node.instruction.op1_register());
-    }
-    if let Some((to, from)) = (node.registers_of(Mnemonic::Mov))
-        .or_else(|| node.pointer_step().map(|step| (step.0, step.1)))
-        && after.bases & (1 << to) != 0
-    {
-        bases |= 1 << from;
-    }
-    Live {
-        regs: after.regs & !effects.writes | effects.reads | effects.address,
-        read: after.read & !effects.writes | effects.reads | effects.address,
-        flags: after.flags & !effects.flags_killed | effects.flags_read,
-        bases,
-        used: after.used | effects.uses(),
-        touches: after.touches || node.touches,
-        epilogue: after.epilogue || effects.control == Control::Return,
     }
 }
 

@@ -10,6 +10,7 @@
 
 mod access;
 mod allocation;
+mod branches;
 mod callees;
 mod calls;
 mod clearing;
@@ -24,6 +25,7 @@ mod guard;
 mod indices;
 mod jump_tables;
 mod listing;
+mod liveness;
 mod loops;
 mod merging;
 mod options;

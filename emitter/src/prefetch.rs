@@ -154,6 +154,7 @@ impl Emitter<'_> {
         let (node, mut links) = (self.node(), self.links(pool));
         let is_search = node.lap.is_some_and(|lap| lap <= SEARCH_LAP)
             && node.instruction.code() == Code::Mov_r64_rm64
+            && node.instruction.memory_index() == Register::None
             && links.len() <= MAX_CHOICES
             && links.iter().any(|link| link.start() == offset)
             && links.iter().all(|link| target_of(link) == Some(pool));

@@ -2,7 +2,7 @@
 
 use crate::PoolId;
 use crate::effects::{Reg, Regs, each};
-use crate::flow::Live;
+use crate::liveness::Live;
 use crate::region::Recovery;
 
 /// Losing track of a pointer that will be followed is this much worse than converting any other.
@@ -52,6 +52,8 @@ pub struct State {
     pub flags_saved: bool,
     /// The zero flag says whether this register is null.
     pub tested: Option<Reg>,
+    /// A register that will pick a field, and the program's value in it.
+    pub constant: Option<(Reg, u8)>,
 }
 
 impl State {
@@ -128,6 +130,7 @@ impl State {
         each(regs).for_each(|reg| self.set(reg, Holds::Plain));
         self.borrowed &= !regs;
         self.keep_records(!regs);
+        self.constant = self.constant.filter(|it| regs & (1 << it.0) == 0);
         self.tested = self.tested.filter(|reg| regs & (1 << reg) == 0);
     }
 
@@ -136,6 +139,9 @@ impl State {
         self.borrowed &= live.regs;
         self.flags_saved &= live.flags != 0;
         self.keep_records(live.bases);
+        self.constant = self
+            .constant
+            .filter(|it| live.subscripts & (1 << it.0) != 0);
         for reg in each(!live.regs) {
             if self.index_in(reg).is_some() {
                 self.set(reg, Holds::Plain);
@@ -182,6 +188,7 @@ impl State {
         let possible = (other.tested.is_none() || other.tested == self.tested)
             && wanted & (!indices | self.outliers & !other.outliers) == 0
             && wanted_records & !recorded == 0
+            && (other.constant.is_none() || other.constant == self.constant)
             && other.non_null & !self.non_null == 0
             && each(wanted).all(|reg| self.index_in(reg) == other.index_in(reg));
         possible.then_some(())?;
@@ -193,7 +200,8 @@ impl State {
             }
         }
         let lost = bases & (indices | recorded) & !(wanted | wanted_records);
-        Some(converted.count_ones() as usize + BASE_LOSS * lost.count_ones() as usize)
+        let lost = lost.count_ones() as usize + usize::from(self.constant != other.constant);
+        Some(converted.count_ones() as usize + BASE_LOSS * lost)
     }
 
     /// How many moves it takes to become `other`, besides what [`Self::losses_to`] counts.

@@ -11,14 +11,15 @@ use dynasmrt::{DynamicLabel, DynasmApi, DynasmLabelApi, VecAssembler};
 use iced_x86::{ConditionCode, Encoder, IcedError, Instruction, InstructionInfoFactory};
 use rustc_hash::FxHashMap;
 
+use crate::branches::shorten;
 use crate::calls::Results;
-use crate::effects::{Control, Regs, each};
+use crate::effects::{Control, Regs, each, number};
 use crate::flow::{Flow, Node, NodeId};
 use crate::merging::Trail;
 use crate::prefetch::Outlook;
 use crate::region::{Recovery, Region, Snapshot, Trap};
-use crate::state::{Holds, State};
-use crate::{Compressed, Options, OutOfReach, PoolId, Program};
+use crate::state::State;
+use crate::{Compressed, Options, OutOfReach, Pass, PoolId, Program};
 
 macro_rules! asm {
     ($emitter:expr; $($code:tt)*) => {{
@@ -78,7 +79,7 @@ pub struct Emitter<'a> {
     snapshots: Vec<Snapshot>,
     recoveries: FxHashMap<Recovery, u16>,
     /// Where each jump to a version ends, and whether it is unconditional.
-    jumps: Vec<(usize, bool)>,
+    pub jumps: Vec<(usize, bool)>,
     traps: Vec<(u32, Trap)>,
     generations: Vec<(PoolId, u32)>,
 }
@@ -332,6 +333,13 @@ impl<'a> Emitter<'a> {
     pub fn finish(&mut self) -> Path {
         let effects = &self.node().effects;
         self.state.overwrite(effects.writes);
+        let instruction = &self.node().instruction;
+        if instruction.code() == iced_x86::Code::Mov_r32_imm32 && self.options.has(Pass::Arrays) {
+            let value = u8::try_from(instruction.immediate32()).ok();
+            self.state.constant = number(instruction.op0_register())
+                .zip(value)
+                .or(self.state.constant);
+        }
         if effects.flags_written != 0 {
             (self.state.flags_saved, self.state.tested) = (false, None);
         }
@@ -342,38 +350,7 @@ impl<'a> Emitter<'a> {
         }
     }
 
-    fn branch(&mut self) -> Path {
-        let node = self.node();
-        self.prepare_flags();
-        let condition = node.instruction.condition_code();
-        let tested = self.state.tested.take();
-        let mut following = self.state;
-        // A null index is a null address already.
-        if let (Some(reg), ConditionCode::e | ConditionCode::ne) = (tested, condition) {
-            let (null, other) = match condition {
-                ConditionCode::e => (&mut self.state, &mut following),
-                _ => (&mut following, &mut self.state),
-            };
-            null.set(reg, Holds::Plain);
-            other.non_null |= 1 << reg;
-        }
-        let (target, next) = (node.target.zip(node.next)).expect("a branch has two successors");
-        // Where falling through would only be a jump, the other way gets to fall through.
-        following.trim(self.flow.nodes[next].before);
-        if let Some(label) = self.version_of(next, &following) {
-            let mut opposite = node.instruction;
-            opposite.negate_condition_code();
-            self.jump_if(opposite.condition_code(), label);
-            self.walk(target);
-            return Path::Ended;
-        }
-        let label = self.label_of(target);
-        self.jump_if(condition, label);
-        self.state = following;
-        Path::Continues
-    }
-
-    fn version_of(&self, id: NodeId, state: &State) -> Option<DynamicLabel> {
+    pub fn version_of(&self, id: NodeId, state: &State) -> Option<DynamicLabel> {
         (self.versions[id].iter()).find_map(|version| (version.0 == *state).then_some(version.1))
     }
 
@@ -389,30 +366,6 @@ impl<'a> Emitter<'a> {
             self.hot.push(Deferred { trail, ..path });
             label
         })
-    }
-
-    fn jump_if(&mut self, condition: ConditionCode, label: DynamicLabel) {
-        match condition {
-            ConditionCode::None => asm!(self; jmp =>label),
-            ConditionCode::o => asm!(self; jo =>label),
-            ConditionCode::no => asm!(self; jno =>label),
-            ConditionCode::b => asm!(self; jb =>label),
-            ConditionCode::ae => asm!(self; jae =>label),
-            ConditionCode::e => asm!(self; je =>label),
-            ConditionCode::ne => asm!(self; jne =>label),
-            ConditionCode::be => asm!(self; jbe =>label),
-            ConditionCode::a => asm!(self; ja =>label),
-            ConditionCode::s => asm!(self; js =>label),
-            ConditionCode::ns => asm!(self; jns =>label),
-            ConditionCode::p => asm!(self; jp =>label),
-            ConditionCode::np => asm!(self; jnp =>label),
-            ConditionCode::l => asm!(self; jl =>label),
-            ConditionCode::ge => asm!(self; jge =>label),
-            ConditionCode::le => asm!(self; jle =>label),
-            ConditionCode::g => asm!(self; jg =>label),
-        }
-        self.jumps
-            .push((self.offset(), condition == ConditionCode::None));
     }
 
     /// Records that the code can be left here for the start of the current instruction.
@@ -461,21 +414,5 @@ impl<'a> Emitter<'a> {
         let mut bytes = self.encoder.take_buffer();
         self.assembler.extend(bytes.drain(..));
         self.encoder.set_buffer(bytes);
-    }
-}
-
-/// Aims each of `jumps` that leads to an unconditional one at that one's target.
-fn shorten(code: &mut [u8], jumps: &[(usize, bool)]) {
-    const JUMP_BYTES: usize = 5;
-    let target = |code: &[u8], end: usize| {
-        let distance = i32::from_le_bytes(*code[..end].last_chunk().expect("a jump ends there"));
-        end.wrapping_add_signed(distance as isize)
-    };
-    for &(end, _) in jumps {
-        let following = target(code, end) + JUMP_BYTES;
-        if jumps.binary_search(&(following, true)).is_ok() {
-            let distance = target(code, following).wrapping_sub(end) as i32;
-            code[end - 4..end].copy_from_slice(&distance.to_le_bytes());
-        }
     }
 }

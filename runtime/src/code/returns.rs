@@ -4,6 +4,7 @@
 //! callee-saved registers become addresses, wherever those have been saved since.
 
 use gimli::{CfaRule, RegisterRule, UnwindContext, X86_64};
+use iced_x86::{Decoder, DecoderOptions, FlowControl};
 
 use super::Code;
 use crate::{pool, sys};
@@ -11,6 +12,8 @@ use crate::{pool, sys};
 /// Only closed functions and libc's leaves can be between emitted frames, so this many original
 /// ones in a row mean that there are no more.
 const ORIGINAL_FRAMES: usize = 64;
+/// Six pushes, a frame pointer, room for locals and one more instruction take no more than this.
+const PROLOGUE_BYTES: u64 = 48;
 const MAX_FRAME_BYTES: u64 = 1 << 20;
 /// The callee-saved registers, by DWARF's numbers and by their encoding.
 const SAVED: [(gimli::Register, usize); 6] = [
@@ -23,15 +26,37 @@ const SAVED: [(gimli::Register, usize); 6] = [
 ];
 
 impl Code {
+    /// Where the straight line of code from `address` ends, or a prologue there has. It may be the
+    /// runtime's own code, which emitted code calls for `free`.
+    fn end_of_straight_line(&self, address: u64) -> Option<u64> {
+        let end = self
+            .modules
+            .at(address)?
+            .text
+            .end
+            .min(address + PROLOGUE_BYTES);
+        let code = self.original(address..end);
+        let mut line = Decoder::with_ip(64, &code, address, DecoderOptions::NONE).into_iter();
+        let last = line.find(|it| it.flow_control() != FlowControl::Next || it.next_ip() == end);
+        last.map(|last| last.ip())
+    }
+
     /// `registers` are those of the original program at `instruction`, in the order of their encoding.
     pub fn restore_returns(&self, mut instruction: u64, registers: &mut [u64; 16]) -> Option<()> {
         self.makes_calls.then_some(())?;
         let (mut stack, mut budget, mut checked_page) = (registers[4], ORIGINAL_FRAMES, 0);
         let registers = registers.as_mut_ptr();
         let mut places = SAVED.map(|(_, number)| registers.wrapping_add(number));
-        let mut context = UnwindContext::new();
+        let (mut context, mut after_call) = (UnwindContext::new(), false);
         loop {
             let (entry, frames, bases) = self.modules.at(instruction)?.entry_near(instruction)?;
+            // Clang describes a prologue's pushes only after the last of them.
+            let pushed = (!after_call).then(|| {
+                let end = self.end_of_straight_line(instruction)?;
+                let row =
+                    (entry.unwind_info_for_address(&frames, &bases, &mut context, end)).ok()?;
+                Some(SAVED.map(|(register, _)| row.register(register)))
+            });
             let row = entry
                 .unwind_info_for_address(&frames, &bases, &mut context, instruction)
                 .ok()?;
@@ -55,7 +80,7 @@ impl Code {
                 && top.is_multiple_of(8)
                 && (page == checked_page || sys::is_mapped(page)))
             .then_some(())?;
-            let slot = |register| match row.register(register) {
+            let slot = |rule| match rule {
                 // An epilogue's rules still name the slots that it has popped.
                 Some(RegisterRule::Offset(offset)) => top
                     .checked_add_signed(offset)
@@ -63,10 +88,13 @@ impl Code {
                     .map(|slot| slot as *mut u64),
                 _ => None,
             };
-            for (place, (register, _)) in places.iter_mut().zip(SAVED) {
-                *place = slot(register).unwrap_or(*place);
+            let pushed = pushed.flatten().unwrap_or_default();
+            for ((place, (register, _)), later) in places.iter_mut().zip(SAVED).zip(pushed) {
+                // SAFETY: see above.
+                let copy = slot(later).filter(|&slot| unsafe { *slot == **place });
+                *place = slot(row.register(register)).or(copy).unwrap_or(*place);
             }
-            let return_address = slot(X86_64::RA)?;
+            let return_address = slot(row.register(X86_64::RA))?;
             // SAFETY: see above.
             unsafe {
                 budget = budget.checked_sub(1)?;
@@ -80,7 +108,7 @@ impl Code {
                     (*return_address, budget) = (exit.original(), ORIGINAL_FRAMES);
                 }
                 // The runtime's helper names the instruction itself, not the one after a call.
-                let after_call = !entry.is_signal_trampoline();
+                after_call = !entry.is_signal_trampoline();
                 instruction = (*return_address).checked_sub(after_call.into())?;
             }
             (stack, checked_page) = (top, page);

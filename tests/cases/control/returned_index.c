@@ -1,5 +1,5 @@
 // Recursive functions that return nodes, null and a node outside the pool, while a timer's handler
-// interrupts them and a field widens under them.
+// interrupts them, in their prologues too, and a field widens under them.
 // expect: widened
 // emits: cmp byte ptr fs:
 #include "case.h"

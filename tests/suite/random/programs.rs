@@ -54,6 +54,9 @@ typedef unsigned long word;
 int printf(const char *, ...), memcmp(const void *, const void *, word);
 void *malloc(word), *calloc(word, word), *realloc(void *, word), free(void *);
 void *memcpy(void *, const void *, word), *memmove(void *, const void *, word), *memset(void *, int, word);
+void *signal(int, void (*)(int));
+unsigned ualarm(unsigned, unsigned);
+static void tick(int number) {}
 #define N 2048
 #define IMMORTAL 64
 static word state, hash, ids;
@@ -131,6 +134,10 @@ impl Generator<'_> {
             "int main(void) {{\n  char stack[64];\n  local = stack;\n  state = {};\n",
             self.rng.u32(..)
         );
+        if self.rng.u8(..3) == 0 {
+            // SIGALRM, every 500 µs, takes the program out of emitted code wherever it is.
+            text += "  signal(14, tick);\n  ualarm(500, 500);\n";
+        }
         text += "  for (int i = 0; i < N; i++) {";
         text.extend(types.clone().map(|t| format!(" all{t}[i] = new{t}(i);")));
         text += " }\n  for (int round = 0; round < 2; round++) {\n";
