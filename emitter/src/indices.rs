@@ -101,6 +101,8 @@ impl Emitter<'_> {
         let Some((to, from, distance)) = node.pointer_step() else {
             return false;
         };
+        // First, because a borrowed register may be holding its own pointer's record.
+        self.give_back(1 << from);
         let followed =
             (node.next).is_some_and(|next| self.flow.nodes[next].before.bases & (1 << to) != 0);
         let Some((pool, offset)) = (self.state.object_of(from))
@@ -110,7 +112,6 @@ impl Emitter<'_> {
         else {
             return false;
         };
-        self.give_back(1 << from);
         self.exclude_outlier(from);
         let mut holder = self.hold_record(from);
         let relative = matches!(
