@@ -15,7 +15,6 @@ use crate::effects::{Reg, number, sized};
 use crate::fact::Target;
 use crate::guard::Record;
 use crate::registers::Lifetime;
-use crate::state::Holds;
 use crate::versions::{Emitter, Path, asm};
 use crate::{Pass, PoolId};
 
@@ -337,15 +336,7 @@ impl Emitter<'_> {
             && self.state.record_of(base).is_none()
             && let Ok(offset) = i16::try_from(offset)
         {
-            self.state.set(
-                holder,
-                Holds::Record {
-                    of: 1 << base,
-                    pool,
-                    offset,
-                    relative,
-                },
-            );
+            self.state.set_record(holder, base, pool, offset, relative);
         }
     }
 

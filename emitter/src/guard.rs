@@ -216,16 +216,7 @@ impl<'a> Emitter<'a> {
         self.base_register(pool);
         let holder = self.record_holder(1 << pointer);
         let relative = self.locate(holder, pointer, pool).index.is_some();
-        let (of, offset) = (1 << pointer, 0);
-        self.state.set(
-            holder,
-            Holds::Record {
-                of,
-                pool,
-                offset,
-                relative,
-            },
-        );
+        self.state.set_record(holder, pointer, pool, 0, relative);
         holder
     }
 

@@ -125,16 +125,8 @@ impl Emitter<'_> {
             asm!(self; mov Rq(holder), Rq(shared));
         }
         let _ = self.original();
-        let (of, offset) = (1 << to, offset as i16);
-        self.state.set(
-            holder,
-            Holds::Record {
-                of,
-                pool,
-                offset,
-                relative,
-            },
-        );
+        self.state
+            .set_record(holder, to, pool, offset as i16, relative);
         true
     }
 

@@ -68,8 +68,8 @@ impl Emitter<'_> {
         if is_looping && !node.is_join && count < MOST_IN_LOOP {
             return None;
         }
-        if let Some(&exact) = versions.iter().find(|version| version.0 == self.state) {
-            return Some(exact);
+        if let Some(label) = self.version_of(self.id, &self.state) {
+            return Some((self.state, label));
         }
         let (few, most) = match node.lap {
             Some(_) => (VERSIONS_IN_LOOP, MOST_IN_LOOP),
@@ -83,7 +83,7 @@ impl Emitter<'_> {
                 continue;
             };
             let on_every_lap = laps.contains(&version.1);
-            let is_free = losses == 0 && self.state.moves_to(&version.0) == 0;
+            let is_free = losses == 0 && !self.state.needs_moves_to(&version.0);
             let acceptable = match on_every_lap {
                 true => is_free || lap_count >= LAPS && losses < BASE_LOSS,
                 false => losses == 0 || losses < BASE_LOSS && (count >= few || node.lap.is_some()),

@@ -100,6 +100,25 @@ impl State {
         self.outliers |= Regs::from(outliers) << reg;
     }
 
+    pub fn set_record(
+        &mut self,
+        holder: Reg,
+        pointer: Reg,
+        pool: PoolId,
+        offset: i16,
+        relative: bool,
+    ) {
+        self.set(
+            holder,
+            Holds::Record {
+                of: 1 << pointer,
+                pool,
+                offset,
+                relative,
+            },
+        );
+    }
+
     pub fn may_be_outlier(&self, reg: Reg) -> bool {
         self.outliers & (1 << reg) != 0
     }
@@ -204,20 +223,13 @@ impl State {
         Some(converted.count_ones() as usize + BASE_LOSS * lost)
     }
 
-    /// How many moves it takes to become `other`, besides what [`Self::losses_to`] counts.
-    pub fn moves_to(&self, other: &Self) -> usize {
-        let is_filled = |(has, wanted): &(&Holds, &Holds)| {
-            matches!(wanted, Holds::Record { .. } | Holds::Base(_)) && !has.serves_as(**wanted)
+    /// Whether it takes a move to become `other`, besides what [`Self::losses_to`] counts.
+    pub fn needs_moves_to(&self, other: &Self) -> bool {
+        let is_missing = |(has, wanted): (&Holds, &Holds)| {
+            matches!(wanted, Holds::Record { .. } | Holds::Base(_)) && !has.serves_as(*wanted)
         };
-        let spills = (self.borrowed ^ other.borrowed).count_ones() as usize;
-        spills
-            + usize::from(self.flags_saved != other.flags_saved)
-            + self
-                .holds
-                .iter()
-                .zip(&other.holds)
-                .filter(is_filled)
-                .count()
+        (self.borrowed, self.flags_saved) != (other.borrowed, other.flags_saved)
+            || self.holds.iter().zip(&other.holds).any(is_missing)
     }
 
     /// The register from which `holder` can get the record that `goal` has in it.
