@@ -279,13 +279,12 @@ impl Emitter<'_> {
 
     /// Runs the current instruction, changed to have another operand.
     pub fn run_on(&mut self, instruction: Instruction) -> Path {
-        if self.node().effects.control == Control::Next {
-            self.prepare_flags();
-            self.snapshot();
-            self.encode(Ok(instruction));
-        } else {
-            self.transfer_through_buffer();
+        if self.node().effects.control != Control::Next {
+            return self.transfer_through_buffer();
         }
+        self.prepare_flags();
+        self.snapshot();
+        self.encode(Ok(instruction));
         self.finish()
     }
 

@@ -10,12 +10,11 @@ use iced_x86::{MemoryOperand, Register};
 
 use crate::callees::{Allocator, Callee};
 use crate::descriptors::{Cursor, GROUP, Group, Local, at};
-use crate::effects::{CALLEE_SAVED, Control, RESULT, RSP, Reg};
+use crate::effects::{CALLEE_SAVED, Control, FIRST_ARGUMENT, RESULT, RSP, Reg};
 use crate::liveness::Live;
 use crate::versions::{Emitter, Path, asm};
 use crate::{Options, Pass, PoolId, Program};
 
-const FIRST_ARGUMENT: Reg = 7;
 /// The size, for a sized `delete`.
 const SECOND_ARGUMENT: Reg = 6;
 
@@ -88,7 +87,7 @@ impl Emitter<'_> {
 
     fn call_after_all(&mut self) -> Path {
         match self.node().effects.control {
-            Control::Call => self.call_within(),
+            Control::Call => self.call_within(None),
             _ => self.original(),
         }
     }

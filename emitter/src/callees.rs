@@ -3,6 +3,7 @@
 //! No unwinder knows such an address, so the callee must be *closed*: it cannot throw, and calls
 //! only closed functions and a few of libc's that cannot either. It must also leave its return
 //! address alone, and only save and restore the callee-saved registers, which may hold indices.
+//! An indirect call counts as closed while its destinations are, since a clone checks it.
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -10,10 +11,10 @@ use std::rc::Rc;
 use iced_x86::{Code, Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::Program;
 use crate::descriptors::{ALLOCATORS, FIRST_THAT_FREES};
 use crate::effects::{CALLEE_SAVED, Control, Effects, RSP, Regs};
 use crate::flow::decode;
+use crate::{Destinations, Program};
 
 /// The most instructions in a closed function, with all that it calls.
 const BUDGET: usize = 1500;
@@ -26,8 +27,7 @@ const DEAD_ENDS: &str = "abort __assert_fail __stack_chk_fail";
 
 #[derive(Clone)]
 pub enum Callee {
-    /// With the addresses of its accesses, and the registers that it writes: its callees' too.
-    Closed(Rc<[u64]>, Regs),
+    Closed(Closed),
     Leaf,
     /// Open, since a site is told by its return address and `new` may throw.
     Allocates(Allocator),
@@ -35,6 +35,17 @@ pub enum Callee {
     Frees(Allocator),
     DeadEnd,
     Open,
+}
+
+/// A closed function, with all that it calls.
+#[derive(Clone)]
+pub struct Closed {
+    /// The addresses of its accesses.
+    pub accesses: Rc<[u64]>,
+    pub written: Regs,
+    /// Its indirect calls, and how many of them have been seen to run.
+    pub indirect_calls: usize,
+    pub seen_calls: usize,
 }
 
 /// An import that is one of [`ALLOCATORS`].
@@ -55,6 +66,22 @@ impl Callees {
         matches!(self.of(program, call), Callee::Allocates(_))
     }
 
+    pub fn is_closed(&self, program: &dyn Program, function: u64) -> bool {
+        matches!(self.at(program, function), Callee::Closed(_))
+    }
+
+    /// Must follow any change to [`Program::destinations`]. No such change closes an open function.
+    pub fn forget_checked(&self) {
+        let is_checked = |it: &Callee| matches!(it, Callee::Closed(it) if it.indirect_calls > 0);
+        self.0.borrow_mut().retain(|_, callee| !is_checked(callee));
+    }
+
+    /// The function that starts at `address`.
+    pub(crate) fn at(&self, program: &dyn Program, address: u64) -> Callee {
+        let find = || closed(program, address).map_or(Callee::Open, Callee::Closed);
+        (self.0.borrow_mut().entry(address).or_insert_with(find)).clone()
+    }
+
     /// `transfer` is a call, or a jump that may be a tail call.
     pub(crate) fn of(&self, program: &dyn Program, transfer: &Instruction) -> Callee {
         let through_slot = transfer.is_ip_rel_memory_operand();
@@ -68,7 +95,7 @@ impl Callees {
         }
         let find = || {
             import(program, transfer)
-                .or_else(|| closed(program, key).filter(|_| !through_slot))
+                .or_else(|| closed(program, key).map(Callee::Closed))
                 .unwrap_or(Callee::Open)
         };
         self.0.borrow_mut().entry(key).or_insert_with(find).clone()
@@ -104,6 +131,17 @@ fn import(program: &dyn Program, transfer: &Instruction) -> Option<Callee> {
         None if listed(DEAD_ENDS) => Callee::DeadEnd,
         None => Callee::Open,
     })
+}
+
+/// What is known of `transfer`, an indirect call or jump, for checking it as a call.
+pub fn destinations<'a>(program: &'a dyn Program, transfer: &Instruction) -> Destinations<'a> {
+    let address = transfer.ip();
+    let is_import = transfer.is_ip_rel_memory_operand()
+        && (program.import(address, transfer.ip_rel_memory_address())).is_some();
+    if is_import || transfer.is_jmp_near_indirect() && !program.cases(address).is_empty() {
+        return Destinations::Open;
+    }
+    program.destinations(address)
 }
 
 /// A function's stack frame at one instruction.
@@ -175,10 +213,11 @@ impl Frame {
     }
 }
 
-fn closed(program: &dyn Program, entry: u64) -> Option<Callee> {
+fn closed(program: &dyn Program, entry: u64) -> Option<Closed> {
     let mut factory = InstructionInfoFactory::new();
     let (mut seen, mut accesses) = (FxHashSet::default(), Vec::new());
     let (mut paths, mut written) = (vec![(entry, Frame::ENTRY)], 0);
+    let (mut indirect_calls, mut seen_calls) = (0, 0);
     while let Some((address, frame)) = paths.pop() {
         if !seen.insert((address, frame.callers)) {
             continue;
@@ -202,6 +241,19 @@ fn closed(program: &dyn Program, entry: u64) -> Option<Callee> {
             Control::Return if after.depth == 0 && instruction.op_count() == 0 => {}
             Control::Stop if instruction.mnemonic() == Mnemonic::Ud2 => {}
             Control::Call | Control::IndirectJump
+                if !direct
+                    && let known = destinations(program, &instruction)
+                    && let Some(functions) = known.addresses() =>
+            {
+                match effects.control {
+                    Control::Call => paths.push(next),
+                    _ => (after.depth == 0).then_some(())?,
+                }
+                paths.extend(functions.into_iter().map(|it| (it, Frame::ENTRY)));
+                indirect_calls += 1;
+                seen_calls += usize::from(matches!(known, Destinations::Seen(_)));
+            }
+            Control::Call | Control::IndirectJump
                 if direct || instruction.is_ip_rel_memory_operand() =>
             {
                 match import(program, &instruction) {
@@ -216,5 +268,10 @@ fn closed(program: &dyn Program, entry: u64) -> Option<Callee> {
             _ => return None,
         }
     }
-    Some(Callee::Closed(accesses.into(), written))
+    Some(Closed {
+        accesses: accesses.into(),
+        written,
+        indirect_calls,
+        seen_calls,
+    })
 }

@@ -6,7 +6,7 @@ use iced_x86::{Code, Instruction, OpKind};
 
 use crate::descriptors::Scratch;
 use crate::effects::{CALLEE_SAVED, Control, RESULT, Reg, each, number, sized};
-use crate::flow::CloneId;
+use crate::flow::{CloneId, NodeId};
 use crate::state::State;
 use crate::versions::{Emitter, Path, asm};
 use crate::{Pass, PoolId};
@@ -19,7 +19,7 @@ impl Emitter<'_> {
     ///
     /// Arguments pass to a clone as the indices that they are. Callee-saved registers keep theirs
     /// too, and the callee is not told: it only saves and restores them.
-    pub fn call_within(&mut self) -> Path {
+    pub fn call_within(&mut self, callee: Option<NodeId>) -> Path {
         let node = self.node();
         let (mut kept, mut passed) = (State::default(), State::default());
         for reg in each(!0) {
@@ -29,13 +29,13 @@ impl Emitter<'_> {
             let outliers = self.state.may_be_outlier(reg);
             if CALLEE_SAVED & (1 << reg) != 0 {
                 kept.set_index(reg, pool, outliers);
-            } else if node.target.is_some() {
+            } else if callee.is_some() {
                 passed.set_index(reg, pool, outliers);
             }
         }
         self.convert_to(&kept.with_indices_of(&passed));
         self.snapshot();
-        if let Some(callee) = node.target {
+        if let Some(callee) = callee {
             self.state = passed;
             let clone = self.label_of(callee);
             asm!(self; call =>clone);
@@ -53,7 +53,7 @@ impl Emitter<'_> {
             node.next
                 .expect("a call within the region has a next instruction"),
         );
-        let clone = node.target.and_then(|callee| self.flow.nodes[callee].clone);
+        let clone = callee.and_then(|callee| self.flow.nodes[callee].clone);
         if let Some(&(_, pool, outliers)) = self.results.iter().find(|it| Some(it.0) == clone) {
             return self.receive_index(pool, outliers);
         }
@@ -122,7 +122,7 @@ impl Emitter<'_> {
                 callee
             });
             self.store_bytes(self.buffer(0), callee, 8);
-            self.transfer_through_buffer();
+            return self.transfer_through_buffer();
         }
         Path::Ended
     }
@@ -141,12 +141,18 @@ impl Emitter<'_> {
     }
 
     /// Calls or jumps to the address in the buffer, as the current instruction would.
-    pub fn transfer_through_buffer(&mut self) {
+    pub fn transfer_through_buffer(&mut self) -> Path {
+        if self.node().is_checked {
+            let destination = self.temporary();
+            self.load_bytes(destination, self.buffer(0), 8);
+            return self.check_destination(destination);
+        }
         self.settle();
         if self.node().effects.control == Control::Call {
             self.push_return_address();
         }
         self.encode(Instruction::with1(Code::Jmp_rm64, self.buffer(0)));
+        Path::Ended
     }
 
     /// With a real call, so that the CPU mispredicts one return and not every one after it.

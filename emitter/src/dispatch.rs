@@ -361,13 +361,17 @@ impl Emitter<'_> {
             .shape_at(pool, offset)
             .expect("planned offsets are inside the object");
         self.prefetch_links(pool, offset, record);
-        self.access(
+        let path = self.access(
             &shape,
             Record {
                 displacement: record_offset as i64,
                 ..record
             },
-        )
+        );
+        if path == Path::Continues && self.distance() == Some(offset as i64) {
+            self.base().inspect(|&base| self.index_for_call(base, pool));
+        }
+        path
     }
 
     fn clear_words(&mut self, clearings: &[Clearing], rest: Chain) -> Path {

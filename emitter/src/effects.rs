@@ -12,6 +12,7 @@ pub type Regs = u16;
 
 pub const RESULT: Reg = 0;
 pub const RSP: Reg = 4;
+pub const FIRST_ARGUMENT: Reg = 7;
 /// By the psABI: rbx, rbp and r12 to r15; and rdi, rsi, rdx, rcx, r8 and r9.
 pub const CALLEE_SAVED: Regs = 0b1111_0000_0010_1000;
 pub const ARGUMENTS: Regs = 0b0000_0011_1100_0110;

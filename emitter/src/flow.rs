@@ -7,10 +7,10 @@ use iced_x86::{
 use rustc_hash::FxHashMap;
 
 use crate::allocation::Inlined;
-use crate::callees::{Callee, Callees};
-use crate::effects::{ALL_FLAGS, Control, Effects, Reg, Regs, number};
+use crate::callees::{Callee, Callees, Closed, destinations};
+use crate::effects::{ALL_FLAGS, Control, Effects, Reg, Regs, can_emit, number};
 use crate::liveness::Live;
-use crate::{Options, Pass, Program};
+use crate::{Destinations, Options, Pass, Program};
 
 /// The most instructions in a region's graph; code beyond them gets regions of its own.
 const BUDGET: usize = 600;
@@ -35,8 +35,11 @@ pub struct Node {
     /// has a following instruction only if the region makes it.
     pub next: Option<NodeId>,
     pub target: Option<NodeId>,
-    /// The likely targets of an indirect jump, in order of address.
+    /// The likely targets of an indirect jump or of a checked call, in order of address.
     pub cases: Vec<NodeId>,
+    pub is_checked: bool,
+    /// It goes to an import that a closed function may.
+    is_leaf: bool,
     pub inlined: Option<Inlined>,
     /// Whether it is known to touch a pool that is compressed, or is a system call.
     pub touches: bool,
@@ -62,6 +65,23 @@ impl Node {
     pub fn emits_nothing(&self) -> bool {
         self.effects.control == Control::Jump
             || self.effects.control == Control::Next && self.instruction.mnemonic() == Mnemonic::Nop
+    }
+
+    /// A clone is left here, for code that may call anything.
+    fn is_cut_off(&self) -> bool {
+        let is_handled = self.is_checked || self.next.is_some();
+        self.clone.is_some()
+            && match self.effects.control {
+                Control::Stop => can_emit(&self.instruction),
+                Control::Call | Control::IndirectJump => !is_handled && !self.is_leaf,
+                _ => false,
+            }
+    }
+
+    /// The entries of the clones that it calls.
+    pub fn callees(&self) -> impl Iterator<Item = NodeId> {
+        let entries = self.target.iter().chain(&self.cases).copied();
+        entries.filter(|_| self.effects.control == Control::Call)
     }
 
     /// The registers that its tight loop uses, or else the rest of the region.
@@ -140,6 +160,19 @@ pub fn decode(program: &dyn Program, address: u64) -> (Instruction, [u8; 15]) {
 
 impl Flow {
     pub fn discover(program: &dyn Program, entries: &[u64], options: &Options) -> Self {
+        let may_check = options.has(Pass::IndirectCalls) && options.has(Pass::Clones);
+        let mut flow = Self::explore(program, entries, options, may_check);
+        // The original of a clone would make its indirect calls unchecked.
+        if flow.nodes.iter().any(|node| node.is_checked) && flow.nodes.iter().any(Node::is_cut_off)
+        {
+            flow = Self::explore(program, entries, options, false);
+        }
+        flow.find_liveness();
+        crate::loops::mark(&mut flow.nodes, entries.len());
+        flow
+    }
+
+    fn explore(program: &dyn Program, entries: &[u64], options: &Options, may_check: bool) -> Self {
         let (mut factory, own_callees) = (InstructionInfoFactory::new(), Callees::default());
         let callees = program.callees().unwrap_or(&own_callees);
         let has_fact = |address: u64| {
@@ -179,11 +212,37 @@ impl Flow {
             let inlined = (callee.as_ref())
                 .and_then(|callee| Inlined::of(callee, following, program, options))
                 .filter(|inlined| !through_got || matches!(inlined, Inlined::Free(_)));
+            let is_leaf = matches!(
+                callee,
+                Some(Callee::Leaf | Callee::Frees(_) | Callee::DeadEnd)
+            );
             let is_import = through_got
                 && program
                     .import(address, instruction.ip_rel_memory_address())
                     .is_some();
+            let checked = (may_check && !instruction.is_call_near())
+                .then(|| checked_callees(program, callees, &instruction, control, clone.is_some()))
+                .flatten();
+            let mut clone_of = |address: u64, callee: &Closed| {
+                let known = clones.iter().position(|clone| clone.address == address);
+                Some(known.unwrap_or_else(|| {
+                    clones.push(Cloned {
+                        address,
+                        written: callee.written,
+                        result_is_used: false,
+                    });
+                    clones.len() - 1
+                }))
+            };
+            let is_wanted = |callee: &Closed| match callee.indirect_calls {
+                0 => {
+                    callee.accesses.len() <= FEW_ACCESSES
+                        || callee.accesses.iter().copied().any(has_fact)
+                }
+                _ => may_check && callee.seen_calls > 0,
+            };
             let (next, target) = match control {
+                Control::Call if checked.is_some() => (Some(visit(following, clone)), None),
                 Control::Call if matches!(inlined, Some(Inlined::Allocation { .. })) => {
                     (Some(visit(following, clone)), None)
                 }
@@ -195,27 +254,10 @@ impl Flow {
                 ),
                 Control::Call if options.has(Pass::Clones) => {
                     match callee.unwrap_or(Callee::Open) {
-                        Callee::Closed(accesses, written)
-                            if clone.is_some()
-                                || accesses.len() <= FEW_ACCESSES
-                                || accesses.iter().copied().any(has_fact) =>
-                        {
-                            let callee = clones
-                                .iter()
-                                .position(|clone| clone.address == destination)
-                                .unwrap_or_else(|| {
-                                    clones.push(Cloned {
-                                        address: destination,
-                                        written,
-                                        result_is_used: false,
-                                    });
-                                    clones.len() - 1
-                                });
-                            (
-                                Some(visit(following, clone)),
-                                Some(visit(destination, Some(callee))),
-                            )
-                        }
+                        Callee::Closed(callee) if clone.is_some() || is_wanted(&callee) => (
+                            Some(visit(following, clone)),
+                            Some(visit(destination, clone_of(destination, &callee))),
+                        ),
                         Callee::Leaf | Callee::Frees(_) => (Some(visit(following, clone)), None),
                         _ => (None, None),
                     }
@@ -228,8 +270,16 @@ impl Flow {
                 .then(|| program.cases(address))
                 .filter(|cases| options.has(Pass::JumpTables) && cases.len() <= MAX_CASES);
             let cases = cases.into_iter().flatten();
-            let cases = cases.map(|case| visit(case, clone)).collect();
+            let mut cases: Vec<NodeId> = cases.map(|case| visit(case, clone)).collect();
+            for (address, callee) in checked.iter().flatten() {
+                cases.push(match control {
+                    Control::Call => visit(*address, clone_of(*address, callee)),
+                    _ => visit(*address, clone),
+                });
+            }
             let flags_after = match control {
+                // It has gone to functions, so it follows the psABI.
+                _ if checked.is_some() && !cases.is_empty() => 0,
                 Control::Call if next.is_none() => flags_into_callee(program, &instruction),
                 Control::Return if program.returns_no_flags(address) => 0,
                 Control::Return => RETURNED_FLAGS,
@@ -244,6 +294,8 @@ impl Flow {
                 next,
                 target,
                 cases,
+                is_checked: checked.is_some(),
+                is_leaf,
                 inlined: inlined.filter(|_| next.is_some() || is_import),
                 touches,
                 in_loop: false,
@@ -255,11 +307,27 @@ impl Flow {
                 flags_after,
             });
         }
-        let mut flow = Self { nodes, clones };
-        flow.find_liveness();
-        crate::loops::mark(&mut flow.nodes, entries.len());
-        flow
+        Self { nodes, clones }
     }
+}
+
+/// The functions to check an indirect call for, if it is to be checked. Outside a clone there is no
+/// need to, and a tail call would gain nothing.
+fn checked_callees(
+    program: &dyn Program,
+    callees: &Callees,
+    transfer: &Instruction,
+    control: Control,
+    in_clone: bool,
+) -> Option<Vec<(u64, Closed)>> {
+    (control == Control::Call || control == Control::IndirectJump && in_clone).then_some(())?;
+    let known = destinations(program, transfer);
+    (in_clone || matches!(known, Destinations::Seen(_))).then_some(())?;
+    let closed = |address| match callees.at(program, address) {
+        Callee::Closed(callee) => Some((address, callee)),
+        _ => None,
+    };
+    known.addresses()?.into_iter().map(closed).collect()
 }
 
 /// The flags that a callee may read. A call through a pointer or the PLT follows the psABI,

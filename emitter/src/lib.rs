@@ -23,6 +23,7 @@ mod flow;
 mod foresight;
 mod guard;
 mod indices;
+mod indirect;
 mod jump_tables;
 mod listing;
 mod liveness;
@@ -44,6 +45,7 @@ pub use effects::{Operand, can_emit, operand_of};
 pub use fact::Fact;
 pub use flow::decode;
 pub use foresight::{Foreseen, foresee};
+pub use indirect::{Destination, Destinations};
 pub use listing::listing;
 pub use options::{Options, Pass};
 pub use region::{Recovery, Region, Snapshot, Trap};
@@ -84,6 +86,10 @@ pub trait Program {
     /// Likely targets of the indirect jump at `address`, in order.
     fn cases(&self, _address: u64) -> Vec<u64> {
         Vec::new()
+    }
+    /// Where the indirect call at `address` has gone. It may be a tail call.
+    fn destinations(&self, _address: u64) -> Destinations<'_> {
+        Destinations::Open
     }
     /// Somewhere to remember callees between regions.
     fn callees(&self) -> Option<&Callees> {

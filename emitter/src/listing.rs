@@ -5,7 +5,7 @@ use std::fmt::Write;
 use iced_x86::{Decoder, DecoderOptions, Formatter, IntelFormatter};
 
 use crate::effects::{each, sized};
-use crate::{Recovery, Region};
+use crate::{Recovery, Region, Trap};
 
 /// Disassembles `region`, which is at `origin`, with its snapshots. `name` spells an original address.
 pub fn listing(region: &Region, origin: u64, name: impl Fn(u64) -> String) -> String {
@@ -16,6 +16,7 @@ pub fn listing(region: &Region, origin: u64, name: impl Fn(u64) -> String) -> St
     formatter.options_mut().set_branch_leading_zeros(false);
     let mut text = String::from("hot:\n");
     let mut snapshots = region.snapshots.iter().peekable();
+    let mut traps = region.traps.iter().peekable();
     for instruction in Decoder::with_ip(
         64,
         &region.code[..region.tables],
@@ -34,6 +35,13 @@ pub fn listing(region: &Region, origin: u64, name: impl Fn(u64) -> String) -> St
                 "{line:64} ; {original}{}",
                 describe(&region.recoveries[usize::from(snapshot.recovery)])
             );
+        }
+        if let Some((_, trap)) = traps.next_if(|trap| trap.0 as usize == offset) {
+            line.push_str(match trap {
+                Trap::Misfit { .. } => " trap:misfit",
+                Trap::Demand { .. } => " trap:demand",
+                Trap::Destination => " trap:destination",
+            });
         }
         text.push_str(&line);
         text.push('\n');

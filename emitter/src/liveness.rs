@@ -6,7 +6,9 @@
 use iced_x86::Mnemonic;
 
 use crate::allocation::Inlined;
-use crate::effects::{ALL_FLAGS, ARGUMENTS, CALLEE_SAVED, Control, RESULT, RSP, Regs, bit};
+use crate::effects::{
+    ALL_FLAGS, ARGUMENTS, CALLEE_SAVED, Control, FIRST_ARGUMENT, RESULT, RSP, Regs, bit,
+};
 use crate::flow::{CloneId, Flow, Node, NodeId, PEEK};
 
 /// Where compilers return values, which may be passed on as they are: rax, rcx, rdx and r8.
@@ -23,6 +25,8 @@ pub struct Live {
     pub bases: Regs,
     /// Registers whose value is the index of a later access to a pool.
     pub subscripts: Regs,
+    /// Those of the `bases` that a call to a clone comes before.
+    pub passed: Regs,
     /// Registers that any later instruction of the region uses.
     pub used: Regs,
     pub touches: bool,
@@ -38,6 +42,7 @@ impl Live {
             flags: self.flags | other.flags,
             bases: self.bases | other.bases,
             subscripts: self.subscripts | other.subscripts,
+            passed: self.passed | other.passed,
             used: self.used | other.used,
             touches: self.touches || other.touches,
             epilogue: false,
@@ -50,12 +55,10 @@ impl Flow {
         let mut order: Vec<NodeId> = (0..self.nodes.len()).collect();
         order.sort_unstable_by_key(|&id| std::cmp::Reverse(self.nodes[id].address()));
         let endless = self.find_endless(&order);
-        let calls = self
-            .nodes
-            .iter()
-            .filter(|node| node.effects.control == Control::Call);
+        let calls =
+            (self.nodes.iter()).flat_map(|node| node.callees().zip(std::iter::repeat(node.next)));
         let returns: Vec<(CloneId, NodeId)> = calls
-            .filter_map(|node| self.nodes[node.target?].clone.zip(node.next))
+            .filter_map(|(callee, next)| self.nodes[callee].clone.zip(next))
             .collect();
         let mut changed = true;
         while std::mem::take(&mut changed) {
@@ -95,7 +98,20 @@ impl Flow {
     fn live_after(&self, node: &Node, returned: &[Live]) -> Live {
         let [next, target] =
             [node.next, node.target].map(|successor| successor.map(|id| self.nodes[id].before));
-        match (node.effects.control, next, target, node.clone) {
+        let cases = node.cases.iter().map(|&case| self.nodes[case].before);
+        let checked = node.is_checked.then(|| {
+            let unseen = Live {
+                regs: !0,
+                read: RESULTS,
+                flags: node.flags_after,
+                bases: 1 << FIRST_ARGUMENT,
+                touches: true,
+                ..Live::default()
+            };
+            cases.clone().fold(unseen, Live::join)
+        });
+        match (node.effects.control, next, target.or(checked), node.clone) {
+            (_, None, ..) if let Some(checked) = checked => checked,
             (Control::Call, Some(next), callee, _) => {
                 // A leaf takes its arguments, and a count of vector registers in `al`.
                 let leaf = Live {
@@ -110,6 +126,11 @@ impl Flow {
                     read: saved(next.read),
                     bases: saved(next.bases),
                     subscripts: 0,
+                    passed: if node.callees().next().is_some() {
+                        callee.bases & ARGUMENTS | saved(next.bases)
+                    } else {
+                        saved(next.passed)
+                    },
                     flags: 0,
                     ..next
                 })
@@ -140,7 +161,6 @@ impl Flow {
                     bases: node.inlined.map_or(0, |inlined| inlined.needs().bases),
                     ..Live::default()
                 };
-                let cases = node.cases.iter().map(|&case| self.nodes[case].before);
                 cases.fold(next.or(target).unwrap_or(outside), Live::join)
             }
         }
@@ -191,7 +211,12 @@ fn live_before(node: &Node, after: Live) -> Live {
     {
         bases |= 1 << from;
     }
+    let mut passed = after.passed & !effects.writes;
+    if let Some((to, from)) = node.registers_of(Mnemonic::Mov) {
+        passed |= (after.passed >> to & 1) << from;
+    }
     Live {
+        passed,
         regs: after.regs & !effects.writes | effects.reads | effects.address,
         read: after.read & !effects.writes | effects.reads | effects.address,
         flags: after.flags & !effects.flags_killed | effects.flags_read,

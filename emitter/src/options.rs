@@ -24,10 +24,12 @@ pub enum Pass {
     JumpTables,
     /// Links that will be followed after a call, or by a loop, start loading early.
     Prefetch,
+    /// A call through a pointer goes to clones of the closed functions that it has been seen to call.
+    IndirectCalls,
 }
 
 impl Pass {
-    pub const ALL: [(&str, Self); 9] = [
+    pub const ALL: [(&str, Self); 10] = [
         ("indices", Self::Indices),
         ("merge-tests", Self::MergeTests),
         ("hoist-base", Self::HoistBase),
@@ -37,6 +39,7 @@ impl Pass {
         ("allocation", Self::Allocation),
         ("jump-tables", Self::JumpTables),
         ("prefetch", Self::Prefetch),
+        ("indirect-calls", Self::IndirectCalls),
     ];
 }
 

@@ -25,6 +25,8 @@ pub struct Region {
     pub generations: Vec<(PoolId, u32)>,
     /// Return addresses in it may be on the stack.
     pub makes_calls: bool,
+    /// Its clones have checked calls, so their originals must not run above its return addresses.
+    pub checks_calls: bool,
 }
 
 /// A point where emitted code can be left for the start of an original instruction.
@@ -39,8 +41,8 @@ pub struct Snapshot {
     pub boundary: bool,
 }
 
-/// Emitted code stops before a store that the layout cannot take. The `len` bytes in question
-/// are `at` bytes into the instruction's operand.
+/// Why emitted code has stopped. For a store that the layout cannot take, the `len` bytes in
+/// question are `at` bytes into the instruction's operand.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Trap {
     /// Their value is in [`Scratch::misfit`].
@@ -53,6 +55,8 @@ pub enum Trap {
         len: u8,
         demand: Demand,
     },
+    /// A checked call is going somewhere new, to the address in [`Scratch::misfit`].
+    Destination,
 }
 
 /// How to get the original program's registers back.

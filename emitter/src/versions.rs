@@ -178,6 +178,7 @@ impl<'a> Emitter<'a> {
                 .nodes
                 .iter()
                 .any(|node| node.effects.control == Control::Call && node.next.is_some()),
+            checks_calls: self.flow.nodes.iter().any(|node| node.is_checked),
         })
     }
 
@@ -218,6 +219,14 @@ impl<'a> Emitter<'a> {
         let path = self.deferred(emit);
         let label = path.label;
         self.cold.push_back(path);
+        label
+    }
+
+    /// Like [`Self::cold`], for a path that is as likely as the present one.
+    pub fn later(&mut self, emit: impl FnOnce(&mut Self) -> Path + 'a) -> DynamicLabel {
+        let path = self.deferred(emit);
+        let (label, trail) = (path.label, self.trail.clone());
+        self.hot.push(Deferred { trail, ..path });
         label
     }
 
@@ -292,7 +301,9 @@ impl<'a> Emitter<'a> {
             Control::SystemCall => self.system_call(),
             _ if node.inlined.is_some() => self.inlined_call(),
             Control::Return if let Some(clone) = node.clone => self.clone_return(clone),
-            Control::Call if node.next.is_some() => self.call_within(),
+            _ if node.is_checked && node.effects.operand.is_some() => self.dispatch(),
+            _ if node.is_checked => self.checked_call(),
+            Control::Call if node.next.is_some() => self.call_within(node.target),
             Control::IndirectJump if self.has_cases_to_emit() => self.jump_table(),
             _ if node.effects.operand.is_some() => self.dispatch(),
             _ if node.touches && node.instruction.is_string_instruction() => {
@@ -306,6 +317,9 @@ impl<'a> Emitter<'a> {
     /// Emits the instruction as the program has it.
     pub fn original(&mut self) -> Path {
         let node = self.node();
+        if node.is_checked {
+            return self.checked_call();
+        }
         if node.effects.control == Control::Call {
             return self.call();
         }
@@ -358,13 +372,10 @@ impl<'a> Emitter<'a> {
     pub fn label_of(&mut self, target: NodeId) -> DynamicLabel {
         self.state.trim(self.flow.nodes[target].before);
         self.version_of(target, &self.state).unwrap_or_else(|| {
-            let path = self.deferred(move |emitter| {
+            self.later(move |emitter| {
                 emitter.walk(target);
                 Path::Ended
-            });
-            let (label, trail) = (path.label, self.trail.clone());
-            self.hot.push(Deferred { trail, ..path });
-            label
+            })
         })
     }
 

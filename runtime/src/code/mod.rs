@@ -5,6 +5,7 @@
 //! one is next used. Threads that are still in it carry on, since its tests and the MMU keep it right.
 
 pub mod ahead;
+mod destinations;
 mod dump;
 mod facts;
 mod imports;
@@ -20,7 +21,10 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
-use emitter::{Callees, Compressed, Fact, Options, Pass, PoolId, Program, Region, Snapshot, Trap};
+use emitter::{
+    Callees, Compressed, Destination, Destinations, Fact, Options, Pass, PoolId, Program, Region,
+    Snapshot, Trap,
+};
 use iced_x86::{FlowControl, Instruction};
 use rustc_hash::FxHashMap;
 
@@ -57,6 +61,12 @@ impl Exit<'_> {
         self.loaded.region.recoveries[usize::from(self.snapshot.recovery)]
     }
 
+    /// Whether the stack must lose emitted code's return addresses when the region is left here.
+    /// Under a retired region, a loop further up the stack would keep coming back to it.
+    pub fn ends_calls(&self) -> bool {
+        self.loaded.retired || self.loaded.region.checks_calls
+    }
+
     pub fn trap(&self) -> Option<Trap> {
         let traps = &self.loaded.region.traps;
         traps
@@ -84,6 +94,8 @@ pub struct Code {
     callees: Callees,
     /// The cases of the indirect jumps that regions have met.
     cases: RefCell<FxHashMap<u64, Vec<u64>>>,
+    /// By the address of an indirect call. `None` once it is not to be checked.
+    destinations: FxHashMap<u64, Option<Vec<Destination>>>,
     /// By the return address of a call to `malloc` or `new`, its keys in the table of sites.
     pub allocations: FxHashMap<u64, Vec<u64>>,
     /// Some region makes calls of its own.
@@ -142,6 +154,10 @@ impl Program for Code {
     fn cases(&self, address: u64) -> Vec<u64> {
         let find = || self.find_cases(address).unwrap_or_default();
         (self.cases.borrow_mut().entry(address).or_insert_with(find)).clone()
+    }
+
+    fn destinations(&self, address: u64) -> Destinations<'_> {
+        self.destinations_of(address)
     }
 
     fn callees(&self) -> Option<&Callees> {
@@ -307,6 +323,7 @@ impl Code {
             self.patches.forget(range);
             (self.callees, self.cases) = Default::default();
             self.facts.retain(|address, _| !range.contains(address));
+            self.destinations.retain(|call, _| !range.contains(call));
             self.watched.retain(|text| !overlaps(text));
             self.modules.all.retain(|module| !overlaps(&module.text));
         }

@@ -4,7 +4,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use analysis::reason::Reason;
-use emitter::Trap;
+use emitter::{Pass, Trap};
 use iced_x86::{Mnemonic, Register};
 
 use super::context::{Context, Info};
@@ -34,16 +34,15 @@ impl Engine {
         let halted = info.code == libc::SI_KERNEL;
         let left = self.code.exit_at(context.instruction).map(|exit| {
             context.leave(&exit);
+            if exit.ends_calls() {
+                context.restore_returns(&self.code);
+            }
             Left {
                 trap: exit.trap(),
                 retired: exit.loaded.retired,
                 entries: exit.loaded.entries.clone(),
             }
         });
-        if left.as_ref().is_some_and(|left| left.retired) {
-            // Or a loop further up the stack would keep coming back to it.
-            context.restore_returns(&self.code);
-        }
         let address = context.instruction;
         let mut also = left
             .as_ref()
@@ -106,7 +105,16 @@ impl Engine {
     }
 
     fn trapped(&mut self, trap: Trap, retired: bool, context: &Context) {
-        let (Trap::Misfit { at, len } | Trap::Demand { at, len, .. }) = trap;
+        // SAFETY: this thread's own, which only its interrupted code uses.
+        let misfit = unsafe { (*thread::scratch()).misfit };
+        let (Trap::Misfit { at, len } | Trap::Demand { at, len, .. }) = trap else {
+            let receiver = pool::containing(context.get(Register::RDI)).map(|pool| pool.id);
+            if !retired {
+                self.code
+                    .learn_destination(context.instruction, misfit, receiver);
+            }
+            return;
+        };
         let address =
             context.effective_address(&self.code.instruction(context.instruction)) + u64::from(at);
         // Retired code may be objecting to a layout that is gone; current code will say so again if not.
@@ -117,11 +125,8 @@ impl Engine {
             return self.fruitless(pool::containing(address).filter(|_| !retired), context);
         };
         match trap {
-            // SAFETY: this thread's own, which only its interrupted code uses.
-            Trap::Misfit { .. } => self.admit(pool.id, offset, len.into(), unsafe {
-                (*thread::scratch()).misfit
-            }),
             Trap::Demand { demand, .. } => self.meet(pool.id, offset, len.into(), demand),
+            _ => self.admit(pool.id, offset, len.into(), misfit),
         }
     }
 
@@ -185,20 +190,14 @@ impl Engine {
         };
         let news = self.code.learn(at, pool.id, offset, base_offset);
         let covered = news && self.code.retire_around(at);
-        if news
-            && !self
-                .config
-                .disabled_passes
-                .contains(&emitter::Pass::Foresight)
-        {
+        let has = |pass| !self.config.disabled_passes.contains(&pass);
+        if news && has(Pass::Foresight) {
             self.code.foresee(at, context.registers());
         }
-        if left.is_none()
-            && !self
-                .config
-                .disabled_passes
-                .contains(&emitter::Pass::Allocation)
-        {
+        if news && has(Pass::IndirectCalls) {
+            self.code.notice_caller(at, context.registers());
+        }
+        if left.is_none() && has(Pass::Allocation) {
             self.code.patch_allocation(at, pool.id);
         }
         match left {
