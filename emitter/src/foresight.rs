@@ -1,11 +1,11 @@
 //! Guesses, from one access that has faulted, the accesses that will.
 //!
 //! Without this a function is emitted again for each of its accesses. The pointer is followed
-//! forwards through copies, stack slots, index fields and direct calls, along the first path that
+//! forwards through copies, stack slots, vectors, index fields and direct calls, along the first path that
 //! reaches each instruction. A wrong guess costs a test that fails.
 
 use analysis::layout::Encoding;
-use iced_x86::{Code, InstructionInfoFactory, Register};
+use iced_x86::{Code, Instruction, InstructionInfoFactory, Mnemonic, Register};
 use rustc_hash::FxHashSet;
 
 use crate::effects::{ARGUMENTS, CALLEE_SAVED, Control, Effects, Regs, each, number};
@@ -29,6 +29,8 @@ type Pointer = (PoolId, i32);
 struct Pointers {
     registers: [Option<Pointer>; 16],
     slots: Vec<((Register, u64), Pointer)>,
+    /// The last one that went into a vector register, with its neighbours.
+    vector: Option<Pointer>,
 }
 
 impl Pointers {
@@ -43,8 +45,14 @@ impl Pointers {
     }
 
     fn is_empty(&self) -> bool {
-        self.slots.is_empty() && self.registers.iter().all(Option::is_none)
+        self.slots.is_empty() && self.vector.is_none() && self.registers.iter().all(Option::is_none)
     }
+}
+
+fn is_from_vector(instruction: &Instruction) -> bool {
+    use Mnemonic::{Movq, Pextrq, Vmovq, Vpextrq};
+    matches!(instruction.mnemonic(), Movq | Vmovq | Pextrq | Vpextrq)
+        && instruction.op0_register().is_gpr64()
 }
 
 /// `known` has what each register points into, before the instruction at `start`.
@@ -59,7 +67,7 @@ pub fn foresee(
         start,
         Pointers {
             registers: known,
-            slots: Vec::new(),
+            ..Pointers::default()
         },
     )]);
     while let Some((address, mut pointers)) = paths.pop_front() {
@@ -118,6 +126,7 @@ pub fn foresee(
             .or(in_slot);
         let result = match instruction.code() {
             Code::Mov_r64_rm64 | Code::Mov_rm64_r64 => source,
+            _ if is_from_vector(&instruction) => pointers.vector,
             Code::Lea_r64_m if !indexed => pointers
                 .of(base)
                 .and_then(|(pool, offset)| Some((pool, offset.checked_add(displacement as i32)?))),
@@ -126,6 +135,9 @@ pub fn foresee(
             }
             _ => None,
         };
+        if instruction.op0_register().is_vector_register() && effects.operand.is_some() {
+            pointers.vector = loaded;
+        }
         // The first element of an array says little about where the index will lead.
         found.extend(access.filter(|_| !indexed));
         pointers.forget(effects.writes);
@@ -151,7 +163,7 @@ pub fn foresee(
             Control::Call => {
                 let mut arguments = Pointers {
                     registers: pointers.registers,
-                    slots: Vec::new(),
+                    ..Pointers::default()
                 };
                 arguments.forget(!ARGUMENTS);
                 pointers.forget(!CALLEE_SAVED);
