@@ -11,6 +11,7 @@ use super::{Encoding, Field, WINDOW_BITS, low_bytes, sign_extend};
 const STRAY_WINDOWS: usize = 16;
 /// More distinct windows than this in one census are numbers, not pointers.
 const MAX_WINDOWS: usize = 2048;
+const RECENT_WINDOWS: usize = 16;
 /// An index field may have one outlier in this many values; with more, a window is faster.
 const OUTLIER_SHARE: u64 = 16;
 /// After this many widenings a word stops betting on constants and small fields.
@@ -97,7 +98,8 @@ pub struct Census {
     others: u64,
     /// One value from each window, or `None` once the word is known to be no pointer.
     windows: Option<(FxHashSet<u64>, Vec<u64>)>,
-    last_window: u64,
+    /// Saves most lookups in that set.
+    recent_windows: [u64; RECENT_WINDOWS],
     /// The word is an index field already, so the counts above say nothing of frequencies.
     was_index: Option<(u16, bool)>,
 }
@@ -112,7 +114,7 @@ impl Default for Census {
             targets: Vec::new(),
             others: 0,
             windows: Some(Default::default()),
-            last_window: 0,
+            recent_windows: [0; RECENT_WINDOWS],
             was_index: None,
         }
     }
@@ -178,14 +180,47 @@ impl Census {
         (self.magnitude, self.half_magnitudes) = (!0, [!0; 2]);
     }
 
-    #[inline]
     pub fn add(&mut self, value: u64, heap: &impl Heap) {
-        self.ever_set |= value;
-        self.always_set &= value;
-        self.magnitude |= magnitude(value, 8);
-        self.half_magnitudes[0] |= magnitude(value, 4);
-        self.half_magnitudes[1] |= magnitude(value >> 32, 4);
-        let Some((seen, examples)) = self.windows.as_mut().filter(|_| value != 0) else {
+        self.add_all(&[value], heap);
+    }
+
+    /// In separate loops, so that the one that every word needs has no branch.
+    #[inline]
+    pub fn add_all(&mut self, values: &[u64], heap: &impl Heap) {
+        let (mut set, mut always_set, mut changes) = (0, !0, [0; 3]);
+        for &value in values {
+            set |= value;
+            always_set &= value;
+            changes[0] |= magnitude(value, 8);
+            changes[1] |= magnitude(value, 4);
+            changes[2] |= magnitude(value >> 32, 4);
+        }
+        self.ever_set |= set;
+        self.always_set &= always_set;
+        self.magnitude |= changes[0];
+        self.half_magnitudes[0] |= changes[1];
+        self.half_magnitudes[1] |= changes[2];
+        if self.windows.is_none() {
+            return;
+        }
+        // No object is in the first window.
+        if set >> WINDOW_BITS == 0 {
+            self.others += values.iter().filter(|&&value| value != 0).count() as u64;
+            return self.notice_numbers();
+        }
+        for chunk in values.chunks(64) {
+            let (mut pointers, mut count) = ([0; 64], 0);
+            for &value in chunk {
+                pointers[count] = value;
+                count += usize::from(value != 0);
+            }
+            (pointers[..count].iter()).for_each(|&value| self.add_pointer(value, heap));
+        }
+    }
+
+    #[inline]
+    fn add_pointer(&mut self, value: u64, heap: &impl Heap) {
+        let Some((seen, examples)) = &mut self.windows else {
             return;
         };
         match heap.pool_at(value) {
@@ -196,11 +231,17 @@ impl Census {
             },
         }
         let window = value >> WINDOW_BITS;
-        if window != self.last_window && window != 0 && seen.insert(window) {
+        let recent = &mut self.recent_windows[window as usize % RECENT_WINDOWS];
+        if std::mem::replace(recent, window) != window && window != 0 && seen.insert(window) {
             examples.push(value);
         }
-        self.last_window = window;
-        if seen.len() > MAX_WINDOWS && self.others > MAX_WINDOWS as u64 {
+        self.notice_numbers();
+    }
+
+    #[inline]
+    fn notice_numbers(&mut self) {
+        let is_scattered = (self.windows.as_ref()).is_some_and(|it| it.0.len() > MAX_WINDOWS);
+        if is_scattered && self.others > MAX_WINDOWS as u64 {
             self.windows = None;
         }
     }

@@ -58,6 +58,43 @@ pub fn encode(field: &Field, value: u64) -> Option<u64> {
     }
 }
 
+/// Adds one field to the `words` of some objects, from the `code` in each row.
+#[inline(always)]
+pub fn decode_column(field: &Field, code: impl Fn(u64) -> u64, words: &mut [u64]) {
+    let (rows, shift) = ((0..).zip(words), field.start() % 8 * 8);
+    match field.encoding {
+        Encoding::Raw if field.size == 8 => rows.for_each(|(row, word)| *word = code(row)),
+        _ => rows.for_each(|(row, word)| *word |= decode(field, code(row)) << shift),
+    }
+}
+
+/// [`encode`] for one field of many words. The common encodings get loops whose branches do not
+/// depend on the values.
+pub fn encode_column(field: &Field, words: &[u64], codes: &mut [u64]) -> Option<()> {
+    let (shift, mask) = (field.start() % 8 * 8, low_bytes(field.size.into()));
+    let values = words.iter().map(|word| word >> shift & mask);
+    let (most, mut unusual) = (low_bytes(field.bytes()), false);
+    match field.encoding {
+        Encoding::Raw | Encoding::Narrow { signed: false, .. } => {
+            for (code, value) in codes.iter_mut().zip(values.clone()) {
+                (*code, unusual) = (value, unusual | (value > most));
+            }
+        }
+        Encoding::Index { target, .. } => {
+            let target = super::get(target);
+            for (code, value) in codes.iter_mut().zip(values.clone()) {
+                *code = target.index_of(value).unwrap_or(0);
+                unusual |= (*code == 0) & (value != 0) | (*code > most);
+            }
+        }
+        _ => unusual = true,
+    }
+    for (code, value) in codes.iter_mut().zip(values).filter(|_| unusual) {
+        *code = encode(field, value)?;
+    }
+    Some(())
+}
+
 #[inline(always)]
 fn decode_window(code: u64) -> u64 {
     code.wrapping_add(table().window_deltas[(code >> WINDOW_BITS) as usize % WINDOWS].load(Relaxed))

@@ -170,10 +170,13 @@ impl Engine {
         for (number, &live) in (0..).zip(&frozen.live) {
             let (first, stride) = (pool.address(number * GROUP), pool.stride() as u64);
             for (word, census) in (first..).step_by(8).zip(&mut censuses) {
+                let (mut values, mut count) = ([0; GROUP as usize], 0);
                 for object in (0..GROUP).filter(|object| live >> object & 1 != 0) {
                     // SAFETY: the wide view is frozen, and readable.
-                    census.add(unsafe { *((word + object * stride) as *const u64) }, &heap);
+                    values[count] = unsafe { *((word + object * stride) as *const u64) };
+                    count += 1;
                 }
+                census.add_all(&values[..count], &heap);
             }
         }
         censuses

@@ -120,37 +120,32 @@ impl Converter {
             };
         }
         for (old, new) in &self.words {
-            let mut values = [0; GROUP as usize];
+            let mut words = [0; GROUP as usize];
+            let words = &mut words[..(indices.end - indices.start) as usize];
             for field in old {
-                for (index, value) in indices.clone().zip(&mut values) {
-                    // SAFETY: the caller's; a view can be read 8 bytes at a time.
-                    let code = unsafe {
-                        ((from.of(index) + u64::from(field.record_offset)) as *const u64)
-                            .read_unaligned()
-                    };
-                    *value |= codec::decode(field, code) << (field.start() % 8 * 8);
+                let address = from.of(indices.start) + u64::from(field.record_offset);
+                // SAFETY: the caller's; a view can be read 8 bytes at a time.
+                let code = |row: u64| unsafe {
+                    ((address + row * from.step) as *const u64).read_unaligned()
+                };
+                codec::decode_column(field, code, words);
+            }
+            let mut dead = !live >> (indices.start % GROUP);
+            while dead != 0 {
+                if let Some(word) = words.get_mut(dead.trailing_zeros() as usize) {
+                    *word = 0;
                 }
+                dead &= dead - 1;
             }
             for field in new.iter().filter(|field| field.bytes() > 0) {
-                for (index, value) in indices
-                    .clone()
-                    .zip(values)
-                    .filter(|&(index, value)| value != 0 && live >> (index % GROUP) & 1 != 0)
-                {
-                    let value = (value >> (field.start() % 8 * 8))
-                        & analysis::layout::low_bytes(field.size.into());
-                    let code = codec::encode(field, value).unwrap_or_else(|| {
-                        sys::die("a value does not fit the layout that was chosen for it")
-                    });
-                    // SAFETY: the caller's.
-                    unsafe {
-                        store(
-                            to.of(index) + u64::from(field.record_offset),
-                            code,
-                            field.bytes(),
-                        )
-                    };
-                }
+                let mut codes = [0; GROUP as usize];
+                codec::encode_column(field, words, &mut codes).unwrap_or_else(|| {
+                    sys::die("a value does not fit the layout that was chosen for it")
+                });
+                let address = to.of(indices.start) + u64::from(field.record_offset);
+                let (first, count) = (codes.as_ptr() as u64, words.len() as u64);
+                // SAFETY: the caller's.
+                unsafe { copy_column(first, 8, address, to.step, field.bytes(), count) };
             }
         }
     }
@@ -168,21 +163,6 @@ fn keeps_codes(old: Encoding, new: Encoding) -> bool {
                     }
         }
         _ => old == new,
-    }
-}
-
-/// # Safety
-/// `size` bytes at `address` must be writable.
-#[inline(always)]
-unsafe fn store(address: u64, value: u64, size: usize) {
-    // SAFETY: the caller's.
-    unsafe {
-        match size {
-            1 => (address as *mut u8).write(value as u8),
-            2 => (address as *mut u16).write_unaligned(value as u16),
-            4 => (address as *mut u32).write_unaligned(value as u32),
-            _ => (address as *mut u64).write_unaligned(value),
-        }
     }
 }
 
