@@ -104,9 +104,26 @@ extern "C" fn allocate(size: usize, frame: Frame) -> *mut c_void {
 /// # Safety
 /// See [`malloc`].
 pub unsafe extern "C" fn calloc(count: usize, size: usize, frame: Frame) -> *mut c_void {
-    let Some((address, pool)) = pooled(count.saturating_mul(size), frame) else {
-        return underneath::calloc(count, size);
-    };
+    let bytes = count.saturating_mul(size);
+    if bytes.wrapping_sub(1) < MAX_OBJECT_BYTES
+        && let Some(pool) = sites::known_at_once(bytes, frame)
+        && let Some(address) = from_cursor(pool, bytes)
+    {
+        return zeroed(address, pool);
+    }
+    allocate_zeroed(count, size, frame)
+}
+
+#[inline(never)]
+extern "C" fn allocate_zeroed(count: usize, size: usize, frame: Frame) -> *mut c_void {
+    pooled(count.saturating_mul(size), frame).map_or_else(
+        || underneath::calloc(count, size),
+        |(address, pool)| zeroed(address, pool),
+    )
+}
+
+#[inline(never)]
+extern "C" fn zeroed(address: u64, pool: PoolId) -> *mut c_void {
     pool::get(pool).zero(address);
     address as *mut c_void
 }

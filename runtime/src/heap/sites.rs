@@ -4,7 +4,7 @@
 //! it says how far up the stack the next return address is, and the lookup goes on from there.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicPtr, AtomicU16, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicPtr, AtomicU16, AtomicU64};
 
 use analysis::layout::{MAX_OBJECT_BYTES, stride_of};
 use analysis::reason::Reason;
@@ -15,7 +15,7 @@ use rustc_hash::FxHashMap;
 
 use super::Frame;
 use crate::code::modules;
-use crate::engine::{self, Engine, POOLING};
+use crate::engine::{self, Engine, POOLING, THREADED};
 use crate::{kernel, pool, stress};
 
 const MAX_WRAPPERS: usize = 6;
@@ -26,7 +26,7 @@ const MAX_FRAME_BYTES: u64 = 4096;
 const FREE_POOLS: usize = 256;
 const FREE_SIZES: usize = 2;
 /// Enough objects for their links to show, and few enough to be rare outliers after a merge.
-const YOUTH: u32 = 4;
+const YOUTH: u16 = 4;
 /// What a site earns a pool with.
 const PROBATION_BYTES: usize = 16 << 10;
 /// The last pools are kept for the shared ones, one for each stride.
@@ -51,7 +51,9 @@ struct Entry {
     key: AtomicU64,
     kind: AtomicU16,
     pool: AtomicU16,
-    data: AtomicU32,
+    data: AtomicU16,
+    /// For a wrapper, where the entry of its last caller is.
+    likely: AtomicU16,
 }
 
 /// Open addressing, at most half full. A full one is replaced, and never freed.
@@ -65,7 +67,8 @@ static EMPTY: Table = Table {
             key: AtomicU64::new(0),
             kind: AtomicU16::new(0),
             pool: AtomicU16::new(0),
-            data: AtomicU32::new(0),
+            data: AtomicU16::new(0),
+            likely: AtomicU16::new(0),
         };
         std::slice::from_ref(&UNUSED)
     },
@@ -92,11 +95,14 @@ fn next_key(key: u64, return_address: u64) -> u64 {
     key ^ (key.wrapping_mul(MIX) ^ return_address) << SIZE_BITS
 }
 
+#[inline(always)]
+fn best_position(key: u64) -> usize {
+    (key.wrapping_mul(MIX) >> 40) as usize
+}
+
 impl Table {
-    /// The entry that is `probes` after the best place for `key`.
     #[inline(always)]
-    fn probe(&self, key: u64, probes: usize) -> &'static Entry {
-        let position = (key.wrapping_mul(MIX) >> 40) as usize + probes;
+    fn at(&self, position: usize) -> &'static Entry {
         // SAFETY: the length is a power of two.
         unsafe {
             self.entries
@@ -107,13 +113,13 @@ impl Table {
     /// The entry for `key`, or the unused one where it would go.
     #[inline(always)]
     fn place(&self, key: u64) -> Result<&'static Entry, &'static Entry> {
-        let mut probes = 0;
+        let mut position = best_position(key);
         loop {
-            let entry = self.probe(key, probes);
+            let entry = self.at(position);
             match entry.key.load(Acquire) {
                 found if found == key => return Ok(entry),
                 0 => return Err(entry),
-                _ => probes += 1,
+                _ => position += 1,
             }
         }
     }
@@ -140,18 +146,29 @@ fn lookup(size: usize, frame: Frame) -> Option<(&'static Entry, u16)> {
 }
 
 /// Like [`known`], for a site whose keys are all in their best places. That needs few registers.
+///
+/// Each step through a wrapper tries its last caller first. The hashes then only decide branches,
+/// and the new object's address does not wait for them.
 #[inline(always)]
 pub fn known_at_once(size: usize, frame: Frame) -> Option<PoolId> {
     let (table, mut stack) = (table(), frame.stack);
     let mut key = first_key(return_address(stack), size);
+    let find = |position, key| Some(table.at(position)).filter(|it| it.key.load(Acquire) == key);
+    let mut entry = find(best_position(key), key)?;
     loop {
-        let entry = Some(table.probe(key, 0)).filter(|entry| entry.key.load(Acquire) == key)?;
         match entry.kind.load(Acquire) {
             kind::POOL => return Some(entry.pool.load(Relaxed)),
             kind::WRAPPER => stack += u64::from(entry.data.load(Relaxed)),
             _ => return None,
         }
         key = next_key(key, return_address(stack));
+        entry = find(entry.likely.load(Relaxed).into(), key).or_else(|| {
+            // Threads would pass the entry's cache line back and forth.
+            if !THREADED.load(Relaxed) {
+                entry.likely.store(best_position(key) as u16, Relaxed);
+            }
+            find(best_position(key), key)
+        })?;
     }
 }
 
@@ -213,8 +230,8 @@ pub struct Sites {
 }
 
 impl Sites {
-    fn insert(&mut self, key: u64, kind: u16, pool: PoolId, data: u32) -> &'static Entry {
-        let fill = |entry: &Entry, key: u64, kind: u16, pool: PoolId, data: u32| {
+    fn insert(&mut self, key: u64, kind: u16, pool: PoolId, data: u16) -> &'static Entry {
+        let fill = |entry: &Entry, key: u64, kind: u16, pool: PoolId, data: u16| {
             entry.pool.store(pool, Relaxed);
             entry.data.store(data, Relaxed);
             entry.kind.store(kind, Release);
@@ -315,7 +332,7 @@ impl Engine {
                 key,
                 kind::WRAPPER,
                 0,
-                (pair[1].frame.stack - pair[0].frame.stack) as u32,
+                (pair[1].frame.stack - pair[0].frame.stack) as u16,
             );
             key = next_key(key, return_address(pair[1].frame.stack));
         }
@@ -356,7 +373,7 @@ impl Engine {
             key,
             kind,
             pool,
-            (PROBATION_BYTES / object_bytes / if size == object_bytes { 1 } else { 7 }) as u32,
+            (PROBATION_BYTES / object_bytes / if size == object_bytes { 1 } else { 7 }) as u16,
         ))
     }
 
