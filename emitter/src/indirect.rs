@@ -16,7 +16,7 @@ use crate::region::Trap;
 use crate::versions::{Emitter, Path, asm};
 
 /// A function that an indirect call has gone to.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Destination {
     pub address: u64,
     /// The pool that its first argument pointed into, which mostly tells a virtual call's class.

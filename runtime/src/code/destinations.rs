@@ -11,6 +11,10 @@ use crate::sys;
 
 /// Beyond this many, the comparisons would cost more than leaving the region does.
 const MAX_DESTINATIONS: usize = 12;
+/// A new destination has its regions emitted again, in a millisecond or two. A call that traps
+/// when the run cannot afford that is no longer checked.
+const FREE_LESSONS: f64 = 32.0;
+const LESSONS_A_SECOND: f64 = 20.0;
 /// The lengths that a call through a register or through memory can have.
 const CALL_BYTES: std::ops::RangeInclusive<u64> = 2..=8;
 
@@ -53,17 +57,36 @@ impl Code {
             module.text.contains(&address)
                 && (module.function_at(address)).is_some_and(|it| it.start == address)
         });
+        self.lessons += 1;
+        let is_affordable =
+            f64::from(self.lessons) < FREE_LESSONS + LESSONS_A_SECOND * sys::cpu_seconds();
         let seen = self.destinations.get(&call).cloned();
-        let seen = seen.unwrap_or(Some(Vec::new())).and_then(|mut seen| {
-            // Emitted code may take a null or an outlier for a pool's, and has passed this one over.
-            let news = [receiver, None]
-                .map(|receiver| Destination { address, receiver })
-                .into_iter()
-                .find(|destination| !seen.contains(destination))?;
-            seen.push(news);
-            (is_function && seen.len() <= MAX_DESTINATIONS).then_some(seen)
-        });
-        self.set_destinations(call, seen);
+        let Some(mut seen) = seen.unwrap_or(Some(Vec::new())) else {
+            return self.set_destinations(call, None);
+        };
+        // Emitted code may take a null or an outlier for a pool's, and has passed this one over.
+        let news = [receiver, None]
+            .map(|receiver| Destination { address, receiver })
+            .into_iter()
+            .find(|destination| !seen.contains(destination));
+        let Some(news) = news.filter(|_| is_function && is_affordable) else {
+            return self.set_destinations(call, None);
+        };
+        seen.push(news);
+        // Calls with a destination in common are of one method. Each would trap at all the others'.
+        let (mut calls, mut all) = (vec![call], seen.clone());
+        for (&other, theirs) in &self.destinations {
+            let is_shared = |it: &Destination| seen.iter().any(|own| own.address == it.address);
+            if let Some(theirs) = theirs.as_ref().filter(|it| it.iter().any(is_shared)) {
+                calls.push(other);
+                all.extend(theirs);
+            }
+        }
+        all.sort_unstable();
+        all.dedup();
+        for call in calls {
+            self.set_destinations(call, (all.len() <= MAX_DESTINATIONS).then(|| all.clone()));
+        }
     }
 
     fn set_destinations(&mut self, call: u64, seen: Option<Vec<Destination>>) {

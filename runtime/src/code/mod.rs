@@ -96,6 +96,8 @@ pub struct Code {
     cases: RefCell<FxHashMap<u64, Vec<u64>>>,
     /// By the address of an indirect call. `None` once it is not to be checked.
     destinations: FxHashMap<u64, Option<Vec<Destination>>>,
+    /// How often a checked call has trapped.
+    lessons: u32,
     /// By the return address of a call to `malloc` or `new`, its keys in the table of sites.
     pub allocations: FxHashMap<u64, Vec<u64>>,
     /// Some region makes calls of its own.
