@@ -324,12 +324,16 @@ impl Emitter<'_> {
             instruction.code(),
             Code::Mov_r64_rm64 | Code::Mov_r32_rm32 | Code::Movzx_r32_rm8 | Code::Movzx_r32_rm16
         );
-        if plain_load
+        let extends = instruction.code() == Code::Movsxd_r64_rm32;
+        if (plain_load || extends)
             && let [piece] = &shape.pieces[..]
             && let Some(to) =
                 number(instruction.op0_register()).filter(|&to| to != crate::effects::RSP)
         {
             self.load_piece(to, piece, record, true);
+            if extends {
+                asm!(self; movsxd Rq(to), Rd(to));
+            }
             return self.finish();
         }
         let value = self.temporary();

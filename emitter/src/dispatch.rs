@@ -347,6 +347,16 @@ impl Emitter<'_> {
         let otherwise = self.otherwise(&rest);
         self.effective_address(holder, -(offset as i64));
         self.test_index(holder, pool, otherwise);
+        // An index can cross a call to a clone, where a record would have to be found again.
+        if let Some(base) = self.base().filter(|&base| self.is_passed(base))
+            && self.distance() == Some(offset as i64)
+        {
+            asm!(self; mov Rd(base), Rd(holder));
+            self.state.set_index(base, pool, false);
+            self.state.non_null |= 1 << base;
+            self.pinned = self.node().effects.uses();
+            return self.known_access(pool, offset);
+        }
         let record = self.locate(holder, holder, pool);
         if let (Some(base), None) = (self.base(), self.index()) {
             self.remember(
@@ -361,17 +371,24 @@ impl Emitter<'_> {
             .shape_at(pool, offset)
             .expect("planned offsets are inside the object");
         self.prefetch_links(pool, offset, record);
-        let path = self.access(
+        self.access(
             &shape,
             Record {
                 displacement: record_offset as i64,
                 ..record
             },
-        );
-        if path == Path::Continues && self.distance() == Some(offset as i64) {
-            self.base().inspect(|&base| self.index_for_call(base, pool));
-        }
-        path
+        )
+    }
+
+    /// Whether a clone will want the pointer in `reg`, which the current instruction only follows.
+    fn is_passed(&self, reg: Reg) -> bool {
+        let (node, effects) = (self.node(), &self.node().effects);
+        let passed = node
+            .next
+            .map_or(0, |next| self.flow.nodes[next].before.passed);
+        passed & !(effects.reads | effects.writes) & (1 << reg) != 0
+            && self.index().is_none()
+            && self.options.has(Pass::Indices)
     }
 
     fn clear_words(&mut self, clearings: &[Clearing], rest: Chain) -> Path {

@@ -6,14 +6,13 @@
 use analysis::layout::Encoding;
 use iced_x86::{Code, Instruction, Mnemonic, OpKind, RflagsBits};
 
+use crate::Pass;
 use crate::access::Piece;
-use crate::descriptors::at;
-use crate::effects::{RSP, Reg, number, sized};
+use crate::effects::{RSP, number, sized};
 use crate::guard::Record;
 use crate::registers::Lifetime;
 use crate::state::Holds;
 use crate::versions::{Emitter, Path, asm};
-use crate::{Pass, PoolId};
 
 impl Emitter<'_> {
     /// Whether nothing reads a flag that comparing codes would set differently.
@@ -129,22 +128,6 @@ impl Emitter<'_> {
         self.state
             .set_record(holder, to, pool, offset as i16, relative);
         true
-    }
-
-    /// The current instruction has reached an object of `pool` through `reg`, which is its start.
-    /// An index can cross a call to a clone, where a record would have to be found again.
-    pub fn index_for_call(&mut self, reg: Reg, pool: PoolId) {
-        let node = self.node();
-        let after = node.next.map(|next| self.flow.nodes[next].before);
-        if after.is_some_and(|after| after.flags == 0 && after.passed & (1 << reg) != 0)
-            && node.effects.writes & (1 << reg) == 0
-            && self.options.has(Pass::Indices)
-        {
-            asm!(self; sub Rq(reg), [at::base(pool)]);
-            self.divide_exactly(reg, pool);
-            self.state.set_index(reg, pool, false);
-            self.state.non_null |= 1 << reg;
-        }
     }
 
     /// Emits an access to a whole pointer field, if that needs no address.

@@ -25,6 +25,8 @@ pub struct Live {
     pub bases: Regs,
     /// Registers whose value is the index of a later access to a pool.
     pub subscripts: Regs,
+    /// Those of the `bases` whose access comes before any call, which no record outlasts.
+    pub near: Regs,
     /// Those of the `bases` that a call to a clone comes before.
     pub passed: Regs,
     /// Registers that any later instruction of the region uses.
@@ -42,6 +44,7 @@ impl Live {
             flags: self.flags | other.flags,
             bases: self.bases | other.bases,
             subscripts: self.subscripts | other.subscripts,
+            near: self.near | other.near,
             passed: self.passed | other.passed,
             used: self.used | other.used,
             touches: self.touches || other.touches,
@@ -121,7 +124,10 @@ impl Flow {
                 };
                 let callee = callee.or(node.inlined.map(Inlined::needs)).unwrap_or(leaf);
                 let saved = |regs: Regs| regs & CALLEE_SAVED;
-                callee.join(Live {
+                let near = node
+                    .inlined
+                    .map_or(0, |it| it.needs().bases | saved(next.near));
+                let live = callee.join(Live {
                     regs: saved(next.regs),
                     read: saved(next.read),
                     bases: saved(next.bases),
@@ -133,7 +139,8 @@ impl Flow {
                     },
                     flags: 0,
                     ..next
-                })
+                });
+                Live { near, ..live }
             }
             (Control::Return, .., Some(clone)) => {
                 // Even `-fipa-ra` does not rely on a register that the callee writes, but for a result.
@@ -154,11 +161,13 @@ impl Flow {
                 } else {
                     !0
                 };
+                let bases = node.inlined.map_or(0, |inlined| inlined.needs().bases);
                 let outside = Live {
                     regs: !0,
                     read,
                     flags: node.flags_after,
-                    bases: node.inlined.map_or(0, |inlined| inlined.needs().bases),
+                    bases,
+                    near: bases,
                     ..Live::default()
                 };
                 cases.fold(next.or(target).unwrap_or(outside), Live::join)
@@ -184,6 +193,23 @@ impl Flow {
     }
 }
 
+fn bases_before(node: &Node, after: Regs) -> Regs {
+    let mut bases = after & !node.effects.writes;
+    if node.effects.operand.is_some() {
+        bases |= bit(node.instruction.memory_base());
+    }
+    if let Some(to) = node.conditional_move().filter(|to| after & (1 << to) != 0) {
+        bases |= 1 << to | bit(node.instruction.op1_register());
+    }
+    if let Some((to, from)) = (node.registers_of(Mnemonic::Mov))
+        .or_else(|| node.pointer_step().map(|step| (step.0, step.1)))
+        && after & (1 << to) != 0
+    {
+        bases |= 1 << from;
+    }
+    bases
+}
+
 fn live_before(node: &Node, after: Live) -> Live {
     let effects = &node.effects;
     if matches!(effects.control, Control::Stop | Control::SystemCall) {
@@ -195,22 +221,6 @@ fn live_before(node: &Node, after: Live) -> Live {
             ..Live::default()
         };
     }
-    let mut bases = after.bases & !effects.writes;
-    if effects.operand.is_some() {
-        bases |= bit(node.instruction.memory_base());
-    }
-    if let Some(to) = node
-        .conditional_move()
-        .filter(|to| after.bases & (1 << to) != 0)
-    {
-        bases |= 1 << to | bit(node.instruction.op1_register());
-    }
-    if let Some((to, from)) = (node.registers_of(Mnemonic::Mov))
-        .or_else(|| node.pointer_step().map(|step| (step.0, step.1)))
-        && after.bases & (1 << to) != 0
-    {
-        bases |= 1 << from;
-    }
     let mut passed = after.passed & !effects.writes;
     if let Some((to, from)) = node.registers_of(Mnemonic::Mov) {
         passed |= (after.passed >> to & 1) << from;
@@ -220,7 +230,8 @@ fn live_before(node: &Node, after: Live) -> Live {
         regs: after.regs & !effects.writes | effects.reads | effects.address,
         read: after.read & !effects.writes | effects.reads | effects.address,
         flags: after.flags & !effects.flags_killed | effects.flags_read,
-        bases,
+        bases: bases_before(node, after.bases),
+        near: bases_before(node, after.near),
         subscripts: after.subscripts & !effects.writes
             | if node.touches {
                 bit(node.instruction.memory_index())

@@ -89,11 +89,11 @@ impl Emitter<'_> {
         each(unused).any(|reg| self.state.holds[usize::from(reg)] == Holds::Plain)
     }
 
-    /// The registers whose present value is the base of an access after the current instruction.
+    /// The registers whose present value is the base of an access between here and the next call.
     pub fn later_bases(&self) -> Regs {
         let node = self.node();
         node.next.map_or(0, |next| {
-            self.flow.nodes[next].before.bases & !node.effects.writes
+            self.flow.nodes[next].before.near & !node.effects.writes
         })
     }
 

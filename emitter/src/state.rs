@@ -157,7 +157,7 @@ impl State {
     pub fn trim(&mut self, live: Live) {
         self.borrowed &= live.regs;
         self.flags_saved &= live.flags != 0;
-        self.keep_records(live.bases);
+        self.keep_records(live.near);
         self.constant = self
             .constant
             .filter(|it| live.subscripts & (1 << it.0) != 0);
