@@ -37,6 +37,13 @@ pub enum Callee {
     Open,
 }
 
+impl Callee {
+    /// Whether it is an import that a closed function may go to.
+    pub(crate) fn is_harmless_import(&self) -> bool {
+        matches!(self, Self::Leaf | Self::Frees(_) | Self::DeadEnd)
+    }
+}
+
 /// A closed function, with all that it calls.
 #[derive(Clone)]
 pub struct Closed {

@@ -15,6 +15,7 @@ mod callees;
 mod calls;
 mod clearing;
 pub mod descriptors;
+mod discovery;
 mod dispatch;
 mod effects;
 mod fact;
@@ -108,7 +109,7 @@ pub fn emit(
     origin: u64,
     options: &Options,
 ) -> Result<Region, OutOfReach> {
-    let flow = flow::Flow::discover(program, entries, options);
+    let flow = discovery::discover(program, entries, options);
     let run = |results| {
         let mut emitter = versions::Emitter::new(program, &flow, origin, options, results);
         let parts = emitter.run(entries.len());
