@@ -251,7 +251,11 @@ impl Generator<'_> {
         let each = format!(
             "  for (int i = 0; i < N; i++) {{\n    struct t{t} *p = all{t}[i], *q = all{t}[below(N)];\n"
         );
-        match self.rng.u8(..7) {
+        match self.rng.u8(..9) {
+            7 | 8 => format!(
+                "{}{head}{each}    mix(CALL{number}(p, q, 4));\n  }}\n}}\n",
+                self.methods(number, t, &body)
+            ),
             0 => format!("{head}{each}{body}  }}\n}}\n"),
             1 | 2 => format!(
                 "{head}{each}    for (int step = 0; p && step < 6; step++, q = p, p = p->{first}) {{\n{body}    }}\n  }}\n}}\n"
@@ -274,6 +278,43 @@ impl Generator<'_> {
             ),
             _ => format!("{head}{}{each}{body}  }}\n}}\n", self.replacement(t)),
         }
+    }
+
+    /// Functions that call and tail-call each other through a table, by an object's `id`. The last
+    /// is seldom picked, and may be one that emitted code cannot keep in a region.
+    fn methods(&mut self, number: usize, t: usize, body: &str) -> String {
+        let parameters = format!("(struct t{t} *p, struct t{t} *q, int depth)");
+        let mut text = format!(
+            "static word (*volatile methods{number}[4]){parameters};\n\
+             #define CALL{number}(p, q, depth) (p ? methods{number}[p->id % 1500 ? (word)p->id % 3 : 3](p, q, depth) : 1)\n"
+        );
+        for method in 0..4 {
+            let [first, second] = [(); 2].map(|()| {
+                format!(
+                    "CALL{number}(p->{}, p, depth - 1)",
+                    self.link_to_own_type(t)
+                )
+            });
+            let work = match self.rng.u8(..3) {
+                0 if method == 3 => "printf(\"%ld\\n\", p->id);\n",
+                0 => "",
+                _ => body,
+            };
+            let result = match self.rng.u8(..4) {
+                0 => "return p->id + q->id;".to_owned(),
+                1 => format!("return {first};"),
+                2 => format!("word below = {first}; return below * 3 + p->id - q->id;"),
+                _ => format!("word below = {first}; return below * 5 + {second};"),
+            };
+            text += &format!(
+                "static word method{number}_{method}{parameters} {{\n  if (!depth) return q->id;\n{work}  {result}\n}}\n"
+            );
+        }
+        let names = [0, 1, 2, 3].map(|method| format!("method{number}_{method}"));
+        text + &format!(
+            "static word (*volatile methods{number}[4]){parameters} = {{{}}};\n",
+            names.join(", ")
+        )
     }
 
     /// Frees a share of one table's objects and makes new ones.
