@@ -110,7 +110,7 @@ impl Emitter<'_> {
 
     /// With one thread, nothing can come between an instruction's load and its store.
     pub fn is_atomic(&self) -> bool {
-        self.operand().locked && self.options.threaded
+        self.options.threaded && (self.operand().locked || moves_pair(&self.node().instruction))
     }
 
     /// The shape of the operand at `offset`, and where its stored bytes start in the record.
@@ -193,17 +193,16 @@ impl Emitter<'_> {
                 && piece.stored() == piece.len
                 && piece.record_offset() + piece.skip == pieces[0].skip + piece.at
         });
-        if self.is_atomic() {
-            return if as_they_are && aligned && pieces.len() == 1 {
+        let stored = pieces.iter().filter(|piece| piece.touches_record()).count();
+        // Constants cannot tear, so a move of one field and some constants is atomic as it is.
+        if self.is_atomic() && (operand.locked || stored > 1) {
+            return if as_they_are && aligned && pieces.len() == operand.size.div_ceil(8) {
                 Method::Direct
             } else {
                 demand(0, operand.size, Demand::Raw)
             };
         }
-        if self.options.threaded
-            && operand.size <= 8
-            && pieces.iter().filter(|piece| piece.touches_record()).count() > 1
-        {
+        if self.options.threaded && operand.size <= 8 && stored > 1 {
             return if in_one_word {
                 demand(0, operand.size, Demand::Join)
             } else {
@@ -424,6 +423,17 @@ pub fn with_memory(mut instruction: Instruction, memory: MemoryOperand) -> Instr
 fn has_high_byte(instruction: &Instruction) -> bool {
     (0..instruction.op_count())
         .any(|op| (Register::AH..=Register::BH).contains(&instruction.op_register(op)))
+}
+
+/// The moves of two words that are atomic on a CPU with AVX: Intel's SDM, volume 3, "Guaranteed
+/// Atomic Operations".
+fn moves_pair(instruction: &Instruction) -> bool {
+    use Mnemonic::*;
+    let is_aligned_move = matches!(
+        instruction.mnemonic(),
+        Movaps | Movapd | Movdqa | Vmovaps | Vmovapd | Vmovdqa | Vmovdqa32 | Vmovdqa64
+    );
+    is_aligned_move && instruction.memory_size().size() == 16 && !instruction.has_op_mask()
 }
 
 fn allows_misalignment(instruction: &Instruction) -> bool {

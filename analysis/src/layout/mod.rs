@@ -223,6 +223,26 @@ impl Layout {
         })
     }
 
+    /// The same fields, with the two words at each offset in `pairs` together at a multiple of 16,
+    /// where one instruction can move both atomically. Words that are not raw stay where they are.
+    #[doc(hidden)]
+    pub fn with_pairs(mut self, pairs: &[usize]) -> Self {
+        let is_paired = |field: &Field| pairs.contains(&(field.start() & !15));
+        let mut words: Vec<_> = self
+            .fields
+            .iter_mut()
+            .filter(|it| it.bytes() == 8)
+            .collect();
+        words.sort_by_key(|word| !is_paired(word));
+        if words.first().is_some_and(|word| is_paired(word)) {
+            self.record_bytes = self.record_bytes.next_multiple_of(16);
+        }
+        for (record_offset, word) in (0..).step_by(8).zip(words) {
+            word.record_offset = record_offset;
+        }
+        self
+    }
+
     #[inline]
     pub fn fields(&self) -> &[Field] {
         &self.fields
@@ -296,6 +316,17 @@ mod tests {
                 .record_bytes(),
             16
         );
+    }
+
+    #[test]
+    fn pairs_come_first_and_align_the_record() {
+        let fields = [8, 16, 24].map(|offset| Field::new(offset, 8, Encoding::Raw));
+        let plain = Layout::new(64, &fields, Packing::Aligned).unwrap();
+        assert_eq!(plain.clone().with_pairs(&[]), plain);
+        let paired = plain.with_pairs(&[16]);
+        let placed = paired.overlapping(8, 24).iter().map(|it| it.record_offset);
+        assert_eq!(placed.collect::<Vec<_>>(), [16, 0, 8]);
+        assert_eq!(paired.record_bytes(), 32);
     }
 
     #[test]

@@ -61,6 +61,7 @@ impl Engine {
             fruitless: Default::default(),
             view: View::empty(base),
             words: Vec::new(),
+            pairs: Vec::new(),
         });
         Some(id)
     }

@@ -241,6 +241,8 @@ pub struct PoolState {
     /// The mapping of whichever view is current.
     view: View,
     words: Vec<Word>,
+    /// The offsets at which threads move two words atomically.
+    pairs: Vec<usize>,
 }
 
 /// What is known of one word of a pool's objects.

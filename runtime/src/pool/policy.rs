@@ -226,6 +226,7 @@ impl Engine {
     fn layout(&mut self, id: PoolId, fields: &[Field]) -> Layout {
         Layout::new(super::get(id).stride(), fields, super::packing())
             .expect("a census gives valid fields")
+            .with_pairs(&self.state(id).pairs)
     }
 
     /// Gives a compressed pool a new generation with these `fields`, or expands it. `widened` is
@@ -284,11 +285,32 @@ impl Engine {
 
     /// Changes the layout so that an instruction can have what it needs of `len` bytes at `offset`.
     pub fn meet(&mut self, id: PoolId, offset: usize, len: usize, demand: Demand) {
+        if (demand, len) == (Demand::Raw, 16) && offset.is_multiple_of(16) {
+            return self.pair(id, offset);
+        }
         if offset % 8 + len > 8 || demand == Demand::Raw && !offset.is_multiple_of(len) {
             return self.expand(id, Reason::Instruction);
         }
         self.word(id, offset).hints.demand(demand, offset % 8, len);
         self.widen(id, offset, |_| {});
+    }
+
+    /// Lets one instruction move the two words at `offset` atomically.
+    fn pair(&mut self, id: PoolId, offset: usize) {
+        let Some(generation) = super::get(id).generation() else {
+            return;
+        };
+        let mut fields = generation.layout.fields().to_vec();
+        fields.retain(|field| field.start() & !15 != offset);
+        for word in [offset, offset + 8] {
+            self.word(id, word).hints.demand(Demand::Raw, 0, 8);
+            fields.push(Field::new(word, 8, Encoding::Raw));
+        }
+        self.state(id).pairs.push(offset);
+        if self.layout(id, &fields) == generation.layout {
+            return self.expand(id, Reason::Instruction);
+        }
+        self.change_layout(id, &fields, Some(offset));
     }
 
     fn widen(&mut self, id: PoolId, offset: usize, add: impl FnOnce(&mut Census)) {

@@ -1,6 +1,6 @@
-// A locked instruction on two words cannot run on a record, and loses no update as its pool expands.
+// A locked instruction on two words gets them raw and aligned, and loses no update on the way.
 // flags: -mcx16
-// expect: either
+// expect: widened
 #define FIELDS unsigned __int128 pair;
 #include "case.h"
 
