@@ -165,6 +165,9 @@ pub enum Request {
     SystemCall,
     /// Store those that the mask picks.
     CommitMasked(u8),
+    /// Emitted code has made a system call, whose result is in `rax`. It may be in a new task.
+    #[doc(hidden)]
+    Returned,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -199,6 +202,7 @@ impl Request {
             } => [3, operation as u8, size, repeat as u8],
             Self::SystemCall => [4, 0, 0, 0],
             Self::CommitMasked(size) => [5, size, 0, 0],
+            Self::Returned => [6, 0, 0, 0],
         })
     }
 }

@@ -93,7 +93,14 @@ impl Emitter<'_> {
         let (native, done) = (self.label(), self.label());
         asm!(self; jrcxz =>native; jmp =>done; =>native);
         self.boundary();
-        asm!(self; syscall; =>done);
+        asm!(self; syscall);
+        // A signal that has interrupted the call is handled here, at the following instruction.
+        let call = self.id;
+        self.id = (self.node().next).expect("a system call has a next instruction");
+        self.boundary();
+        self.request(Request::Returned, self.node().address());
+        self.id = call;
+        asm!(self; =>done);
         Path::Continues
     }
 }

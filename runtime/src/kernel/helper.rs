@@ -67,6 +67,7 @@ extern "C" fn serve(caller: &mut Caller) {
     let scratch = unsafe { &mut *thread::scratch() };
     let (size, mask) = match caller.request {
         Request::SystemCall => return calls::serve(caller),
+        Request::Returned => return,
         Request::String {
             operation,
             size,
