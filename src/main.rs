@@ -22,6 +22,8 @@ use std::io::{self, Write};
 
 use clap::{CommandFactory, Parser, Subcommand};
 
+runtime::define_find_object!();
+
 const EXAMPLES: &str = "\
 Examples:
   ptrpress compare -- tsort edges.txt    see what compression gains, and why

@@ -5,15 +5,15 @@ mod detach;
 mod image;
 pub mod planning;
 mod tuning;
+pub mod valgrind;
 
-use std::convert::Infallible;
 use std::ffi::{CStr, CString, OsString};
 use std::fs;
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, anyhow, ensure};
 use nix::sys::resource::{Resource, getrlimit};
 use nix::unistd::{self, AccessFlags};
 use runtime::config::{Config, PRELOAD};
@@ -24,6 +24,10 @@ pub use tuning::{Mode, Tuning};
 
 use crate::binary::{self, c_string};
 use crate::exit::CannotStart;
+
+/// Under a lower limit on address space or data, the runtime's own few MiB could be what the
+/// program lacks.
+pub const LEAST_LIMIT: u64 = 32 << 20;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -78,28 +82,32 @@ pub fn main(args: Args) -> anyhow::Result<()> {
     let Some(path) = binary::find(name) else {
         return unchanged();
     };
-    match check(&path) {
-        Ok(elf) => {
-            let Err(error) = launch(&args, &path, &elf, &arguments);
-            Err(error
-                .downcast()
-                .map_or_else(|other| other, |error| cannot_start(error).into()))
-        }
-        Err(cause) if args.strict => bail!("cannot compress {name:?}: {cause}"),
-        Err(cause) => {
-            let _ = writeln!(
-                io::stderr(),
-                "ptrpress: running {name:?} unchanged: {cause}"
-            );
-            unchanged()
-        }
-    }
+    let cause = match check(&path) {
+        Ok(elf) => match launch(&args, &path, &elf, &arguments)? {
+            Failure::Exec(error) => return Err(cannot_start(error).into()),
+            Failure::Image(error) => anyhow!("the runtime cannot be put in a memfd: {error}"),
+        },
+        Err(cause) => cause,
+    };
+    ensure!(!args.strict, "cannot compress {name:?}: {cause}");
+    let _ = writeln!(
+        io::stderr(),
+        "ptrpress: running {name:?} unchanged: {cause}"
+    );
+    unchanged()
 }
 
 /// The ELF file that will run, if the runtime can be loaded into it.
 fn check(path: &Path) -> anyhow::Result<PathBuf> {
-    let elf = program::check(&c_string(path)).map_err(|cause| anyhow::anyhow!("{cause}"))?;
+    let elf = program::check(&c_string(path)).map_err(|cause| anyhow!("{cause}"))?;
     ensure!(Path::new("/proc/self/fd").exists(), "/proc is not mounted");
+    ensure!(!valgrind::is_running(), "it is under valgrind");
+    for (resource, option) in [(Resource::RLIMIT_AS, "-v"), (Resource::RLIMIT_DATA, "-d")] {
+        ensure!(
+            getrlimit(resource)?.0 >= LEAST_LIMIT,
+            "`ulimit {option}` leaves no room for the runtime"
+        );
+    }
     let largest_file = getrlimit(Resource::RLIMIT_FSIZE)?.0;
     ensure!(
         largest_file >= 2 * RUNTIME.len() as u64,
@@ -108,13 +116,13 @@ fn check(path: &Path) -> anyhow::Result<PathBuf> {
     Ok(OsString::from_vec(elf.into_bytes()).into())
 }
 
-/// An error that is a plain `nix::Error` comes from `execve`.
-fn launch(
-    args: &Args,
-    path: &Path,
-    elf: &Path,
-    arguments: &[CString],
-) -> anyhow::Result<Infallible> {
+/// Why a launch has returned, although the options were good.
+enum Failure {
+    Image(io::Error),
+    Exec(nix::Error),
+}
+
+fn launch(args: &Args, path: &Path, elf: &Path, arguments: &[CString]) -> anyhow::Result<Failure> {
     let mut starter = None;
     let plan = planning::plan(&args.tuning, elf, &mut starter)?;
     let mut config = Config {
@@ -130,7 +138,10 @@ fn launch(
         ..args.tuning.config()
     };
     let plan = plan.map(|plan| plan.to_json()).unwrap_or_default();
-    config.image = image::create(plan.as_bytes()).context("cannot put the runtime in a memfd")?;
+    config.image = match image::create(plan.as_bytes()) {
+        Ok(image) => image,
+        Err(error) => return Ok(Failure::Image(error)),
+    };
 
     // Not `std::env`, which leaves out entries that have no `=`.
     // SAFETY: nothing in this process changes the environment, which ends in a null.
@@ -148,7 +159,8 @@ fn launch(
     let ours = config.environment(user_preload.unwrap_or_default());
     environment.extend(ours.iter().map(CString::as_c_str));
     drop(starter);
-    Ok(unistd::execve(&c_string(path), arguments, &environment)?)
+    let Err(error) = unistd::execve(&c_string(path), arguments, &environment);
+    Ok(Failure::Exec(error))
 }
 
 unsafe extern "C" {

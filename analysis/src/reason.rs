@@ -28,6 +28,9 @@ pub enum Reason {
     FixedMapping,
     NoProcMaps,
     AllocatorBypassed,
+    Mdwe,
+    LockedMemory,
+    NoDescriptor,
 }
 
 impl Reason {
@@ -49,7 +52,7 @@ impl Reason {
             Self::SystemCall => "an address in it was handed to the kernel",
             Self::Instruction => "an instruction that touches it cannot be translated",
             Self::SlowAccesses => "its accesses cost more time than its memory is worth",
-            Self::OutOfSpace => "there is no address space or memory for its records or code",
+            Self::OutOfSpace => "the process is short of address space, memory or mappings",
             Self::Stress => "--stress expanded it",
             Self::AsyncIo => "the program uses io_uring or AIO, which hide addresses from ptrpress",
             Self::GeneratedCode => "the program generates or changes code",
@@ -59,6 +62,9 @@ impl Reason {
             Self::FixedMapping => "the program maps memory where ptrpress keeps its own",
             Self::NoProcMaps => "/proc/self/maps cannot be read",
             Self::AllocatorBypassed => "the program calls its allocator by other names than free",
+            Self::Mdwe => "a policy such as PR_SET_MDWE forbids new code in the process",
+            Self::LockedMemory => "the program locks all of its memory, and `ulimit -l` is finite",
+            Self::NoDescriptor => "`ulimit -n` allows no descriptor for reading /proc/self/maps",
         }
     }
 }

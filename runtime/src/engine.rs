@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 use analysis::reason::Reason;
 
+use crate::clock::Clock;
 use crate::code::Code;
 use crate::config::Config;
 use crate::heap::sites::Sites;
@@ -16,20 +17,23 @@ use crate::program::Mapped;
 use crate::report::Diagnostics;
 use crate::stats::Event;
 use crate::stress::Stress;
-use crate::sys;
 use crate::thread::Threads;
+use crate::{room, sys};
 
 /// The program has, or is about to have, a second thread.
 pub static THREADED: AtomicBool = AtomicBool::new(false);
 /// Signals and system calls go through the runtime, so pools may be hidden.
 pub static WATCHING: AtomicBool = AtomicBool::new(false);
-/// New objects may go to pools.
+/// Pools may be made, and may grow.
 pub static POOLING: AtomicBool = AtomicBool::new(false);
+/// The program may have a seccomp filter of its own, so the runtime makes no system call.
+pub static SEALED: AtomicBool = AtomicBool::new(false);
 /// Counts switches, so that code which faulted can tell whether one was the cause.
 pub static EPOCH: AtomicU64 = AtomicU64::new(0);
 
 pub struct Engine {
     pub config: Config,
+    pub clock: Clock,
     /// The process that the runtime started in, as opposed to its forks.
     pub process: u64,
     pub pools: Vec<PoolState>,
@@ -46,6 +50,8 @@ pub struct Engine {
     pub image: Option<Mapped>,
     pub diagnostics: Option<Diagnostics>,
     pub summary_due: bool,
+    /// The files that the user has been told could not be written.
+    pub unwritten: std::cell::RefCell<Vec<std::ffi::CString>>,
     pub started: f64,
     pub faults: u64,
     pub traps: u64,
@@ -53,7 +59,7 @@ pub struct Engine {
 }
 
 impl Engine {
-    pub fn new(config: Config) -> Self {
+    pub fn new(config: Config, clock: Clock) -> Self {
         Self {
             process: sys::process_id(),
             pools: Vec::new(),
@@ -73,6 +79,8 @@ impl Engine {
             traps: 0,
             events: Vec::new(),
             config,
+            clock,
+            unwritten: Default::default(),
         }
     }
 
@@ -84,20 +92,29 @@ impl Engine {
         }
     }
 
-    /// Gives up, and also stops everything that needs system calls or patches of our own.
+    /// Gives up, and also stops everything that needs system calls or patches of our own. Pools
+    /// only hand out the free objects that they have.
     pub fn withdraw(&mut self, reason: Reason) {
         self.give_up(reason);
         POOLING.store(false, Relaxed);
-        self.sites.forget();
+        room::release();
+        // A foreign thread may share another's cursors.
+        if reason == Reason::ForeignThread {
+            self.sites.forget();
+        }
         // Other threads may be in emitted code or on their way into a trap, and only watching keeps
         // the program from blocking or replacing the handler that they need.
         let watching_is_harmless = matches!(
             reason,
-            Reason::SlowAccesses | Reason::FixedMapping | Reason::NoProcMaps
+            Reason::SlowAccesses | Reason::FixedMapping | Reason::NoProcMaps | Reason::NoDescriptor
         );
-        if !(watching_is_harmless && THREADED.load(Relaxed)) {
-            self.stop_watching();
+        let threaded = THREADED.load(Relaxed);
+        if !(watching_is_harmless && threaded) {
+            // Room can run out in a call that emitted code has made.
+            self.stop_watching(threaded || reason == Reason::OutOfSpace);
         }
+        // Threads may start unnoticed from now on.
+        THREADED.store(true, Release);
     }
 }
 
@@ -130,10 +147,20 @@ pub unsafe fn install(engine: Engine) {
     unsafe { *SHARED.engine.get() = Box::leak(Box::new(engine)) };
 }
 
+/// Whether the launcher or a rewritten file has started the runtime. Without that there is no lock.
+pub fn exists() -> bool {
+    // SAFETY: it is written once, before there are threads.
+    unsafe { !SHARED.engine.get().read().is_null() }
+}
+
 pub fn locked<T>(work: impl FnOnce(&mut Engine) -> T) -> T {
     let mut mask = sys::change_signal_mask(libc::SIG_SETMASK, !0);
     let was_watching = WATCHING.load(Relaxed);
-    let (result, watching) = locked_in_handler(|engine| (work(engine), WATCHING.load(Relaxed)));
+    let (result, watching) = locked_in_handler(|engine| {
+        let result = work(engine);
+        engine.restore_ballast();
+        (result, WATCHING.load(Relaxed))
+    });
     if watching != was_watching {
         mask = crate::kernel::signals::hand_over_mask(mask, watching);
     }

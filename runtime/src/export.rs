@@ -1,12 +1,20 @@
 //! The symbols of the preloaded object.
 
+#[doc(hidden)]
+pub use crate::heap::inspection::{mallinfo, mallinfo2, malloc_trim};
 pub use crate::heap::{
     aligned_alloc, calloc, free, malloc, malloc_usable_size, memalign, posix_memalign, realloc,
     reallocarray,
 };
+#[doc(hidden)]
+pub use crate::heap::{free_aligned_sized, free_sized};
+#[doc(hidden)]
+pub use crate::kernel::exports::{chroot, mlockall, syscall};
 pub use crate::kernel::exports::{exit, prctl};
 pub use crate::own_heap::OwnHeap;
 pub use crate::startup::{finish, start};
+#[doc(hidden)]
+pub use crate::unwinder::find_object;
 
 /// The whole source of the preloaded object.
 #[macro_export]
@@ -26,6 +34,7 @@ macro_rules! export {
         // Linked in, so that the program's own choice of libgcc_s is not made for it.
         #[link(name = "gcc_eh", kind = "static", modifiers = "-bundle")]
         unsafe extern "C" {}
+        $crate::define_find_object!();
 
         // Allocators get a `Frame` after their own arguments.
         $crate::export!(malloc => malloc, "mov rsi, rsp", "mov rdx, rbp");
@@ -37,9 +46,17 @@ macro_rules! export {
         $crate::export!(reallocarray => reallocarray);
         $crate::export!(free => free);
         $crate::export!(malloc_usable_size => malloc_usable_size);
+        $crate::export!(free_sized => free_sized);
+        $crate::export!(free_aligned_sized => free_aligned_sized);
+        $crate::export!(malloc_trim => malloc_trim);
+        $crate::export!(mallinfo => mallinfo);
+        $crate::export!(mallinfo2 => mallinfo2);
         $crate::export!(_exit => exit);
         $crate::export!(_Exit => exit);
         $crate::export!(prctl => prctl);
+        $crate::export!(syscall => syscall);
+        $crate::export!(chroot => chroot);
+        $crate::export!(mlockall => mlockall);
 
         // libc's own may be patched to run emitted code, and use vector registers that the
         // runtime does not save.

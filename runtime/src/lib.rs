@@ -9,20 +9,27 @@
 //!
 //! As a plain library this exports no `malloc`; the preloaded object gets one from [`export!`].
 
+mod bounds;
+mod clock;
 mod code;
 pub mod config;
 mod engine;
 pub mod export;
+mod file;
 mod heap;
 mod kernel;
 mod own_heap;
+mod pages;
 mod planning;
 mod pool;
 pub mod program;
 mod report;
+mod room;
+mod shortage;
 pub mod standalone;
 mod startup;
 pub mod stats;
 mod stress;
 mod sys;
 mod thread;
+mod unwinder;

@@ -3,7 +3,7 @@
 use std::alloc::{GlobalAlloc, Layout};
 use std::cell::UnsafeCell;
 
-use crate::sys;
+use crate::{room, sys};
 
 /// Larger blocks are mapped one by one, so that freeing them lowers the RSS.
 const LARGEST_CLASS: u32 = 17;
@@ -50,12 +50,12 @@ unsafe impl GlobalAlloc for OwnHeap {
         let lists = unsafe { &mut *self.0.get() };
         let class = class_of(layout);
         let block = match lists.free.get_mut(class) {
-            None => sys::map(layout.size() as u64, sys::READ_WRITE),
+            None => room::map(layout.size() as u64),
             Some(0) => lists.carve(1 << class),
             // SAFETY: a listed block starts with the link that `dealloc` wrote.
-            Some(head) => Some(std::mem::replace(head, unsafe { *(*head as *const u64) })),
+            Some(head) => std::mem::replace(head, unsafe { *(*head as *const u64) }),
         };
-        block.unwrap_or_else(|| sys::die("out of memory")) as *mut u8
+        block as *mut u8
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
@@ -70,10 +70,10 @@ unsafe impl GlobalAlloc for OwnHeap {
 }
 
 impl Lists {
-    fn carve(&mut self, size: u64) -> Option<u64> {
+    fn carve(&mut self, size: u64) -> u64 {
         let mut block = self.next.next_multiple_of(size.min(64));
         if block + size > self.end {
-            block = sys::map(CHUNK, sys::READ_WRITE)?;
+            block = room::map(CHUNK);
             // The decoder's tables fill the first chunk, and one call beats a fault for each page.
             if self.end == 0 {
                 // SAFETY: this advice changes no contents.
@@ -82,6 +82,6 @@ impl Lists {
             self.end = block + CHUNK;
         }
         self.next = block + size;
-        Some(block)
+        block
     }
 }

@@ -18,7 +18,7 @@ use crate::config::Mode;
 use crate::engine::Engine;
 use crate::heap::sites::size_class;
 use crate::program::Mapped;
-use crate::{pool, standalone, sys};
+use crate::{pool, standalone};
 
 /// The callers that follow a site, and the position of the pool that it then feeds.
 type CallPath = (Vec<Site>, usize);
@@ -231,7 +231,7 @@ impl Engine {
 
     /// This run, as a plan.
     pub fn profile(&mut self) -> Plan {
-        self.code.modules.refresh();
+        _ = self.code.modules.refresh();
         let targets = |id: usize| {
             self.pools[id]
                 .last_layout
@@ -268,7 +268,7 @@ impl Engine {
                 .ok()?;
                 Some(plan::Module::of(
                     name,
-                    Mapped::new(&sys::File::open(&path, libc::O_RDONLY)?)?.bytes(),
+                    crate::file::with_descriptor(|| Mapped::open(&path))?.bytes(),
                 ))
             };
             modules

@@ -32,12 +32,14 @@ pub enum Unsupported {
     Unreadable,
     /// Neither ELF nor a script: the kernel refuses it, or gives it to a handler of its own.
     UnknownFormat,
+    Loader,
 }
 
 impl fmt::Display for Unsupported {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str(match self {
             Self::Static => "it is statically linked",
+            Self::Loader => "it is the dynamic loader: name the program itself",
             Self::Rewritten => "it is already rewritten by ptrpress",
             Self::Go => "it is a Go program, with a heap of its own",
             Self::NotX86_64 => "it is a 32-bit program, or for another processor than x86-64",
@@ -54,7 +56,7 @@ impl fmt::Display for Unsupported {
 pub fn check(path: &CStr) -> Result<CString, Unsupported> {
     let mut path = path.to_owned();
     for _ in 0..=MAX_INTERPRETERS {
-        let file = sys::File::open(&path, libc::O_RDONLY | libc::O_NONBLOCK)
+        let file = crate::file::File::open(&path, libc::O_RDONLY | libc::O_NONBLOCK)
             .ok_or(Unsupported::Unreadable)?;
         let contents = Mapped::new(&file).ok_or(Unsupported::UnknownFormat)?;
         let Some(line) = contents.bytes().strip_prefix(b"#!") else {
@@ -98,7 +100,7 @@ fn is_allocator(name: &[u8]) -> Option<bool> {
     };
     let file = folders.iter().find_map(|folder| {
         let path = CString::new([folder.as_bytes(), name].concat()).ok()?;
-        sys::File::open(&path, libc::O_RDONLY | libc::O_NONBLOCK)
+        crate::file::File::open(&path, libc::O_RDONLY | libc::O_NONBLOCK)
     })?;
     let contents = Mapped::new(&file)?;
     let elf = Elf::parse(contents.bytes()).ok()?;
@@ -113,7 +115,7 @@ fn is_allocator(name: &[u8]) -> Option<bool> {
     Some(has("malloc", true) && (has_own_heap || !may_forward))
 }
 
-fn is_privileged(file: &sys::File) -> bool {
+fn is_privileged(file: &crate::file::File) -> bool {
     // SAFETY: the name is terminated, and with a size of 0 nothing is written.
     let capabilities = unsafe {
         sys::call(
@@ -122,7 +124,7 @@ fn is_privileged(file: &sys::File) -> bool {
         )
     };
     capabilities > 0
-        || sys::status(file.0)
+        || crate::file::status(file.0)
             .is_some_and(|status| status.st_mode & (libc::S_ISUID | libc::S_ISGID) != 0)
 }
 
@@ -162,21 +164,21 @@ fn check_elf(bytes: &[u8]) -> Result<(), Unsupported> {
     if contents(PT_LOAD).any(|segment| segment.starts_with(&crate::standalone::MAGIC)) {
         return Err(Unsupported::Rewritten);
     }
-    if !contents(PT_INTERP)
-        .next()
-        .ok_or(Unsupported::Static)?
-        .ends_with(b"/ld-linux-x86-64.so.2\0")
-    {
-        return Err(Unsupported::OtherLibc);
+    let dynamic = Dynamic::parse(bytes, &segments, context).ok().flatten();
+    let names = dynamic
+        .as_ref()
+        .and_then(|it| bytes.get(it.info.strtab..)?.get(..it.info.strsz));
+    let names = names.unwrap_or_default();
+    match contents(PT_INTERP).next() {
+        Some(path) if !path.ends_with(b"/ld-linux-x86-64.so.2\0") => {
+            return Err(Unsupported::OtherLibc);
+        }
+        Some(_) if dynamic.is_none() => return Err(Unsupported::UnknownFormat),
+        Some(_) => {}
+        // A static program has no name for itself.
+        None if dynamic.is_some_and(|it| it.info.soname != 0) => return Err(Unsupported::Loader),
+        None => return Err(Unsupported::Static),
     }
-    let dynamic = Dynamic::parse(bytes, &segments, context)
-        .ok()
-        .flatten()
-        .ok_or(Unsupported::UnknownFormat)?;
-    let names = bytes
-        .get(dynamic.info.strtab..)
-        .and_then(|rest| rest.get(..dynamic.info.strsz))
-        .unwrap_or_default();
     let sanitized = ["__asan_init", "__tsan_init", "__msan_init", "liblsan.so"]
         .iter()
         .any(|name| memchr::memmem::find(names, name.as_bytes()).is_some());
@@ -195,11 +197,14 @@ pub struct Mapped {
 
 impl Mapped {
     pub fn open(path: &CStr) -> Option<Self> {
-        Self::new(&sys::File::open(path, libc::O_RDONLY | libc::O_NONBLOCK)?)
+        Self::new(&crate::file::File::open(
+            path,
+            libc::O_RDONLY | libc::O_NONBLOCK,
+        )?)
     }
 
-    pub(crate) fn new(file: &sys::File) -> Option<Self> {
-        let len = sys::status(file.0)
+    pub(crate) fn new(file: &crate::file::File) -> Option<Self> {
+        let len = crate::file::status(file.0)
             .filter(|status| status.st_mode & libc::S_IFMT == libc::S_IFREG)?
             .st_size as u64;
         // SAFETY: a new mapping, wherever there is room.

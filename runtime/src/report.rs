@@ -5,10 +5,12 @@ use std::fmt::Write;
 
 use crate::engine::Engine;
 use crate::stats::{self, PoolStats, State, Stats};
-use crate::{pool, sys, thread};
+use crate::{file, pool, sys, thread};
 
 /// `-v` leaves out wide pools smaller than this.
 const LARGE: u64 = 1 << 20;
+/// With fewer, the program may miss the one that `-v` would keep.
+const PLENTY_OF_DESCRIPTORS: u64 = 64;
 
 /// A copy of standard error, which many programs close before they exit.
 pub struct Diagnostics {
@@ -17,11 +19,12 @@ pub struct Diagnostics {
 }
 
 fn identity(descriptor: u64) -> Option<(u64, u64)> {
-    sys::status(descriptor).map(|status| (status.st_dev, status.st_ino))
+    file::status(descriptor).map(|status| (status.st_dev, status.st_ino))
 }
 
 impl Diagnostics {
     pub fn keep() -> Option<Self> {
+        (sys::soft_limit(libc::RLIMIT_NOFILE) >= PLENTY_OF_DESCRIPTORS).then_some(())?;
         let descriptor = crate::program::move_high(2, libc::F_DUPFD_CLOEXEC)?;
         Some(Self {
             descriptor,
@@ -36,10 +39,10 @@ impl Engine {
             .diagnostics
             .as_ref()
             .filter(|kept| identity(kept.descriptor) == Some(kept.identity));
-        sys::write_all(kept.map_or(2, |kept| kept.descriptor), text.as_bytes());
+        file::write_all(kept.map_or(2, |kept| kept.descriptor), text.as_bytes());
     }
 
-    /// May run more than once, when an `exec` fails: the last stats stand.
+    /// May run more than once, as when an `exec` fails: the last stats stand.
     pub fn report(&mut self) {
         let process = sys::process_id();
         let launched = process == self.config.process;
@@ -66,7 +69,10 @@ impl Engine {
     }
 
     pub fn save(&self, path: &CStr, bytes: &[u8]) {
-        if replace(path, bytes).is_none() {
+        let is_saved = file::with_descriptor(|| replace(path, bytes)).is_some();
+        let mut unwritten = self.unwritten.borrow_mut();
+        if !is_saved && !unwritten.iter().any(|other| **other == *path) {
+            unwritten.push(path.into());
             self.say(&format!("ptrpress: cannot write {path:?}\n"));
         }
     }
@@ -126,11 +132,10 @@ pub fn with_suffix(path: &CStr, suffix: &str) -> CString {
 
 /// Replaces a regular file whole. Anything else, such as a pipe or a link to one, is written to.
 fn replace(path: &CStr, bytes: &[u8]) -> Option<()> {
-    let existing =
-        sys::File::open(path, libc::O_PATH | libc::O_NOFOLLOW).and_then(|file| sys::status(file.0));
+    let existing = file::status_of(path, libc::AT_SYMLINK_NOFOLLOW);
     let write = |path: &CStr| {
-        sys::write_all(
-            sys::File::open(path, libc::O_WRONLY | libc::O_CREAT | libc::O_TRUNC)?.0,
+        file::write_all(
+            file::File::open(path, libc::O_WRONLY | libc::O_CREAT | libc::O_TRUNC)?.0,
             bytes,
         )
     };

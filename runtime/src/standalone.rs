@@ -132,9 +132,7 @@ pub(crate) unsafe fn take_config(
 /// The stub cannot tell which of the user's libraries are allocators, so it puts the runtime below
 /// them all. If one is, the program starts again as the launcher would start it. Nothing has run yet.
 fn start_again(arguments: *mut *mut c_char, user: &[*mut c_char], ours: &[CString]) -> Option<()> {
-    let identity = |path: &CStr| {
-        sys::status(sys::File::open(path, libc::O_PATH)?.0).map(|it| (it.st_dev, it.st_ino))
-    };
+    let identity = |path: &CStr| crate::file::status_of(path, 0).map(|it| (it.st_dev, it.st_ino));
     // SAFETY: the kernel always passes this string.
     let path = unsafe { CStr::from_ptr(libc::getauxval(libc::AT_EXECFN) as *const _) };
     // It names a script if the program is that script's interpreter.

@@ -7,11 +7,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use analysis::plan::Plan;
 use analysis::reason::Reason;
 
+use crate::clock::{self, Clock};
 use crate::config::{self, Config};
-use crate::engine::{self, Engine, POOLING};
+use crate::engine::{self, Engine, POOLING, SEALED};
 use crate::planning::Planned;
 use crate::program::Mapped;
-use crate::{heap, pool, standalone, sys};
+use crate::{bounds, heap, kernel, pool, standalone};
 
 static WANTS_REPORT: AtomicBool = AtomicBool::new(false);
 
@@ -24,15 +25,17 @@ pub unsafe extern "C" fn start(
 ) {
     standalone::notice();
     // SAFETY: the loader passes the environment as the kernel laid it out.
-    let config = unsafe {
-        take_config(environment).or_else(|| standalone::take_config(arguments, environment))
-    };
+    let (launched, clock) = unsafe { (take_config(environment), find_clock(environment)) };
+    let environment_end = launched.as_ref().map(|launched| launched.1);
+    let config = launched.map(|launched| launched.0);
+    // SAFETY: as above.
+    let config = config.or_else(|| unsafe { standalone::take_config(arguments, environment) });
     let Some(config) = config else {
         return;
     };
-    let image = sys::File(config.image);
+    let image = crate::file::File(config.image);
     WANTS_REPORT.store(config.wants_report(), Relaxed);
-    let mut engine = Engine::new(config);
+    let mut engine = Engine::new(config, clock.unwrap_or_default());
     let contents = (engine.config.follows() || engine.config.plan_at.is_some())
         .then(|| Mapped::new(&image))
         .flatten();
@@ -44,11 +47,13 @@ pub unsafe extern "C" fn start(
     engine.plan = plan.map(Planned::new).unwrap_or_default();
     engine.image = contents.filter(|_| engine.config.follows());
     drop(image);
+    bounds::adjust(environment_end);
     // SAFETY: constructors run before any thread is created, and this one is the first.
     unsafe { engine::install(engine) };
+    kernel::exports::resolve();
     let bypassed = heap::symbols::is_bypassed();
     let allocators = heap::symbols::plain_allocators();
-    heap::symbols::claim_lookups();
+    let claimed = heap::symbols::claim_lookups();
     engine::locked(|engine| {
         if pool::map_table().is_none() {
             return engine.withdraw(Reason::OutOfSpace);
@@ -61,25 +66,42 @@ pub unsafe extern "C" fn start(
         if engine.config.follows() {
             engine.watch();
         }
-        if bypassed {
-            engine.give_up(Reason::AllocatorBypassed);
+        if let Some(reason) = bypassed
+            .then_some(Reason::AllocatorBypassed)
+            .or(claimed.err())
+        {
+            engine.give_up(reason);
             POOLING.store(false, Relaxed);
         }
     });
 }
 
 pub extern "C" fn finish() {
-    // Under a seccomp filter even taking the lock could be fatal, so do nothing unasked.
-    if WANTS_REPORT.load(Relaxed) {
+    if WANTS_REPORT.load(Relaxed) && !SEALED.load(Relaxed) {
         engine::locked(Engine::report);
     }
 }
 
-/// Reads the launcher's two variables, and removes every trace of them.
+/// # Safety
+/// `environment` must end in a null, after terminated strings.
+unsafe fn find_clock(environment: *mut *mut c_char) -> Option<Clock> {
+    // SAFETY: the caller's.
+    let entries = (0..).map(|position| unsafe { *environment.add(position) });
+    let seconds = entries
+        .take_while(|entry| !entry.is_null())
+        .find_map(|entry| {
+            // SAFETY: the caller's.
+            (unsafe { CStr::from_ptr(entry) }.to_bytes()).strip_prefix(clock::VARIABLE)
+        });
+    Clock::parse(seconds?)
+}
+
+/// Reads the launcher's two variables, and removes every trace of them. Also returns where the
+/// environment's text now ends.
 ///
 /// # Safety
 /// `environment` must be the initial one, and nothing may refer to its last two strings.
-unsafe fn take_config(environment: *mut *mut c_char) -> Option<Config> {
+unsafe fn take_config(environment: *mut *mut c_char) -> Option<(Config, u64)> {
     // SAFETY: the array ends in a null and is writable, as are its strings.
     unsafe {
         let count = (0..)
@@ -97,42 +119,6 @@ unsafe fn take_config(environment: *mut *mut c_char) -> Option<Config> {
         // Some programs find the auxiliary vector by walking past the environment's end, so the
         // two spare slots become an entry of it that means nothing.
         ours.copy_from_slice(&[0, libc::AT_IGNORE, 0].map(|word| word as *mut c_char));
-        end_environment_at(start);
-        Some(config)
+        Some((config, start))
     }
-}
-
-/// Shortens /proc/self/environ. Where the kernel lacks PR_SET_MM_MAP, it ends in NULs instead.
-fn end_environment_at(end: u64) -> Option<()> {
-    let text =
-        String::from_utf8_lossy(&sys::File::open(c"/proc/self/stat", libc::O_RDONLY)?.read_all())
-            .into_owned();
-    // The numbering is proc(5)'s, where the name in parentheses is field 2.
-    let fields: Vec<&str> = text.rsplit_once(") ")?.1.split_whitespace().collect();
-    let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
-    let program_break = sys::call_by_value(libc::SYS_brk, [0]) as u64;
-    let (no_auxiliary_vector, same_executable) = (0, u64::from(u32::MAX) << 32);
-    let map: [u64; 13] = [
-        field(26)?,
-        field(27)?,
-        field(45)?,
-        field(46)?,
-        field(47)?,
-        program_break,
-        field(28)?,
-        field(48)?,
-        field(49)?,
-        field(50)?,
-        end,
-        no_auxiliary_vector,
-        same_executable,
-    ];
-    let arguments = [
-        libc::PR_SET_MM as u64,
-        libc::PR_SET_MM_MAP as u64,
-        sys::address_of(&map),
-        size_of_val(&map) as u64,
-    ];
-    // SAFETY: `map` is a struct prctl_mm_map, with only the environment's end changed.
-    (unsafe { sys::call(libc::SYS_prctl, arguments) } == 0).then_some(())
 }

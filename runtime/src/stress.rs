@@ -7,13 +7,10 @@ use analysis::reason::Reason;
 use emitter::PoolId;
 
 use crate::engine::{self, Engine};
-use crate::{pool, sys};
+use crate::pool;
 
 /// Moments until the next switch; negative for ever without `--stress`.
 static COUNTDOWN: AtomicI64 = AtomicI64::new(-1);
-
-/// What a switch may need beyond the pool's wide size.
-const SPARE_BYTES: u64 = 32 << 20;
 
 pub struct Stress {
     random: fastrand::Rng,
@@ -41,13 +38,6 @@ pub fn moment(pool: Option<PoolId>) {
     }
 }
 
-/// An expansion without room is fatal, which one that nothing needs must not be.
-fn has_room(bytes: u64) -> bool {
-    // SAFETY: the mapping has just been made.
-    let unmap = |start| unsafe { sys::unmap(start, bytes) };
-    sys::map(bytes, libc::PROT_NONE).map(unmap).is_some()
-}
-
 impl Engine {
     pub fn stress(&mut self, busy: Option<PoolId>) {
         let Some(stress) = &mut self.stress else {
@@ -66,7 +56,6 @@ impl Engine {
         );
         let value = stress.random.u64(..) >> stress.random.u32(..64);
         match pool::get(pool).generation() {
-            _ if !has_room(pool::get(pool).wide_bytes() + SPARE_BYTES) => {}
             None => self.compress(pool),
             Some(_) if widen => self.admit(pool, 8 * word, 8, value),
             Some(_) => self.expand(pool, Reason::Stress),

@@ -1,7 +1,9 @@
 //! System calls that bypass libc, whose own are patched and set `errno`.
+//!
+//! A seccomp filter that the process inherits must allow every call that the runtime makes, so
+//! `docs/guarantee.md` lists them, and the suite runs under a filter that is made from that list.
 
 use std::arch::asm;
-use std::ffi::CStr;
 
 use libc::{c_int, c_long};
 
@@ -45,8 +47,8 @@ pub fn page_up(address: u64) -> u64 {
 }
 
 fn anonymous(address: u64, len: u64, protection: c_int, flags: c_int) -> Option<u64> {
-    let flags = flags | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
-    // SAFETY: nothing that is mapped changes, but for `reserve`, whose caller answers for it.
+    let flags = flags | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+    // SAFETY: nothing that is mapped changes.
     u64::try_from(unsafe {
         call(
             libc::SYS_mmap,
@@ -56,6 +58,7 @@ fn anonymous(address: u64, len: u64, protection: c_int, flags: c_int) -> Option<
     .ok()
 }
 
+/// Maps zeros anywhere, and is refused whenever a program's `mmap` would be.
 pub fn map(len: u64, protection: c_int) -> Option<u64> {
     anonymous(0, len, protection, 0)
 }
@@ -65,14 +68,8 @@ pub fn map_at(address: u64, len: u64, protection: c_int) -> Option<u64> {
     if len == 0 {
         return Some(address);
     }
-    anonymous(address, len, protection, libc::MAP_FIXED_NOREPLACE)
-        .filter(|&mapped| mapped == address)
-}
-
-/// # Safety
-/// As for [`unmap`].
-pub unsafe fn reserve(address: u64, len: u64) {
-    anonymous(address, len, libc::PROT_NONE, libc::MAP_FIXED);
+    let flags = libc::MAP_FIXED_NOREPLACE | libc::MAP_NORESERVE;
+    anonymous(address, len, protection, flags).filter(|&mapped| mapped == address)
 }
 
 /// # Safety
@@ -97,14 +94,10 @@ pub unsafe fn advise(address: u64, len: u64, advice: c_int) {
 }
 
 pub fn is_mapped(address: u64) -> bool {
-    let mut resident = 0u8;
-    // SAFETY: the kernel writes one byte for one page.
-    unsafe {
-        call(
-            libc::SYS_mincore,
-            [page_down(address), 1, address_of(&raw mut resident)],
-        ) == 0
-    }
+    // An asynchronous `msync` has had nothing to do since Linux 2.6.19, but to check its range.
+    let arguments = [page_down(address), 1, libc::MS_ASYNC as u64];
+    // The last page's range wraps round to an empty one.
+    address >> 63 == 0 && call_by_value(libc::SYS_msync, arguments) == 0
 }
 
 pub fn process_id() -> u64 {
@@ -148,16 +141,18 @@ pub fn cpu_seconds() -> f64 {
     clock(libc::CLOCK_PROCESS_CPUTIME_ID)
 }
 
+/// Returns the soft and the hard limit, after which it sets the `new` ones.
+pub fn exchange_limits(resource: libc::__rlimit_resource_t, new: Option<[u64; 2]>) -> [u64; 2] {
+    let mut old = [libc::RLIM_INFINITY; 2];
+    let new = new.as_ref().map_or(0, |new| address_of(new));
+    let arguments = [0, resource.into(), new, address_of(&raw mut old)];
+    // SAFETY: both arrays have the layout of an rlimit.
+    unsafe { call(libc::SYS_prlimit64, arguments) };
+    old
+}
+
 pub fn soft_limit(resource: libc::__rlimit_resource_t) -> u64 {
-    let mut limits = [0u64; 2];
-    // SAFETY: `limits` has the layout of an rlimit.
-    unsafe {
-        call(
-            libc::SYS_getrlimit,
-            [resource.into(), address_of(&raw mut limits)],
-        )
-    };
-    limits[0]
+    exchange_limits(resource, None)[0]
 }
 
 pub fn random() -> u64 {
@@ -172,69 +167,11 @@ pub fn random() -> u64 {
     value
 }
 
-/// An open descriptor.
-pub struct File(pub u64);
-
-impl File {
-    pub fn open(path: &CStr, flags: c_int) -> Option<Self> {
-        // SAFETY: `path` is terminated.
-        let opened = unsafe {
-            call(
-                libc::SYS_open,
-                [address_of(path), (flags | libc::O_CLOEXEC) as u64, 0o666],
-            )
-        };
-        u64::try_from(opened).ok().map(Self)
-    }
-
-    pub fn read_all(&self) -> Vec<u8> {
-        let (mut bytes, mut chunk) = (Vec::new(), [0; 4096]);
-        // SAFETY: the kernel writes at most the bytes of `chunk`.
-        while let Ok(count @ 1..) = usize::try_from(unsafe {
-            call(libc::SYS_read, [self.0, address_of(&raw mut chunk), 4096])
-        }) {
-            bytes.extend(&chunk[..count]);
-        }
-        bytes
-    }
-}
-
-impl Drop for File {
-    fn drop(&mut self) {
-        call_by_value(libc::SYS_close, [self.0]);
-    }
-}
-
-pub fn write_all(descriptor: u64, mut bytes: &[u8]) -> Option<()> {
-    while !bytes.is_empty() {
-        // SAFETY: the kernel only reads `bytes`.
-        let written = unsafe {
-            call(
-                libc::SYS_write,
-                [descriptor, address_of(bytes), bytes.len() as u64],
-            )
-        };
-        bytes = &bytes[usize::try_from(written).ok()?..];
-    }
-    Some(())
-}
-
-pub fn status(descriptor: u64) -> Option<libc::stat> {
-    let mut status = std::mem::MaybeUninit::<libc::stat>::uninit();
-    // SAFETY: on x86-64 libc's stat is the kernel's, and success fills it.
-    unsafe {
-        (call(
-            libc::SYS_fstat,
-            [descriptor, address_of(status.as_mut_ptr())],
-        ) == 0)
-            .then(|| status.assume_init())
-    }
-}
-
 /// Ends the process as `abort` would without a handler.
 pub fn die(message: &str) -> ! {
     for part in ["ptrpress: ", message, "\n"] {
-        write_all(2, part.as_bytes());
+        // SAFETY: the kernel only reads `part`.
+        unsafe { call(libc::SYS_write, [2, address_of(part), part.len() as u64]) };
     }
     let (abort, default_action) = (libc::SIGABRT as u64, [0u64; 4]);
     // SAFETY: `default_action` has the layout of the kernel's sigaction.
@@ -245,7 +182,9 @@ pub fn die(message: &str) -> ! {
         )
     };
     change_signal_mask(libc::SIG_UNBLOCK, 1 << (abort - 1));
-    loop {
-        call_by_value(libc::SYS_tgkill, [process_id(), thread_id(), abort]);
-    }
+    call_by_value(libc::SYS_tgkill, [process_id(), thread_id(), abort]);
+    // The first process of a PID namespace is deaf to that, but not to a fault.
+    change_signal_mask(libc::SIG_SETMASK, !0);
+    // SAFETY: with SIGSEGV blocked, the kernel ends the process here.
+    unsafe { asm!("hlt", options(noreturn)) }
 }

@@ -6,13 +6,15 @@
 use std::arch::{asm, global_asm};
 use std::cell::Cell;
 use std::mem::offset_of;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicPtr, AtomicU8};
 
 use emitter::PoolId;
 use emitter::descriptors::{Cursor, Local, MAX_POOLS, Scratch};
 
 use crate::engine::{self, Engine};
 use crate::kernel::signals::ThreadSignals;
-use crate::sys;
+use crate::{room, sys};
 
 /// Room for a signal frame with every vector register, and for the handler until it has the lock.
 const SIGNAL_STACK_BYTES: usize = 48 << 10;
@@ -36,6 +38,12 @@ pub struct Thread {
     /// First, so that [`Local::cursors`] leads to the whole block.
     pub cursors: [Cursor; MAX_POOLS],
     pub id: Cell<u64>,
+    /// The block that was made before this one.
+    older: Option<&'static Thread>,
+    /// Tells the kernel whether to dispatch this thread's system calls to the runtime.
+    pub selector: AtomicU8,
+    /// The allocator underneath has been called on this thread.
+    pub is_introduced: Cell<bool>,
     pub signals: ThreadSignals,
     signal_stack: [u8; SIGNAL_STACK_BYTES],
 }
@@ -85,6 +93,24 @@ pub fn existing() -> Option<&'static Thread> {
     }
 }
 
+static NEWEST: AtomicPtr<Thread> = AtomicPtr::new(std::ptr::null_mut());
+
+/// Every block, whether its thread still exists or not. This needs no lock.
+pub fn all() -> impl Iterator<Item = &'static Thread> {
+    // SAFETY: null, or a block that is never unmapped.
+    std::iter::successors(unsafe { NEWEST.load(Acquire).as_ref() }, |it| it.older)
+}
+
+/// How many of `pool`'s free objects threads have in their cursors. Other threads' are estimates.
+pub fn in_cursors(pool: PoolId) -> u64 {
+    let cursors = all().map(|thread| &thread.cursors[usize::from(pool)]);
+    let words = cursors.flat_map(|cursor| [cursor.free.as_ptr(), cursor.freed.as_ptr()]);
+    // SAFETY: an aligned word, which its owner writes whole.
+    words
+        .map(|word| u64::from(unsafe { word.read_volatile() }.count_ones()))
+        .sum()
+}
+
 pub fn current() -> &'static Thread {
     existing().unwrap_or_else(|| engine::locked(Engine::thread))
 }
@@ -118,15 +144,16 @@ impl Engine {
             return thread;
         }
         let thread = self.threads.abandoned().unwrap_or_else(|| {
-            let block = sys::map(size_of::<Thread>() as u64, sys::READ_WRITE)
-                .unwrap_or_else(|| sys::die("out of memory"));
             // SAFETY: zeroed, aligned and never unmapped.
-            let thread = unsafe { &*(block as *const Thread) };
+            let thread = unsafe { &mut *(room::map(size_of::<Thread>() as u64) as *mut Thread) };
+            thread.older = all().next();
+            NEWEST.store(thread, Release);
             self.threads.all.push_back(thread);
-            thread
+            &*thread
         });
         thread.id.set(sys::thread_id());
         thread.signals.reset();
+        thread.is_introduced.set(false);
         // SAFETY: this thread's own.
         unsafe { (*local()).cursors = std::ptr::from_ref(thread).cast() };
         thread

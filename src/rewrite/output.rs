@@ -2,7 +2,7 @@
 //!
 //! The table of program headers keeps its place and its size, which `strip` insists on. `PT_INTERP`
 //! and `PT_PHDR` leave it, so the kernel starts the stub and not the loader, and two segments take
-//! their slots. The loader is given a second, complete table.
+//! their slots. The stub gives the loader a second, complete table.
 
 use analysis::plan::Plan;
 use object::elf::{self, ProgramFlags, ProgramType, SectionFlags};
@@ -18,8 +18,8 @@ use super::sections::{Place, Sections};
 use super::stub;
 use crate::run::RUNTIME;
 
-/// The segments that the loader's table has beyond the program's own.
-const ADDED_SEGMENTS: usize = 3;
+/// The loader's table has room for this many headers that tools add to the file later.
+const LATER_HEADERS: usize = 32;
 
 /// The file so far. What is added lies at one distance from its address.
 struct Writer {
@@ -89,8 +89,15 @@ pub fn build(input: &Input, plan: &Plan, config: &Config, code: &Code) -> anyhow
     file.align(PAGE);
     let mark = [MAGIC, VERSION.to_le_bytes()].concat();
     let version = file.section(".ptrpress.version", data, 8, &mark);
-    let room = vec![0; (input.segments.len() + ADDED_SEGMENTS) * size_of::<Segment>()];
-    let table = file.section(".ptrpress.headers", data, 8, &room);
+    // A copy, since tools overwrite what they move.
+    let interpreter = input.of_type(elf::PT_INTERP).next();
+    let interpreter = interpreter
+        .and_then(|it| it.data(LE, input.bytes).ok())
+        .unwrap_or_default();
+    let interpreter = file.section(".ptrpress.loader", data, 1, interpreter);
+    let headers = input.segments.len() + stub::OWN_HEADERS + LATER_HEADERS;
+    let room = vec![0; (headers * size_of::<Segment>()).next_multiple_of(PAGE as usize)];
+    let table = file.section(".ptrpress.headers", data, PAGE, &room);
     // The regions answer for the program's own accesses. Those of libraries lead the JIT.
     let mut plan = plan.clone();
     plan.accesses.retain(|it| it.at.module != input.name);
@@ -103,6 +110,9 @@ pub fn build(input: &Input, plan: &Plan, config: &Config, code: &Code) -> anyhow
     })?;
     let bundle = file.section(".ptrpress.plan", data, 1, &bundle);
     let runtime = file.section(".ptrpress.runtime", data, PAGE, RUNTIME);
+    // For patchelf to fill. With a path in it, gdb would take it that the kernel loads the
+    // interpreter, and fail to set its breakpoint there.
+    file.section(".interp", data, 1, &[0]);
     let rodata = file.place(version.address, file.address());
 
     let mut segments = input.segments.to_vec();
@@ -113,22 +123,20 @@ pub fn build(input: &Input, plan: &Plan, config: &Config, code: &Code) -> anyhow
     let loads = [(elf::PF_R | elf::PF_X, text), (elf::PF_R, rodata)];
     let loads = loads.map(|(flags, place)| segment(elf::PT_LOAD, flags, place, PAGE));
     segments.splice(after..after, loads);
-    let mut for_kernel = segments.clone();
-    for_kernel.retain(|it| ![elf::PT_PHDR, elf::PT_INTERP].contains(&it.p_type(LE)));
-    file.overwrite(input.header.e_phoff(LE), bytes_of_slice(&for_kernel));
-    for own in (segments.iter_mut()).filter(|it| it.p_type(LE) == elf::PT_PHDR) {
-        *own = segment(elf::PT_PHDR, elf::PF_R, table, 8);
-    }
-    segments.push(segment(ProgramType(SEGMENT), elf::PF_R, bundle, 1));
-    file.overwrite(table.offset, bytes_of_slice(&segments));
+    segments.retain(|it| ![elf::PT_PHDR, elf::PT_INTERP].contains(&it.p_type(LE)));
+    file.overwrite(input.header.e_phoff(LE), bytes_of_slice(&segments));
+    let own_headers: [Segment; stub::OWN_HEADERS] = [
+        segment(elf::PT_PHDR, elf::PF_R, table, 8),
+        segment(elf::PT_INTERP, elf::PF_R, interpreter, 1),
+        segment(ProgramType(SEGMENT), elf::PF_R, bundle, 1),
+    ];
+    file.overwrite(table.offset, bytes_of_slice(&own_headers));
 
-    let interpreter = input.of_type(elf::PT_INTERP).next();
     let stub = stub::assemble(&stub::Addresses {
         stub: start.address,
         entry: input.header.e_entry(LE),
-        interpreter: interpreter.map_or(0, |it| it.p_vaddr(LE)),
-        headers: table.address,
-        header_count: segments.len(),
+        interpreter: interpreter.address,
+        headers: table.address..table.address + table.len,
         runtime: runtime.address,
         runtime_bytes: RUNTIME.len(),
     });

@@ -52,7 +52,7 @@ impl Sections {
                 let end = section.sh_offset(LE) as usize + len;
                 sections.described_bytes = sections.described_bytes.max(end);
             }
-            // gdb would take it that the kernel loads the interpreter, and fail to set a breakpoint there.
+            // The output has a section of that name of its own.
             if table.section_name(LE, section).ok()? == b".interp" {
                 sections.headers[position].sh_name = sections.add_name(".ptrpress.interp");
             }

@@ -4,39 +4,50 @@
 //! and describes the program in the auxiliary vector. Then it does what the launcher does: it puts
 //! the runtime in a memfd and names that in an `LD_PRELOAD` at the end of the environment.
 //!
+//! Tools such as patchelf edit the file's program headers and its `.interp`, so the stub takes those
+//! as it finds them, and relies only on the addresses of the program's code and of its own sections.
+//!
 //! Throughout, `rbp` is the initial stack and `r15` the program's bias.
 
 use std::mem::offset_of;
+use std::ops::Range;
 
 use dynasmrt::x64::X64Relocation;
 use dynasmrt::{DynasmApi, DynasmLabelApi, VecAssembler, dynasm};
-use nix::libc::{self, Elf64_Ehdr, Elf64_Phdr};
+use nix::libc::{self, Elf64_Ehdr, Elf64_Phdr, Elf64_Shdr};
 use runtime::config::{PRELOAD, VARIABLE};
 use runtime::standalone::RUNTIME_PATH;
 
+use crate::run::{LEAST_LIMIT, valgrind};
+
 /// The most that the stub may take.
-pub const ROOM: usize = 2048;
+pub const ROOM: usize = 3072;
 const PAGE: i32 = super::input::PAGE as i32;
 const DISABLE: &[u8] = b"PTRPRESS_DISABLE=";
 const NO_LOADER: &[u8] = b"ptrpress: cannot load the program's interpreter, ld-linux-x86-64.so.2\n";
 const NO_RUNTIME: &[u8] =
-    b"ptrpress: running unchanged: the runtime needs /proc, a memfd and a free descriptor\n";
+    b"ptrpress: running unchanged: the runtime needs /proc, a memfd, two free descriptors and 32 MiB\n";
+const VALGRIND: &[u8] = b"ptrpress: running unchanged: it is under valgrind\n";
+const HEADER: i32 = size_of::<Elf64_Phdr>() as i32;
 /// A segment's `PROT_` bits, in the hexadecimal digit that its `PF_` bits select.
 const PROTECTIONS: i32 = 0x7351_6240;
 /// The stub's variables, below the initial stack, and the page that it reads into below them.
 const LOADER_ENTRY: i32 = -8;
 const NO_PRELOAD: i32 = -16;
-const FRAME: i32 = 16 + PAGE;
+const HEADER_COUNT: i32 = -24;
+const FRAME: i32 = 32 + PAGE;
+
+/// The headers that only the loader gets: `PT_PHDR`, `PT_INTERP` and the runtime's own.
+pub const OWN_HEADERS: usize = 3;
 
 /// Link-time addresses in the output.
 pub struct Addresses {
     pub stub: u64,
-    /// The program's own entry point, and the path of its interpreter.
+    /// The program's own entry point, and the path of its own interpreter.
     pub entry: u64,
     pub interpreter: u64,
-    /// The loader's table of program headers.
-    pub headers: u64,
-    pub header_count: usize,
+    /// The loader's table of program headers: whole pages, which start with [`OWN_HEADERS`].
+    pub headers: Range<u64>,
     pub runtime: u64,
     pub runtime_bytes: usize,
 }
@@ -72,10 +83,25 @@ pub fn assemble(addresses: &Addresses) -> Vec<u8> {
         ; mov rbp, rsp
         ; sub rsp, FRAME
     );
-    map_loader(code, addresses);
+    find_interpreter(code, addresses);
+    map_loader(code);
     read_environment(code);
+    complete_headers(code, addresses);
     describe_program(code, addresses);
-    asm!(code; cmp BYTE [rbp + NO_PRELOAD], 0; jne ->no_preload);
+    asm!(code
+        ; cmp BYTE [rbp + NO_PRELOAD], 0
+        ; jne ->no_preload
+        ; mov QWORD [rsp], valgrind::IS_RUNNING
+        ; mov rax, rsp
+        ; xor edx, edx
+        ;; code.extend(valgrind::REQUEST)
+        ; test edx, edx
+        ; jz >real
+        ; lea rsi, [->valgrind_text]
+        ;; complain(code, VALGRIND)
+        ; jmp ->no_preload
+        ; real:
+    );
     copy_runtime(code, addresses);
     add_preload(code);
     asm!(code
@@ -96,6 +122,8 @@ pub fn assemble(addresses: &Addresses) -> Vec<u8> {
         ;; system_call(code, libc::SYS_exit_group)
         ; ->no_loader_text: ;; code.extend(NO_LOADER)
         ; ->no_runtime_text: ;; code.extend(NO_RUNTIME)
+        ; ->valgrind_text: ;; code.extend(VALGRIND)
+        ; ->own_file: ;; code.extend(b"/proc/self/exe\0")
         ; ->disable: ;; code.extend(DISABLE)
         ; ->preload: ;; code.extend(PRELOAD)
         ; ->launched: ;; code.extend(VARIABLE)
@@ -161,17 +189,76 @@ fn map_segment(code: &mut Assembler, size: i32) {
     );
 }
 
-/// Leaves the loader's base in `r14`.
-fn map_loader(code: &mut Assembler, addresses: &Addresses) {
+/// Reads `edx` bytes of the file that `rbx` has open, from the offset `r10`, to `rsi`.
+fn read_at(code: &mut Assembler) {
+    asm!(code; mov rdi, rbx;; system_call(code, libc::SYS_pread64); jle ->searched);
+}
+
+/// Leaves the interpreter's path at `r14`: what a tool has put in `.interp`, or else the program's own.
+fn find_interpreter(code: &mut Assembler, addresses: &Addresses) {
+    const SECTION: i32 = size_of::<Elf64_Shdr>() as i32;
+    asm!(code
+        ;; live_address(code, addresses.interpreter)
+        ; mov r14, rax
+        ; lea rdi, [->own_file]
+        ;; open(code)
+        ; js >done
+        // The file's header goes to `rsp`, then the section of names, then each other section.
+        ; mov rsi, rsp
+        ; mov edx, SECTION
+        ; xor r10d, r10d
+        ;; read_at(code)
+        ; movzx r10d, WORD [rsp + at!(Elf64_Ehdr, e_shstrndx)]
+        ; imul r10d, r10d, SECTION
+        ; add r10, [rsp + at!(Elf64_Ehdr, e_shoff)]
+        ; add rsi, SECTION
+        ;; read_at(code)
+        ; movzx r12d, WORD [rsp + at!(Elf64_Ehdr, e_shnum)]
+        // It is among the last, where rewriting has put it and where tools move it to.
+        ; section:
+        ; dec r12d
+        ; jle ->searched
+        ; imul r10d, r12d, SECTION
+        ; add r10, [rsp + at!(Elf64_Ehdr, e_shoff)]
+        ; lea rsi, [rsp + 2 * SECTION]
+        ;; read_at(code)
+        ; mov r10d, [rsi + at!(Elf64_Shdr, sh_name)]
+        ; add r10, [rsp + SECTION + at!(Elf64_Shdr, sh_offset)]
+        ; add rsi, SECTION
+        ;; read_at(code)
+        ; mov rax, QWORD i64::from_le_bytes(*b".interp\0")
+        ; cmp rax, [rsi]
+        ; jne <section
+        ; mov rax, [rsp + 2 * SECTION + at!(Elf64_Shdr, sh_addr)]
+        ; add rax, r15
+        ; cmp BYTE [rax], 0
+        ; cmovne r14, rax
+        ; ->searched:
+        ; mov rdi, rbx
+        ;; system_call(code, libc::SYS_close)
+        ; done:
+    );
+}
+
+/// Opens the path at `rdi` for reading, as `rbx`.
+fn open(code: &mut Assembler) {
+    asm!(code
+        ; mov rsi, rdi
+        ; mov edi, libc::AT_FDCWD
+        ; mov edx, libc::O_RDONLY
+        ;; system_call(code, libc::SYS_openat)
+        ; mov rbx, rax
+    );
+}
+
+/// Replaces the loader's path in `r14` with its base.
+fn map_loader(code: &mut Assembler) {
     let (file_size, memory_size) = (at!(Elf64_Phdr, p_filesz), at!(Elf64_Phdr, p_memsz));
     let (fixed, anonymous) = (libc::MAP_PRIVATE | libc::MAP_FIXED, libc::MAP_ANONYMOUS);
     asm!(code
-        ;; live_address(code, addresses.interpreter)
-        ; mov rdi, rax
-        ; mov esi, libc::O_RDONLY
-        ;; system_call(code, libc::SYS_open)
+        ; mov rdi, r14
+        ;; open(code)
         ; js ->no_loader
-        ; mov rbx, rax
         ; mov rdi, rax
         ; mov rsi, rsp
         ; mov edx, PAGE
@@ -279,6 +366,46 @@ fn read_environment(code: &mut Assembler) {
     );
 }
 
+/// Adds the file's program headers, as the kernel has found them, to the loader's table.
+fn complete_headers(code: &mut Assembler, addresses: &Addresses) {
+    let len = (addresses.headers.end - addresses.headers.start) as i32;
+    let protect = |code: &mut Assembler, protection: i32| {
+        asm!(code
+            ;; live_address(code, addresses.headers.start)
+            ; mov rdi, rax
+            ; mov esi, len
+            ; mov edx, protection
+            ;; system_call(code, libc::SYS_mprotect)
+            ; js ->no_loader
+        );
+    };
+    asm!(code
+        ; mov rsi, r12
+        ; pair:
+        ; add rsi, 16
+        ; mov rax, [rsi - 8]
+        ; cmp rax, libc::AT_PHDR as i32
+        ; cmove r8, [rsi]
+        ; cmp rax, libc::AT_PHNUM as i32
+        ; cmove r9, [rsi]
+        ; test rax, rax
+        ; jnz <pair
+        ; lea rax, [r9 + OWN_HEADERS as i32]
+        ; mov [rbp + HEADER_COUNT], rax
+        ; imul r10, rax, HEADER
+        ; cmp r10, len
+        ; ja ->no_loader
+        ;; protect(code, libc::PROT_READ | libc::PROT_WRITE)
+        ; mov [rdi + at!(Elf64_Phdr, p_filesz)], r10
+        ; mov [rdi + at!(Elf64_Phdr, p_memsz)], r10
+        ; add rdi, OWN_HEADERS as i32 * HEADER
+        ; mov rsi, r8
+        ; imul rcx, r9, HEADER
+        ; rep movsb
+        ;; protect(code, libc::PROT_READ)
+    );
+}
+
 /// Corrects the auxiliary vector, and leaves `r14` at its end.
 fn describe_program(code: &mut Assembler, addresses: &Addresses) {
     let set = |code: &mut Assembler, key: u64| {
@@ -292,9 +419,9 @@ fn describe_program(code: &mut Assembler, addresses: &Addresses) {
         ;; set(code, libc::AT_BASE)
         ;; live_address(code, addresses.entry)
         ;; set(code, libc::AT_ENTRY)
-        ;; live_address(code, addresses.headers)
+        ;; live_address(code, addresses.headers.start)
         ;; set(code, libc::AT_PHDR)
-        ; mov eax, addresses.header_count as i32
+        ; mov rax, [rbp + HEADER_COUNT]
         ;; set(code, libc::AT_PHNUM)
         // If the output has been made setuid, the loader will ignore the preload.
         ; cmp rcx, libc::AT_SECURE as i32
@@ -312,9 +439,11 @@ fn describe_program(code: &mut Assembler, addresses: &Addresses) {
 /// Leaves it in `rax`.
 fn soft_limit(code: &mut Assembler, resource: libc::__rlimit_resource_t) {
     asm!(code
-        ; mov edi, resource as i32
-        ; mov rsi, rsp
-        ;; system_call(code, libc::SYS_getrlimit)
+        ; xor edi, edi
+        ; mov esi, resource as i32
+        ; xor edx, edx
+        ; mov r10, rsp
+        ;; system_call(code, libc::SYS_prlimit64)
         ; js ->no_runtime
         ; mov rax, [rsp]
     );
@@ -331,6 +460,12 @@ fn copy_runtime(code: &mut Assembler, addresses: &Addresses) {
         // Passing a limit on file sizes would raise SIGXFSZ.
         ;; soft_limit(code, libc::RLIMIT_FSIZE)
         ; cmp rax, len
+        ; jb ->no_runtime
+        ;; soft_limit(code, libc::RLIMIT_AS)
+        ; cmp rax, LEAST_LIMIT as i32
+        ; jb ->no_runtime
+        ;; soft_limit(code, libc::RLIMIT_DATA)
+        ; cmp rax, LEAST_LIMIT as i32
         ; jb ->no_runtime
         // A debugger opens the library's name as its own descriptor, so pick one that it lacks.
         ;; soft_limit(code, libc::RLIMIT_NOFILE)

@@ -39,7 +39,10 @@ pub fn when_the_run_is_long(arguments: impl IntoIterator<Item = CString>) -> Opt
     let program = std::process::id();
     // Orphans would come back to this very process, and its SIGCHLD could be left pending.
     let child_signal_blocked = SigSet::thread_get_mask().is_ok_and(|mask| mask.contains(SIGCHLD));
-    if program == 1 || get_child_subreaper() != Ok(false) || child_signal_blocked {
+    // A seccomp filter need not allow the calls that the process makes.
+    // SAFETY: it takes no more arguments.
+    let is_filtered = unsafe { libc::prctl(libc::PR_GET_SECCOMP) } > 0;
+    if is_filtered || program == 1 || get_child_subreaper() != Ok(false) || child_signal_blocked {
         return None;
     }
     let errand = Box::into_raw(Box::new(Errand {

@@ -50,16 +50,21 @@ impl Code {
         Some(())
     }
 
-    /// The checked `call` has trapped on its way to `address`.
-    pub fn learn_destination(&mut self, call: u64, address: u64, receiver: Option<PoolId>) {
+    /// The checked `call` has trapped on its way to `address`, so many `seconds` into the run.
+    pub fn learn_destination(
+        &mut self,
+        call: u64,
+        address: u64,
+        receiver: Option<PoolId>,
+        seconds: f64,
+    ) {
         // Another module could be unloaded while a clone of its function is in use.
         let is_function = (self.modules.at(call)).is_some_and(|module| {
             module.text.contains(&address)
                 && (module.function_at(address)).is_some_and(|it| it.start == address)
         });
         self.lessons += 1;
-        let is_affordable =
-            f64::from(self.lessons) < FREE_LESSONS + LESSONS_A_SECOND * sys::cpu_seconds();
+        let is_affordable = f64::from(self.lessons) < FREE_LESSONS + LESSONS_A_SECOND * seconds;
         let seen = self.destinations.get(&call).cloned();
         let Some(mut seen) = seen.unwrap_or(Some(Vec::new())) else {
             return self.set_destinations(call, None);

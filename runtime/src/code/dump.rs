@@ -35,11 +35,11 @@ impl Engine {
                 end - cold
             );
             let path = with_suffix(c"/tmp/perf-", &format!("{}.map", sys::process_id()));
-            sys::File::open(
+            crate::file::File::open(
                 &path,
                 libc::O_WRONLY | libc::O_CREAT | libc::O_APPEND | libc::O_NOFOLLOW,
             )
-            .and_then(|file| sys::write_all(file.0, lines.as_bytes()));
+            .and_then(|file| crate::file::write_all(file.0, lines.as_bytes()));
         }
     }
 }

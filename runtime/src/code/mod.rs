@@ -5,22 +5,26 @@
 //! one is next used. Threads that are still in it carry on, since its tests and the MMU keep it right.
 
 pub mod ahead;
+mod decoding;
 mod destinations;
 mod dump;
 mod facts;
 mod imports;
 mod jump_tables;
+pub mod maps;
 pub mod modules;
 mod patches;
 mod returns;
+mod scan;
 pub mod system_calls;
 pub mod text;
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::sync::atomic::Ordering::Relaxed;
 
+use analysis::reason::Reason;
 use emitter::{
     Callees, Compressed, Destination, Destinations, Fact, Options, Pass, PoolId, Program, Region,
     Snapshot, Trap,
@@ -33,7 +37,8 @@ use crate::{heap, pool, sys, thread};
 use modules::{Module, Modules};
 pub use patches::Patches;
 
-const ARENA_BYTES: u64 = 2 << 20;
+/// Arenas grow with the code, so that a little of it takes little address space.
+const ARENA_BYTES: RangeInclusive<u64> = 256 << 10..=2 << 20;
 
 /// A region in memory.
 pub struct Loaded {
@@ -168,11 +173,26 @@ impl Program for Code {
 }
 
 impl Code {
-    pub fn module_at(&mut self, address: u64) -> Option<&Module> {
-        if self.modules.is_stale_for(address) {
-            self.modules.refresh();
-        }
-        self.modules.at(address)
+    /// Fails if no module is known to be there, and the list cannot be had anew.
+    pub fn module_at(&mut self, address: u64) -> Result<Option<&Module>, Reason> {
+        let is_stale = self.modules.is_stale_for(address);
+        let refreshed = if is_stale {
+            self.modules.refresh()
+        } else {
+            Ok(())
+        };
+        self.modules
+            .at(address)
+            .map_or(refreshed.map(|()| None), |module| Ok(Some(module)))
+    }
+
+    /// The mappings that hold emitted code and trampolines.
+    pub fn own_ranges(&self) -> impl Iterator<Item = Range<u64>> {
+        let arenas = self
+            .arenas
+            .iter()
+            .map(|(&start, unused)| start..sys::page_up(unused.end));
+        arenas.chain(self.patches.own_pages())
     }
 
     /// The program's own bytes in a part of a module.
@@ -349,7 +369,9 @@ impl Code {
             };
             let Some((&arena, unused)) = self.arenas.iter().find(|(_, unused)| usable(unused))
             else {
-                let len = sys::page_up(least).max(ARENA_BYTES);
+                let usual = self.bytes_emitted.next_power_of_two();
+                let len =
+                    sys::page_up(least).max(usual.clamp(*ARENA_BYTES.start(), *ARENA_BYTES.end()));
                 let start = text::map_code_near(entries[0], len)?;
                 self.arenas.insert(start, start..start + len);
                 continue;

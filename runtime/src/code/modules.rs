@@ -1,20 +1,25 @@
 //! The ELF files that are loaded, and their unwind tables.
 //!
-//! They come from /proc/self/maps, because asking the loader means taking its lock, which a thread
+//! They come from the kernel's list of mappings, because asking the loader means taking its lock, which a thread
 //! that waits for ours may hold.
 
 use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+use analysis::reason::Reason;
 use analysis::site::Site;
 use gimli::{
     BaseAddresses, CfaRule, EhFrame, EhFrameHdr, EndianSlice, FrameDescriptionEntry, LittleEndian,
     RegisterRule, UnwindContext, UnwindSection, X86_64,
 };
-use goblin::elf64::header::{ELFMAG, Header};
-use goblin::elf64::program_header::{PT_DYNAMIC, PT_GNU_EH_FRAME, PT_LOAD, ProgramHeader};
+use goblin::container::{Container, Ctx, Endian};
+use goblin::elf::program_header::{PT_DYNAMIC, PT_GNU_EH_FRAME, PT_LOAD};
+use goblin::elf::{Elf, ProgramHeader};
+use goblin::elf64::header::{ELFMAG, SIZEOF_EHDR};
+use goblin::elf64::program_header::SIZEOF_PHDR;
 
+use super::maps::{self, MappedFile, Mapping};
 use crate::{standalone, sys};
 
 type Bytes = EndianSlice<'static, LittleEndian>;
@@ -29,6 +34,7 @@ pub fn suspect_change() {
 #[derive(Clone, PartialEq, Eq)]
 pub struct Module {
     pub path: String,
+    pub inode: u64,
     pub bias: u64,
     pub text: Range<u64>,
     pub is_loader: bool,
@@ -36,22 +42,6 @@ pub struct Module {
     pub dynamic: Option<u64>,
     /// `.eh_frame_hdr`, and the segment that it shares with `.eh_frame`.
     unwind_tables: Option<(u64, Range<u64>)>,
-}
-
-/// # Safety
-/// The first page of a file must be mapped at `header`.
-pub unsafe fn segments_at(header: u64) -> Option<&'static [ProgramHeader]> {
-    // SAFETY: the caller's.
-    let elf = Header::from_bytes(unsafe { &*(header as *const _) });
-    let end = elf
-        .e_phoff
-        .checked_add(u64::from(elf.e_phnum) * size_of::<ProgramHeader>() as u64)?;
-    let valid =
-        elf.e_ident.starts_with(ELFMAG) && end <= sys::PAGE && elf.e_phoff.is_multiple_of(8);
-    // SAFETY: they are inside that page.
-    valid.then(|| unsafe {
-        ProgramHeader::from_raw_parts((header + elf.e_phoff) as *const _, elf.e_phnum.into())
-    })
 }
 
 pub fn memory(range: Range<u64>) -> &'static [u8] {
@@ -164,30 +154,6 @@ impl Module {
     }
 }
 
-/// One line of /proc/self/maps.
-struct Mapping<'a> {
-    range: Range<u64>,
-    permissions: &'a str,
-    offset: u64,
-    path: &'a str,
-}
-
-impl<'a> Mapping<'a> {
-    fn parse(line: &'a str) -> Option<Self> {
-        let number = |text| u64::from_str_radix(text, 16).ok();
-        let mut columns = line.splitn(6, ' ');
-        let (start, end) = columns.next()?.split_once('-')?;
-        let (permissions, offset) = (columns.next()?, number(columns.next()?)?);
-        let path = columns.nth(2).unwrap_or_default().trim_start();
-        Some(Self {
-            range: number(start)?..number(end)?,
-            permissions,
-            offset,
-            path: path.strip_suffix(" (deleted)").unwrap_or(path),
-        })
-    }
-}
-
 #[derive(Default)]
 pub struct Modules {
     pub all: Vec<Module>,
@@ -213,10 +179,10 @@ impl Modules {
         MAY_HAVE_CHANGED.load(Relaxed) || self.at(address).is_none()
     }
 
-    pub fn refresh(&mut self) -> Option<()> {
+    /// Keeps the list as it is if it cannot be had anew.
+    pub fn refresh(&mut self) -> Result<(), Reason> {
         MAY_HAVE_CHANGED.store(false, Relaxed);
-        let text = sys::File::open(c"/proc/self/maps", libc::O_RDONLY)?.read_all();
-        let text = String::from_utf8_lossy(&text);
+        let text = maps::read()?;
         let mappings: Vec<Mapping> = text.lines().filter_map(Mapping::parse).collect();
         *self = Self {
             has_ring: mappings.iter().any(|mapping| {
@@ -225,73 +191,81 @@ impl Modules {
             ..Self::default()
         };
         // An executable stack has only trampolines for nested functions, and the vsyscall page is emulated.
-        let code = mappings.iter().enumerate().filter(|(_, mapping)| {
+        let code = mappings.iter().filter(|mapping| {
             mapping.permissions.contains('x')
                 && !matches!(mapping.path, "[stack]" | "[vsyscall]")
                 && !standalone::holds_code(mapping.range.start)
         });
-        for (position, mapping) in code {
-            let is_header = |other: &&Mapping| {
-                other.path == mapping.path
-                    && other.offset == 0
-                    && other.permissions.starts_with('r')
-            };
-            let header = mappings[..=position]
-                .iter()
-                .rev()
-                .filter(is_header)
-                .filter(|_| !mapping.path.is_empty());
-            match header
-                .take(3)
-                .find_map(|header| module(header.range.start, mapping))
-                .filter(|_| mapping.permissions == "r-xp")
+        for mapping in code {
+            let is_plain = mapping.permissions == "r-xp" && !mapping.path.is_empty();
+            // Patches cut a segment into several mappings.
+            if is_plain
+                && self
+                    .all
+                    .last()
+                    .is_some_and(|it| it.text.contains(&mapping.range.start))
             {
-                Some(module) if self.all.last() == Some(&module) => {}
-                Some(module) => self.all.push(module),
-                None => self.other_code.push(mapping.range.clone()),
+                continue;
+            }
+            match is_plain.then(|| module(&MappedFile::around(mapping, &mappings), mapping)) {
+                Some(Some(module)) => self.all.push(module),
+                _ => self.other_code.push(mapping.range.clone()),
             }
         }
-        Some(())
+        Ok(())
     }
 }
 
-/// The module whose header is at `header`, if `mapping` is its code.
-fn module(header: u64, mapping: &Mapping) -> Option<Module> {
-    // SAFETY: the kernel has just listed it.
-    let segments = unsafe { segments_at(header) }?;
-    let loads = segments.iter().filter(|segment| segment.p_type == PT_LOAD);
-    let bias = header.wrapping_sub(sys::page_down(loads.clone().next()?.p_vaddr));
-    let range = |segment: &ProgramHeader| {
-        bias.wrapping_add(segment.p_vaddr)..bias.wrapping_add(segment.p_vaddr + segment.p_filesz)
+/// The module that `file` is loaded as, if `mapping` is its code.
+fn module(file: &MappedFile, mapping: &Mapping) -> Option<Module> {
+    let header = file.read(0, SIZEOF_EHDR)?;
+    let header = Elf::parse_header(&header)
+        .ok()
+        .filter(|it| it.e_ident.starts_with(ELFMAG))?;
+    let count = usize::from(header.e_phnum);
+    let table = file.read(header.e_phoff, count * SIZEOF_PHDR)?;
+    let context = Ctx::new(Container::Big, Endian::Little);
+    let segments = ProgramHeader::parse(&table, 0, count, context).ok()?;
+    let of_type = |kind| {
+        segments
+            .iter()
+            .filter(move |segment| segment.p_type == kind)
     };
-    let holds = |range: &Range<u64>| {
-        (sys::page_down(range.start)..range.end).contains(&mapping.range.start)
+    let bias_of = |segment: &ProgramHeader| {
+        (mapping.range.start.wrapping_sub(mapping.offset))
+            .wrapping_sub(segment.p_vaddr.wrapping_sub(segment.p_offset))
     };
-    let text = loads
-        .clone()
-        .filter(|segment| segment.p_flags & libc::PF_X != 0)
-        .map(range)
-        .find(holds)?;
-    let tables = segments
-        .iter()
-        .find(|segment| segment.p_type == PT_GNU_EH_FRAME)
-        .map(|segment| range(segment).start);
+    let range = |bias: u64, segment: &ProgramHeader| {
+        let start = bias.wrapping_add(segment.p_vaddr);
+        start..start.saturating_add(segment.p_filesz)
+    };
+    let is_loaded = |bias: u64, segment: &ProgramHeader| {
+        file.offset_at(range(bias, segment).start) == Some(segment.p_offset)
+    };
+    let first = of_type(PT_LOAD).next()?;
+    let code = of_type(PT_LOAD).find(|segment| {
+        let text = range(bias_of(segment), segment);
+        segment.is_executable()
+            && (sys::page_down(text.start)..text.end).contains(&mapping.range.start)
+            && is_loaded(bias_of(segment), first)
+    })?;
+    let (bias, text) = (bias_of(code), range(bias_of(code), code));
+    let start_of = |kind| {
+        let segment = of_type(kind).find(|segment| is_loaded(bias, segment));
+        segment.map(|segment| range(bias, segment).start)
+    };
     Some(Module {
         path: mapping.path.to_owned(),
+        inode: mapping.inode,
         bias,
         // SAFETY: reads the loader's copy of the auxiliary vector.
-        is_loader: header == unsafe { libc::getauxval(libc::AT_BASE) },
+        is_loader: bias != 0 && bias == unsafe { libc::getauxval(libc::AT_BASE) },
         is_runtime: text.contains(&(suspect_change as *const () as u64)),
         text,
-        dynamic: segments
-            .iter()
-            .find(|segment| segment.p_type == PT_DYNAMIC)
-            .map(|segment| range(segment).start),
-        unwind_tables: tables.and_then(|header| {
-            Some((
-                header,
-                loads.map(range).find(|segment| segment.contains(&header))?,
-            ))
+        dynamic: start_of(PT_DYNAMIC),
+        unwind_tables: start_of(PT_GNU_EH_FRAME).and_then(|header| {
+            let mut loads = of_type(PT_LOAD).map(|segment| range(bias, segment));
+            Some((header, loads.find(|segment| segment.contains(&header))?))
         }),
     })
 }

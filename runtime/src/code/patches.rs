@@ -83,6 +83,10 @@ impl Patches {
             .map(|(_, &patch)| patch)
     }
 
+    pub fn own_pages(&self) -> impl Iterator<Item = Range<u64>> {
+        self.pages.keys().map(|&page| page..page + sys::PAGE)
+    }
+
     pub fn owns_page(&self, address: u64) -> bool {
         self.pages.contains_key(&sys::page_down(address))
     }
@@ -109,14 +113,10 @@ impl Patches {
         self.original.entry(address).or_insert(old);
     }
 
-    /// Makes the instructions at `addresses` traps. No thread may have run in `text` since it was
-    /// loaded, or there may be no other thread.
-    pub fn set_traps(&mut self, text: Range<u64>, addresses: &[u64]) -> Option<()> {
-        text::with_writable(text, || {
-            addresses
-                .iter()
-                .for_each(|&address| self.set_trap(address, HALT))
-        })
+    /// Makes the instruction at `address` a trap, and says whether its code could be written.
+    pub fn trap(&mut self, segment: Range<u64>, address: u64) -> bool {
+        let reach = self.reach_of(segment, address);
+        text::with_writable(reach, || self.set_trap(address, HALT)).is_some()
     }
 
     /// Jumps that are about to lose a byte of their displacement become traps first. They get new
@@ -213,7 +213,7 @@ impl Patches {
         if segment.end - segment.start < 16 * sys::PAGE {
             segment
         } else {
-            start..address + JUMP_BYTES
+            start..(address + JUMP_BYTES + MAX_PADDING).min(segment.end)
         }
     }
 

@@ -6,10 +6,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use emitter::descriptors::TABLE_ADDRESS;
 
 use crate::engine::THREADED;
-use crate::{pool, sys};
+use crate::{bounds, pool, sys};
 
-/// Room that is left above the program break for it to grow into.
-const BREAK_ROOM: u64 = 256 << 20;
+/// Room that is left above the program break for it to grow into. A break that is stuck below the
+/// table has little anyway, and code near its program has nowhere else to go.
+const BREAK_ROOM: u64 = 1 << 40;
+const LOW_BREAK_ROOM: u64 = 256 << 20;
 /// Below this, a mapping could hide a null dereference.
 const LOWEST: u64 = 1 << 20;
 
@@ -26,6 +28,16 @@ pub fn with_writable<T>(range: Range<u64>, write: impl FnOnce() -> T) -> Option<
         sys::protect(start, len, sys::READ_EXECUTE)?;
         Some(result)
     }
+}
+
+/// Whether a policy forbids making code: PR_SET_MDWE, systemd's filter for it, or SELinux.
+pub fn is_forbidden() -> bool {
+    sys::map(sys::PAGE, libc::PROT_READ).is_some_and(|page| {
+        let is_allowed = with_writable(page..page + 1, || ()).is_some();
+        // SAFETY: the mapping has just been made.
+        unsafe { sys::unmap(page, sys::PAGE) };
+        !is_allowed
+    })
 }
 
 /// Writes code that nothing runs yet.
@@ -53,11 +65,16 @@ pub fn map_code(start: u64, len: u64) -> Option<u64> {
     let stack = unsafe { libc::getauxval(libc::AT_RANDOM) };
     let stack_floor =
         stack.saturating_sub(sys::soft_limit(libc::RLIMIT_STACK).min(1 << 36) + (16 << 20));
-    let program_break = sys::call_by_value(libc::SYS_brk, [0]) as u64;
+    let program_break = bounds::program_break();
+    let break_room = if program_break < TABLE_ADDRESS as u64 {
+        LOW_BREAK_ROOM
+    } else {
+        BREAK_ROOM
+    };
     let end = start.checked_add(len)?;
     let free = start >= LOWEST
         && end <= stack_floor
-        && (end <= program_break || start >= program_break + BREAK_ROOM)
+        && (end <= program_break || start >= program_break + break_room)
         && !pool::is_ours(start..end);
     free.then(|| sys::map_at(start, len, sys::READ_EXECUTE))?
 }

@@ -1,5 +1,6 @@
 //! The malloc family. Small objects go to pools by site, and the rest to the allocator underneath.
 
+pub mod inspection;
 pub mod sites;
 pub mod symbols;
 pub mod underneath;
@@ -11,8 +12,10 @@ use analysis::layout::{MAX_OBJECT_BYTES, stride_of};
 use emitter::PoolId;
 use emitter::descriptors::{Cursor, MAX_POOLS};
 
+use crate::engine::{self, Engine, POOLING, SEALED};
 use crate::pool::{self, GROUP, Handle, access};
-use crate::{engine, sys, thread};
+use crate::thread::{self, Thread};
+use crate::{file, kernel};
 
 /// Alignments up to this come from a stride that is a multiple of them.
 const LARGEST_POOLED_ALIGNMENT: usize = 256;
@@ -48,7 +51,9 @@ fn from_cursor(pool: PoolId, size: usize) -> Option<u64> {
 
 #[inline(never)]
 fn refill(id: PoolId) -> Option<u64> {
-    let (pool, cursor) = (pool::get(id), &thread::current().cursors[usize::from(id)]);
+    let thread = thread::existing().filter(|thread| thread.is_introduced.get());
+    let thread = thread.or_else(introduce_thread)?;
+    let (pool, cursor) = (pool::get(id), &thread.cursors[usize::from(id)]);
     flush(pool, cursor);
     // A cursor that came from a thread that has ended may have objects left.
     while cursor.free.get() == 0 {
@@ -64,8 +69,52 @@ fn refill(id: PoolId) -> Option<u64> {
     from_cursor(id, pool.object_bytes())
 }
 
+/// The allocator underneath sets itself up for a thread when it natively would have, because a
+/// seccomp filter that comes later need not allow the calls that this takes.
+#[cold]
+fn introduce_thread() -> Option<&'static Thread> {
+    (!SEALED.load(Relaxed)).then_some(())?;
+    let thread = thread::current();
+    thread.is_introduced.set(true);
+    underneath::introduce_thread();
+    Some(thread)
+}
+
+/// A free object of any pool, for when the allocator underneath has nothing left.
+#[cold]
+fn leftover(size: usize) -> Option<Handle> {
+    let fitting = pool::all().filter(|pool| pool.object_bytes() >= size && pool::is_draining());
+    fitting
+        .filter(|&pool| has_free_object(pool))
+        .min_by_key(|pool| pool.stride())
+}
+
+fn has_free_object(pool: Handle) -> bool {
+    let cursor = thread::existing().map(|thread| &thread.cursors[usize::from(pool.id)]);
+    pool.has_partial_group() || cursor.is_some_and(|it| it.free.get() | it.freed.get() != 0)
+}
+
+fn unpooled(size: usize) -> *mut c_void {
+    match underneath::malloc(size) {
+        block if block.is_null() => {
+            leftover(size).and_then(|pool| refill(pool.id)).unwrap_or(0) as _
+        }
+        block => block,
+    }
+}
+
+fn unpooled_zeroed(count: usize, size: usize) -> *mut c_void {
+    match underneath::calloc(count, size) {
+        block if block.is_null() => leftover(count.saturating_mul(size))
+            .and_then(|pool| Some(zeroed(refill(pool.id)?, pool.id)))
+            .unwrap_or(block),
+        block => block,
+    }
+}
+
 #[cold]
 fn grow(id: PoolId) -> Option<()> {
+    POOLING.load(Relaxed).then_some(())?;
     underneath::trim_if_due();
     engine::locked(|engine| engine.grow(id))
 }
@@ -87,18 +136,12 @@ pub unsafe extern "C" fn malloc(size: usize, frame: Frame) -> *mut c_void {
 /// After a garbage collection groups have few free objects each, and this is common.
 #[inline(never)]
 extern "C" fn allocate_in(pool: PoolId, size: usize) -> *mut c_void {
-    refill(pool).map_or_else(
-        || underneath::malloc(size),
-        |address| address as *mut c_void,
-    )
+    refill(pool).map_or_else(|| unpooled(size), |address| address as *mut c_void)
 }
 
 #[inline(never)]
 extern "C" fn allocate(size: usize, frame: Frame) -> *mut c_void {
-    pooled(size, frame).map_or_else(
-        || underneath::malloc(size),
-        |(address, _)| address as *mut c_void,
-    )
+    pooled(size, frame).map_or_else(|| unpooled(size), |(address, _)| address as *mut c_void)
 }
 
 /// # Safety
@@ -116,8 +159,10 @@ pub unsafe extern "C" fn calloc(count: usize, size: usize, frame: Frame) -> *mut
 
 #[inline(never)]
 extern "C" fn allocate_zeroed(count: usize, size: usize, frame: Frame) -> *mut c_void {
+    // The loader calls this for each thread's table of TLS modules, which may have any size.
+    kernel::notice_threads();
     pooled(count.saturating_mul(size), frame).map_or_else(
-        || underneath::calloc(count, size),
+        || unpooled_zeroed(count, size),
         |(address, pool)| zeroed(address, pool),
     )
 }
@@ -138,6 +183,33 @@ pub unsafe extern "C" fn free(block: *mut c_void) {
     }
 }
 
+/// # Safety
+/// As for [`free`].
+pub unsafe extern "C" fn free_sized(block: *mut c_void, size: usize) {
+    match (pool::containing(block as u64), underneath::free_sized()) {
+        (Some(pool), Some(_)) => release(pool, block),
+        // SAFETY: here and below, the caller's.
+        (None, Some(next)) => unsafe { next(block, size) },
+        // SAFETY: see above. The first `free` may be the program's own, or a wrapper.
+        (_, None) => unsafe { libc::free(block) },
+    }
+}
+
+/// # Safety
+/// As for [`free`].
+pub unsafe extern "C" fn free_aligned_sized(block: *mut c_void, alignment: usize, size: usize) {
+    match (
+        pool::containing(block as u64),
+        underneath::free_aligned_sized(),
+    ) {
+        (Some(pool), Some(_)) => release(pool, block),
+        // SAFETY: the caller's.
+        (None, Some(next)) => unsafe { next(block, alignment, size) },
+        // SAFETY: as in `free_sized`.
+        (_, None) => unsafe { libc::free(block) },
+    }
+}
+
 #[inline(always)]
 fn release(pool: Handle, block: *mut c_void) {
     let Some(index) = pool.index_of(block as u64) else {
@@ -155,6 +227,9 @@ fn release(pool: Handle, block: *mut c_void) {
 #[inline(never)]
 extern "C" fn release_later(id: PoolId, index: u64) {
     let (pool, number, bit) = (pool::get(id), index / GROUP, 1 << (index % GROUP));
+    if !POOLING.load(Relaxed) {
+        return release_after_withdrawal(pool, number, bit);
+    }
     let cursor = &thread::current().cursors[usize::from(id) % MAX_POOLS];
     let bits = if cursor.start.get() == pool.address(number * GROUP) {
         &cursor.free
@@ -170,6 +245,17 @@ extern "C" fn release_later(id: PoolId, index: u64) {
     }
 }
 
+/// The thread may have no cursors of its own, and no way to get any.
+#[cold]
+fn release_after_withdrawal(pool: Handle, number: u64, bit: u64) {
+    if !pool.free::<true>(number, bit) {
+        bad_free();
+    }
+    if pool::is_draining() && pool::is_sweep_due() && !SEALED.load(Relaxed) {
+        engine::locked(Engine::drain);
+    }
+}
+
 #[inline(always)]
 fn flush(pool: Handle, cursor: &Cursor) {
     if cursor.freed.get() != 0
@@ -181,7 +267,7 @@ fn flush(pool: Handle, cursor: &Cursor) {
 
 #[cold]
 extern "C" fn bad_free() -> ! {
-    sys::write_all(2, b"free(): invalid pointer or double free\n");
+    file::write_all(2, b"free(): invalid pointer or double free\n");
     // SAFETY: what glibc's allocator does too.
     unsafe { libc::abort() }
 }

@@ -16,7 +16,7 @@ use rustc_hash::FxHashMap;
 use super::Frame;
 use crate::code::modules;
 use crate::engine::{self, Engine, POOLING, THREADED};
-use crate::{kernel, pool, stress};
+use crate::{pool, stress};
 
 const MAX_WRAPPERS: usize = 6;
 /// A frame larger than this is no wrapper's.
@@ -208,9 +208,8 @@ pub fn resolve(size: usize, frame: Frame) -> Option<PoolId> {
     let pool = entry.pool.load(Relaxed);
     match entry.kind.load(Relaxed) {
         kind::LOADER => {
-            // The loader allocates for every library that it opens and every thread that starts.
+            // The loader allocates for every library that it opens.
             modules::suspect_change();
-            kernel::notice_threads();
             return None;
         }
         kind::STRESS => stress::moment(Some(pool)),
@@ -314,12 +313,15 @@ impl Engine {
         }
         let object_bytes = size.next_multiple_of(8);
         let mut key = first_key(return_address(frame.stack), size);
-        if self
-            .code
-            .module_at(return_address(frame.stack))
-            .is_some_and(|module| module.is_loader)
-        {
-            return Some(self.sites.insert(key, kind::LOADER, 0, 0));
+        match self.code.module_at(return_address(frame.stack)) {
+            Ok(Some(module)) if module.is_loader => {
+                return Some(self.sites.insert(key, kind::LOADER, 0, 0));
+            }
+            Ok(_) => {}
+            Err(reason) => {
+                self.withdraw(reason);
+                return None;
+            }
         }
         let (calls, wrappers) = self.calls(frame);
         let path: Vec<Site> = calls.iter().map(|call| call.site.clone()).collect();
@@ -386,7 +388,7 @@ impl Engine {
         } else {
             analysis::plan::MAX_PATH
         };
-        while let Some(module) = self.code.module_at(return_address(frame.stack)) {
+        while let Ok(Some(module)) = self.code.module_at(return_address(frame.stack)) {
             calls.push(Call {
                 frame,
                 site: module.site(return_address(frame.stack)),

@@ -2,12 +2,14 @@
 
 use std::ffi::{CStr, c_int, c_void};
 use std::iter::successors;
+use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
+use analysis::reason::Reason;
 use emitter::descriptors::ALLOCATORS;
-use goblin::elf::dynamic::{DT_NULL, DT_STRSZ, DT_STRTAB, DT_SYMTAB};
+use goblin::elf::dynamic::{DT_GNU_HASH, DT_HASH, DT_NULL, DT_STRSZ, DT_STRTAB, DT_SYMTAB};
 
-use super::underneath::{self, lookup};
+use super::underneath::{self, lookup, next};
 use crate::code::modules;
 use crate::sys;
 
@@ -30,11 +32,32 @@ impl LinkMap {
             .find_map(|entry| (entry[0] == tag).then_some(entry[1]))
     }
 
-    /// The names of its dynamic symbols.
-    fn names(&self) -> Option<&'static [u8]> {
-        // The loader relocates the address only in a writable section, which the vDSO's is not.
-        let start = self.entry(DT_STRTAB).filter(|&start| start > self.bias)?;
-        Some(modules::memory(start..start + self.entry(DT_STRSZ)?))
+    /// The loader relocates an address only in a writable section, which the vDSO's is not.
+    fn address(&self, tag: u64) -> Option<u64> {
+        self.entry(tag).filter(|&address| address > self.bias)
+    }
+
+    /// Whether any of its dynamic symbols has a name that ends so. This makes all of them resident.
+    fn has_name(&self, ending: &CStr) -> bool {
+        let table = self.address(DT_STRTAB).zip(self.entry(DT_STRSZ));
+        let names = table.map_or(&[][..], |(start, len)| modules::memory(start..start + len));
+        memchr::memmem::find(names, ending.to_bytes_with_nul()).is_some()
+    }
+
+    /// The names of a library's undefined symbols, which a GNU hash table leaves out and puts first.
+    fn imports(&self) -> Option<impl Iterator<Item = &'static CStr>> {
+        let table = self.address(DT_GNU_HASH).or(self.address(DT_HASH))?;
+        let (symbols, names) = (self.address(DT_SYMTAB)?, self.address(DT_STRTAB)?);
+        // SAFETY: the loader has used these tables. Either kind has the count in its second word.
+        let symbols: &[libc::Elf64_Sym] = unsafe {
+            std::slice::from_raw_parts(symbols as *const _, *(table as *const u32).add(1) as usize)
+        };
+        let undefined = symbols.iter().filter(|symbol| symbol.st_shndx == 0);
+        // SAFETY: as above.
+        Some(
+            undefined
+                .map(move |it| unsafe { CStr::from_ptr((names + u64::from(it.st_name)) as _) }),
+        )
     }
 }
 
@@ -82,31 +105,29 @@ pub fn plain_allocators() -> [u64; ALLOCATORS.len()] {
 /// that does not know it.
 pub fn is_bypassed() -> bool {
     /// The ends of such names: glibc's, then those of jemalloc, mimalloc and tcmalloc.
-    const ENDINGS: [&str; 8] = [
-        "__libc_free\0",
-        "__libc_realloc\0",
-        "allocx\0",
-        "mi_free\0",
-        "mi_realloc\0",
-        "mi_usable_size\0",
-        "tc_free\0",
-        "tc_realloc\0",
+    const ENDINGS: [&CStr; 8] = [
+        c"__libc_free",
+        c"__libc_realloc",
+        c"allocx",
+        c"mi_free",
+        c"mi_realloc",
+        c"mi_usable_size",
+        c"tc_free",
+        c"tc_realloc",
     ];
     let [libc, allocator] = [c"gnu_get_libc_version", c"malloc"]
         .map(|name| link_map_of(lookup(name)).map(std::ptr::from_ref));
     let endings = &ENDINGS[..if libc == allocator { 2 } else { ENDINGS.len() }];
-    // A wrapper underneath is a caller like any other.
-    let defines = |map: &LinkMap, ending: &str| {
-        let found = |name| link_map_of(lookup(name)).is_some_and(|owner| std::ptr::eq(owner, map));
-        let map = Some(std::ptr::from_ref(map));
-        map == libc || map == allocator && (!ending.starts_with("__libc") || found(c"__libc_free"))
+    let is_listed = |name: &CStr| {
+        endings
+            .iter()
+            .any(|it| name.to_bytes().ends_with(it.to_bytes()))
     };
-    link_maps().any(|map| {
-        let names = map.names().unwrap_or_default();
-        endings.iter().any(|ending| {
-            memchr::memmem::find(names, ending.as_bytes()).is_some() && !defines(map, ending)
-        })
-    })
+    // An import whose address the program takes is among its defined symbols.
+    let mut maps = link_maps();
+    let program = maps.next();
+    program.is_some_and(|program| endings.iter().any(|ending| program.has_name(ending)))
+        || maps.filter_map(LinkMap::imports).flatten().any(is_listed)
 }
 
 fn link_map_of(address: *mut c_void) -> Option<&'static LinkMap> {
@@ -121,16 +142,37 @@ fn link_map_of(address: *mut c_void) -> Option<&'static LinkMap> {
 
 /// Makes later lookups that go straight to libc, as with `RTLD_DEEPBIND` or `RTLD_NEXT`, find our
 /// `free` and its like: libc's own cannot take a pool's objects.
-pub fn claim_lookups() -> Option<()> {
-    let libc = link_map_of(lookup(c"gnu_get_libc_version"))?;
+pub fn claim_lookups() -> Result<(), Reason> {
     // Resolved first, or they would find the changed symbols.
-    underneath::next::resolve();
-    let first = link_map_of(first_definition(c"calloc"))?;
-    underneath::IS_WRAPPED.store(!std::ptr::eq(first, own_link_map()?), Relaxed);
-    if !std::ptr::eq(link_map_of(lookup(c"malloc"))?, libc) {
-        return None;
+    next::resolve();
+    let is_same = |a, b| std::ptr::eq::<LinkMap>(a, b);
+    let first = link_map_of(first_definition(c"calloc")).zip(own_link_map());
+    underneath::IS_WRAPPED.store(first.is_some_and(|(a, b)| !is_same(a, b)), Relaxed);
+    let [libc, allocator] = [c"gnu_get_libc_version", c"malloc"].map(|it| link_map_of(lookup(it)));
+    let Some((libc, allocator)) = libc.zip(allocator) else {
+        return Ok(());
+    };
+    // A lookup that fails allocates, and leaves an error for `dlerror`.
+    let optional = [
+        (&next::FREE_SIZED, c"free_sized"),
+        (&next::FREE_ALIGNED_SIZED, c"free_aligned_sized"),
+    ];
+    for (function, name) in optional.into_iter().filter(|it| allocator.has_name(it.1)) {
+        function.store(lookup(name), Relaxed);
+    }
+    if !is_same(libc, allocator) {
+        return Ok(());
     }
     underneath::IS_GLIBC.store(true, Relaxed);
+    // GNU ld, which links glibc, puts the names right after the symbols.
+    let table = libc.entry(DT_SYMTAB).zip(libc.entry(DT_STRTAB));
+    match table.filter(|(start, end)| end.wrapping_sub(*start) < 1 << 20) {
+        Some((start, end)) => redirect(libc, start..end).ok_or(Reason::Mdwe),
+        None => Ok(()),
+    }
+}
+
+fn redirect(libc: &LinkMap, table: Range<u64>) -> Option<()> {
     let ours = [
         super::free as *const (),
         super::malloc_usable_size as *const (),
@@ -138,47 +180,32 @@ pub fn claim_lookups() -> Option<()> {
     ];
     let theirs =
         [c"free", c"malloc_usable_size", c"realloc"].map(|name| lookup(name) as u64 - libc.bias);
-    // GNU ld, which links glibc, puts the names right after the symbols.
-    let (start, end) = (libc.entry(DT_SYMTAB)?, libc.entry(DT_STRTAB)?);
-    let pages = (
-        sys::page_down(start),
-        sys::page_up(end)
-            .checked_sub(sys::page_down(start))
-            .filter(|&len| len < 1 << 20)?,
-    );
+    let start = sys::page_down(table.start);
+    let len = sys::page_up(table.end) - start;
+    // SAFETY: libc has its ELF header at its bias, and its program headers right after that.
+    let segments: &[libc::Elf64_Phdr] = unsafe {
+        let header = &*(libc.bias as *const libc::Elf64_Ehdr);
+        std::slice::from_raw_parts((libc.bias + header.e_phoff) as _, header.e_phnum.into())
+    };
+    // Older linkers put the table in the same segment as the code.
+    let has_code = (segments.iter())
+        .any(|it| it.p_flags & libc::PF_X != 0 && libc.bias + it.p_vaddr < start + len);
+    let protection = if has_code {
+        sys::READ_EXECUTE
+    } else {
+        libc::PROT_READ
+    };
+    let count = (table.end - table.start) as usize / size_of::<libc::Elf64_Sym>();
     // SAFETY: the table is in a read-only segment, and there are no other threads yet.
     unsafe {
-        sys::protect(pages.0, pages.1, sys::READ_WRITE | libc::PROT_EXEC)?;
-        for symbol in std::slice::from_raw_parts_mut(
-            start as *mut libc::Elf64_Sym,
-            (end - start) as usize / size_of::<libc::Elf64_Sym>(),
-        ) {
+        sys::protect(start, len, protection | libc::PROT_WRITE)?;
+        for symbol in std::slice::from_raw_parts_mut(table.start as *mut libc::Elf64_Sym, count) {
             if let Some(position) = theirs.iter().position(|&value| value == symbol.st_value) {
                 symbol.st_value = (ours[position] as u64).wrapping_sub(libc.bias);
             }
         }
-        // Older linkers put the table in the same segment as the code.
-        let has_code =
-            (sys::page_down(libc.bias)..pages.0 + pages.1).contains(&first_code(libc.bias));
-        sys::protect(
-            pages.0,
-            pages.1,
-            if has_code {
-                sys::READ_EXECUTE
-            } else {
-                libc::PROT_READ
-            },
-        )
+        sys::protect(start, len, protection)
     }
-}
-
-fn first_code(header: u64) -> u64 {
-    // SAFETY: a loaded library has its ELF header at its bias.
-    let segments = unsafe { modules::segments_at(header) }.unwrap_or_default();
-    segments
-        .iter()
-        .find(|segment| segment.p_flags & libc::PF_X != 0)
-        .map_or(0, |segment| header + segment.p_vaddr)
 }
 
 #[unsafe(naked)]

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicPtr};
 
 use crate::engine::{self, Engine};
-use crate::pool;
+use crate::{pool, shortage};
 
 /// How far glibc's heap moves before memory is passed between it and the pools.
 const WORTH_MOVING: i64 = 2 << 20;
@@ -19,7 +19,7 @@ static LIVE: AtomicI64 = AtomicI64::new(0);
 static HIGHEST: AtomicI64 = AtomicI64::new(0);
 static LOWEST: AtomicI64 = AtomicI64::new(0);
 
-pub(super) fn lookup(name: &CStr) -> *mut c_void {
+pub fn lookup(name: &CStr) -> *mut c_void {
     // SAFETY: `name` is terminated. A lookup that succeeds does not allocate.
     unsafe { libc::dlsym(libc::RTLD_NEXT, name.as_ptr()) }
 }
@@ -48,8 +48,14 @@ pub(super) mod next {
         MEMALIGN = c"memalign",
         ALIGNED_ALLOC = c"aligned_alloc",
         POSIX_MEMALIGN = c"posix_memalign",
-        MALLOC_USABLE_SIZE = c"malloc_usable_size"
+        MALLOC_USABLE_SIZE = c"malloc_usable_size",
+        MALLOC_TRIM = c"malloc_trim",
+        MALLINFO2 = c"mallinfo2"
     );
+
+    /// C23's, which stay null unless the allocator has them.
+    pub static FREE_SIZED: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
+    pub static FREE_ALIGNED_SIZED: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
 }
 
 /// Calls the next definition of a function of the malloc family.
@@ -75,7 +81,7 @@ fn count(block: *mut c_void, sign: i64) {
 }
 
 /// Makes the pools give back their empty pages before the allocator underneath takes new ones.
-fn growing(size: usize, allocate: impl FnOnce() -> *mut c_void) -> *mut c_void {
+fn growing(size: usize, mut allocate: impl FnMut() -> *mut c_void) -> *mut c_void {
     let growth = (LIVE.load(Relaxed) - LOWEST.load(Relaxed)).saturating_add_unsigned(size as u64);
     if pool::is_sweep_due()
         && (growth >= WORTH_MOVING || !IS_GLIBC.load(Relaxed))
@@ -84,7 +90,15 @@ fn growing(size: usize, allocate: impl FnOnce() -> *mut c_void) -> *mut c_void {
         LOWEST.store(LIVE.load(Relaxed), Relaxed);
         engine::locked(Engine::sweep);
     }
-    let block = allocate();
+    let mut block = allocate();
+    // `realloc` returns null for a size of 0 too.
+    if block.is_null()
+        && size > 0
+        && pool::all().next().is_some()
+        && shortage::make_room(size as u64)
+    {
+        block = allocate();
+    }
     count(block, 1);
     block
 }
@@ -93,9 +107,33 @@ fn growing(size: usize, allocate: impl FnOnce() -> *mut c_void) -> *mut c_void {
 pub fn trim_if_due() {
     if HIGHEST.load(Relaxed) - LIVE.load(Relaxed) >= WORTH_MOVING {
         HIGHEST.store(LIVE.load(Relaxed), Relaxed);
-        // SAFETY: only glibc's blocks are counted, so it is the allocator.
-        unsafe { libc::malloc_trim(0) };
+        trim(0);
     }
+}
+
+pub fn trim(pad: usize) -> c_int {
+    next!(MALLOC_TRIM(pad: usize) -> c_int)
+}
+
+pub fn mallinfo2() -> libc::mallinfo2 {
+    next!(MALLINFO2() -> libc::mallinfo2)
+}
+
+pub fn introduce_thread() {
+    // Too large for glibc's cache, where it would count as in use.
+    let size = 2048;
+    let block = next!(MALLOC(size: usize) -> *mut c_void);
+    next!(FREE(block: *mut c_void) -> ());
+}
+
+pub fn free_sized() -> Option<unsafe extern "C" fn(*mut c_void, usize)> {
+    // SAFETY: null, or the function of that name.
+    unsafe { std::mem::transmute(next::FREE_SIZED.load(Relaxed)) }
+}
+
+pub fn free_aligned_sized() -> Option<unsafe extern "C" fn(*mut c_void, usize, usize)> {
+    // SAFETY: null, or the function of that name.
+    unsafe { std::mem::transmute(next::FREE_ALIGNED_SIZED.load(Relaxed)) }
 }
 
 pub fn malloc(size: usize) -> *mut c_void {

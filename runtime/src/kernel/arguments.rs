@@ -4,10 +4,15 @@
 //! a `recv` has lost its datagram by then.
 #![allow(non_upper_case_globals, reason = "libc spells the calls so")]
 
+use std::cell::{Cell, OnceCell};
+
+use analysis::reason::Reason;
 use libc::c_long;
 
-use crate::engine;
+use super::calls::give_up;
+use crate::pages::Pages;
 use crate::pool::{self, access::read_word};
+use crate::{engine, sys};
 
 /// How many arguments each call has, by number and 50 to a line, as strace 6.1 decodes them.
 /// Registers beyond those hold leftovers, often a node's address.
@@ -60,15 +65,65 @@ fn pin_message(address: u64) {
     pin_vectors(vectors, count);
 }
 
-/// Takes every word for a pointer, and so on for `depth` levels.
-fn pin_unknown(address: u64, bytes: u64, depth: u32) {
-    for word in words(address, bytes.min(4096) / 8, 8) {
-        if depth > 1 && crate::sys::is_mapped(word) {
-            pin_unknown(word, UNKNOWN_BYTES, depth - 1)
-        } else {
-            pin(word)
+/// Looks for addresses in structures whose layout is not known here. The kernel may never read
+/// them, so a page is read only if it is populated: no other can have had an address written to it.
+#[derive(Default)]
+struct Search {
+    pages: OnceCell<Option<Pages>>,
+    /// The last page that was found to be populated.
+    populated: Cell<u64>,
+}
+
+impl Search {
+    /// `None` if the kernel will not tell.
+    fn is_populated(&self, address: u64) -> Option<bool> {
+        let page = sys::page_down(address);
+        if page == self.populated.get() || pool::containing(address).is_some() {
+            return Some(page != 0);
+        }
+        let is_populated = self
+            .pages
+            .get_or_init(Pages::open)
+            .as_ref()?
+            .is_populated(page);
+        Some(is_populated).inspect(|_| self.populated.set(if is_populated { page } else { 0 }))
+    }
+
+    /// Takes each word of the structure for a pointer, and with `deep` each word that those lead
+    /// to. `size` is the structure's, if the call tells it.
+    fn pin(&self, address: u64, size: Option<u64>, deep: bool) {
+        let count = size.unwrap_or(UNKNOWN_BYTES).min(sys::PAGE) / 8;
+        let is_readable = |place: u64| {
+            let is_given = size.is_some() || sys::page_down(place) == sys::page_down(address);
+            [place, place + 7]
+                .iter()
+                .all(|&it| self.is_populated(it).unwrap_or(is_given))
+        };
+        if !could_be_address(address) {
+            return;
+        }
+        pin(address);
+        let places = (address..).step_by(8).take(count as usize);
+        for word in places
+            .filter(|&place| is_readable(place))
+            .map_while(read_word)
+        {
+            pin(word);
+            if deep && could_be_address(word) {
+                match self.is_populated(word) {
+                    Some(true) => self.pin(word, None, false),
+                    // What it leads to can be neither read nor trusted to hold no address.
+                    None if size.is_some() && sys::is_mapped(word) => give_up(Reason::SystemCall),
+                    _ => {}
+                }
+            }
         }
     }
+}
+
+/// The kernel maps nothing below `vm.mmap_min_addr`, nor above 47 bits unless it is asked to.
+fn could_be_address(word: u64) -> bool {
+    (1 << 16..1 << 47).contains(&word)
 }
 
 /// The kernel marks the robust mutexes that a thread still holds when it ends.
@@ -76,12 +131,12 @@ fn pin_robust_list() {
     let (mut head, mut len) = (0u64, 0u64);
     // SAFETY: fills two locals.
     unsafe {
-        crate::sys::call(
+        sys::call(
             libc::SYS_get_robust_list,
             [
                 0,
-                crate::sys::address_of(&raw mut head),
-                crate::sys::address_of(&raw mut len),
+                sys::address_of(&raw mut head),
+                sys::address_of(&raw mut len),
             ],
         )
     };
@@ -116,6 +171,11 @@ pub fn pin_all(number: c_long, arguments: [u64; 6]) {
             .map_or(6, |count| usize::from(count - b'0')),
     };
     arguments[..count].iter().copied().for_each(pin);
+    let search = Search::default();
+    // Arguments are often in the caller's frame, just above this one.
+    search
+        .populated
+        .set(sys::page_down(sys::address_of(&search)));
     match number {
         SYS_readv | SYS_writev | SYS_preadv | SYS_pwritev | SYS_preadv2 | SYS_pwritev2
         | SYS_vmsplice | SYS_process_madvise => pin_vectors(second, third),
@@ -130,36 +190,33 @@ pub fn pin_all(number: c_long, arguments: [u64; 6]) {
         SYS_execveat => strings(third).chain(strings(fourth)).for_each(pin),
         // The terminal's requests, which include FIONREAD, hold no pointers.
         SYS_ioctl if second as u32 >> 8 == u32::from(b'T') => {}
-        SYS_ioctl => pin_unknown(
+        SYS_ioctl => search.pin(
             third,
-            Some((second >> 16) & 0x3fff)
-                .filter(|&size| size > 0)
-                .unwrap_or(UNKNOWN_BYTES),
-            2,
+            Some((second >> 16) & 0x3fff).filter(|&size| size > 0),
+            true,
         ),
-        SYS_setsockopt => pin_unknown(fourth, u64::from(fifth as u32), 1),
-        SYS_getsockopt => pin_unknown(
-            fourth,
-            words(fifth, 1, 8)
-                .next()
-                .map_or(0, |len| u64::from(len as u32)),
-            1,
-        ),
-        SYS_clone3 => pin_unknown(first, second, 1),
-        SYS_pselect6 => pin_unknown(sixth, 8, 1),
+        SYS_setsockopt => search.pin(fourth, Some(u64::from(fifth as u32)), false),
+        SYS_getsockopt => {
+            let mut len = [0; 4];
+            pin(fifth);
+            _ = pool::access::read(fifth, &mut len);
+            search.pin(fourth, Some(u32::from_le_bytes(len).into()), false)
+        }
+        SYS_clone3 => words(first, second.min(sys::PAGE) / 8, 8).for_each(pin),
+        SYS_pselect6 => words(sixth, 1, 8).for_each(pin),
         SYS_futex_waitv => {
             words(first.wrapping_add(8), u64::from(second as u32).min(128), 24).for_each(pin)
         }
         SYS_move_pages => words(third, second, 8).for_each(pin),
-        SYS_bpf => pin_unknown(second, u64::from(third as u32), 2),
+        SYS_bpf => search.pin(second, Some(u64::from(third as u32)), true),
         SYS_ptrace | SYS_keyctl | SYS_mq_notify | SYS_perf_event_open => arguments[..count]
             .iter()
-            .for_each(|&argument| pin_unknown(argument, UNKNOWN_BYTES, 1)),
+            .for_each(|&argument| search.pin(argument, None, false)),
         SYS_exit => pin_robust_list(),
         // Calls that are newer than this table.
         453.. => arguments
             .into_iter()
-            .for_each(|argument| pin_unknown(argument, UNKNOWN_BYTES, 1)),
+            .for_each(|argument| search.pin(argument, None, false)),
         _ => {}
     }
 }

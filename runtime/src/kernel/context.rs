@@ -35,17 +35,36 @@ pub struct Info {
     pub signal: i32,
     error: i32,
     pub code: i32,
+    padding: i32,
     pub address: u64,
     rest: [u64; 13],
 }
 
 impl Info {
+    pub fn is_dispatched_call(&self) -> bool {
+        (self.signal, self.code) == (libc::SIGSYS, super::dispatch::SYS_USER_DISPATCH)
+    }
+
+    /// How far past its instruction the kernel has left a thread for a synchronous signal.
+    pub fn overshoot(&self) -> u64 {
+        match (self.signal, self.code) {
+            (libc::SIGSYS, _) => 2,
+            (libc::SIGTRAP, libc::SI_KERNEL) => 1,
+            _ => 0,
+        }
+    }
+
     /// The instruction that was running caused it, as opposed to `kill` or a timer.
     pub fn is_synchronous(&self) -> bool {
         self.code > 0
             && matches!(
                 self.signal,
-                libc::SIGSEGV | libc::SIGBUS | libc::SIGFPE | libc::SIGILL | libc::SIGTRAP
+                libc::SIGSEGV
+                    | libc::SIGBUS
+                    | libc::SIGFPE
+                    | libc::SIGILL
+                    | libc::SIGTRAP
+                    | libc::SIGSYS
             )
     }
 }

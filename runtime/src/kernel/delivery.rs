@@ -12,7 +12,8 @@ use iced_x86::Register;
 use libc::{SIGSEGV, SIGTRAP};
 
 use super::context::{Context, Info};
-use super::signals::{self, Action, Believed, SEGV, SS_AUTODISARM, bit};
+use super::helper;
+use super::signals::{self, Action, Believed, KEPT, SS_AUTODISARM, bit};
 use crate::engine::{self, Engine, WATCHING};
 use crate::pool::access;
 use crate::sys::{self, address_of};
@@ -22,8 +23,7 @@ const TRAP_FLAG: u64 = 1 << 8;
 const DIRECTION_FLAG: u64 = 1 << 10;
 const RED_ZONE: u64 = 128;
 /// Blocking one of these would make it fatal.
-const SYNCHRONOUS: u64 =
-    SEGV | bit(SIGTRAP) | bit(libc::SIGBUS) | bit(libc::SIGFPE) | bit(libc::SIGILL);
+const SYNCHRONOUS: u64 = KEPT | bit(SIGTRAP) | bit(libc::SIGFPE) | bit(libc::SIGILL);
 /// Where an XSAVE area says how large it is: `struct _fpx_sw_bytes`.
 const EXTENDED_SIZE_AT: u64 = 468;
 
@@ -93,13 +93,16 @@ pub fn send_again(info: &Info) {
 /// Runs with every signal blocked.
 pub extern "C" fn handler(signal: i32, info: &Info, context: &mut Context) {
     let is_fault = signal == SIGSEGV && info.is_synchronous();
-    if is_fault && let Some(failed) = access::recovery_for(context.instruction) {
+    let is_bad_access = is_fault || signal == libc::SIGBUS && info.is_synchronous();
+    if is_bad_access && let Some(failed) = access::recovery_for(context.instruction) {
         context.instruction = failed;
         return;
     }
     let (thread, due) = engine::locked_in_handler(|engine| {
         let (thread, was_watching) = (engine.thread(), WATCHING.load(Relaxed));
-        let ours = is_fault && engine.fault(info, context, thread);
+        let ours = is_fault && engine.fault(info, context, thread)
+            || info.is_dispatched_call() && engine.dispatched(info, context, thread);
+        engine.restore_ballast();
         let due = engine.due_signal((!ours).then_some(*info), context, thread);
         match (was_watching, WATCHING.load(Relaxed)) {
             (true, true) => context.stack = thread.signal_stack(),
@@ -152,19 +155,27 @@ impl Engine {
             },
         };
         let emitted_at = context.instruction;
+        let is_in_runtime = |address| super::dispatch::runtime_image().contains(&address);
+        let wait = |context: &mut Context, trap_flag: u64| {
+            (context.flags, context.mask) = (context.flags & !TRAP_FLAG | trap_flag, !SYNCHRONOUS);
+            thread.signals.stepping.set(Some(waiting));
+            None
+        };
         match self
             .code
             .exit_at(emitted_at)
             .filter(|exit| exit.snapshot.boundary || is_synchronous)
         {
             Some(exit) => context.leave(&exit),
-            None if self.code.is_emitted(emitted_at) && !is_synchronous => {
-                (context.flags, context.mask) = (context.flags | TRAP_FLAG, !SYNCHRONOUS);
-                thread.signals.stepping.set(Some(waiting));
-                return None;
+            None if is_synchronous => {}
+            None if is_in_runtime(emitted_at) && helper::await_end() => return wait(context, 0),
+            None if self.code.is_emitted(emitted_at) || helper::is_in_passage(emitted_at) => {
+                return wait(context, TRAP_FLAG);
             }
             None => {}
         }
+        helper::forget_state();
+        thread.run_watched();
         if stepping.is_some() {
             (context.flags, context.mask) = (context.flags & !TRAP_FLAG, waiting.mask);
             waiting.second.inspect(send_again);
@@ -172,32 +183,35 @@ impl Engine {
             waiting.info.address = context.instruction;
         }
         context.restore_returns(&self.code);
-        let in_runtime = self
-            .code
-            .modules
-            .at(context.instruction)
-            .is_some_and(|module| module.is_runtime);
-        self.consume(&waiting.info, thread).map(|action| Due {
-            info: waiting.info,
-            action,
-            in_runtime,
-        })
+        let in_runtime = is_in_runtime(context.instruction);
+        self.consume(&waiting.info, context, thread)
+            .map(|action| Due {
+                info: waiting.info,
+                action,
+                in_runtime,
+            })
     }
 
     /// The program's handler for a signal. Without one, does what the kernel would.
-    fn consume(&mut self, info: &Info, thread: &Thread) -> Option<Action> {
+    fn consume(&mut self, info: &Info, context: &mut Context, thread: &Thread) -> Option<Action> {
         let (signal, forced) = (info.signal, info.is_synchronous());
-        let blocked = signal == SIGSEGV && thread.believed(|believed| believed.segv_blocked);
+        let blocked = thread.believed(|believed| believed.blocked) & bit(signal) != 0;
         let stored = self.action(thread, signal);
         let action = *stored;
         if blocked && !forced {
-            thread.believed(|believed| believed.pending = believed.pending.or(Some(*info)));
+            thread.believed(|believed| believed.hold(info));
         } else if action.has_handler() && !blocked {
             if action.has(libc::SA_RESETHAND) {
                 stored.handler = libc::SIG_DFL as u64;
                 stored.install_wrapped(signal);
             }
             return Some(action);
+        } else if sys::process_id() == 1 {
+            // The first process of a PID namespace dies only of what the kernel itself forces on it.
+            if forced {
+                Action::default().install(signal);
+                context.instruction -= info.overshoot();
+            }
         } else if forced || !action.is_ignored() {
             if signals::is_ours_too(signal) {
                 Action::default().install(signal);
@@ -220,7 +234,7 @@ fn enter(
 ) {
     let believed = thread.believed(|believed| *believed);
     let interrupted_wait = context.get(Register::RAX) == -libc::EINTR as u64;
-    let own_mask = context.mask | if believed.segv_blocked { SEGV } else { 0 };
+    let own_mask = context.mask | believed.blocked;
     let mask = thread
         .signals
         .waiting_mask
@@ -251,10 +265,7 @@ fn enter(
     let frame = push(size_of::<Frame>() - 8, 16) - 8;
     if bounded && frame <= believed.stack.ss_sp as u64 {
         Action::default().install(SIGSEGV);
-        sys::call_by_value(
-            libc::SYS_tgkill,
-            [sys::process_id(), sys::thread_id(), SIGSEGV as u64],
-        );
+        context.instruction = 0;
         return;
     }
     let mut shown = *context;
@@ -279,8 +290,9 @@ fn enter(
         });
     }
 
+    let kept = if WATCHING.load(Relaxed) { KEPT } else { 0 };
     thread.believed(|believed| {
-        believed.segv_blocked = mask & SEGV != 0;
+        believed.blocked = mask & kept;
         if believed.stack.ss_flags & SS_AUTODISARM != 0 {
             believed.disarm_stack();
         }
@@ -297,7 +309,7 @@ fn enter(
     }
     context.instruction = action.handler;
     context.flags &= !(TRAP_FLAG | DIRECTION_FLAG);
-    context.mask = mask & !SEGV;
+    context.mask = mask & !kept;
     // Without vector state to restore, the kernel gives the handler a clean one.
     context.vector_state = 0;
 }
@@ -338,16 +350,26 @@ extern "C" fn returning(context: &mut Context) {
     adopt(context);
 }
 
+/// Makes the program's `rt_sigreturn` for it. From emitted code, nothing would follow the call to
+/// have the next one dispatched.
+pub fn return_to(frame: u64) -> i64 {
+    // SAFETY: the program has asked the kernel to take a frame from there.
+    unsafe {
+        adopt(&mut *(frame as *mut Context));
+        std::arch::asm!("mov rsp, {}", "jmp {}", in(reg) frame, sym ptrpress_plain_restorer, options(noreturn))
+    }
+}
+
 /// Takes the mask and the stack that a frame is about to restore for the program's beliefs.
-pub fn adopt(context: &mut Context) {
+fn adopt(context: &mut Context) {
     if WATCHING.load(Relaxed) {
         let thread = thread::current();
         thread.believed(|believed| {
-            believed.segv_blocked = context.mask & SEGV != 0;
+            believed.blocked = context.mask & KEPT;
             // The kernel ignores a failure here too.
             let _ = believed.set_stack(context.stack, address_of(context));
         });
-        (context.mask, context.stack) = (context.mask & !SEGV, thread.signal_stack());
+        (context.mask, context.stack) = (context.mask & !KEPT, thread.signal_stack());
         signals::release_pending(thread);
     }
 }

@@ -6,7 +6,7 @@ use std::ffi::{CStr, CString};
 use libc::c_long;
 
 use super::arguments;
-use super::signals::SEGV;
+use super::signals::{self, KEPT};
 use crate::config::{Config, PRELOAD};
 use crate::engine::{self, Engine};
 use crate::pool::access;
@@ -64,7 +64,7 @@ pub fn exec(thread: &Thread, number: c_long, mut arguments: [u64; 6]) -> i64 {
     }
 
     let ignored = |engine: &mut Engine, install: fn(&super::signals::Action, i32)| {
-        for signal in [libc::SIGSEGV, libc::SIGTRAP] {
+        for signal in signals::ours_too() {
             Some(*engine.action(thread, signal))
                 .filter(|action| action.is_ignored())
                 .inspect(|action| install(action, signal));
@@ -73,15 +73,11 @@ pub fn exec(thread: &Thread, number: c_long, mut arguments: [u64; 6]) -> i64 {
     engine::locked(|engine| ignored(engine, |action, signal| action.install(signal)));
     sys::change_signal_mask(
         libc::SIG_BLOCK,
-        if thread.believed(|believed| believed.segv_blocked) {
-            SEGV
-        } else {
-            0
-        },
+        thread.believed(|believed| believed.blocked),
     );
     // SAFETY: the program's own call.
     let error = unsafe { sys::call(number, arguments) };
-    sys::change_signal_mask(libc::SIG_UNBLOCK, SEGV);
+    sys::change_signal_mask(libc::SIG_UNBLOCK, KEPT);
     engine::locked(|engine| ignored(engine, |action, signal| action.install_wrapped(signal)));
     drop(image);
     error
@@ -100,7 +96,7 @@ impl Engine {
         path: u64,
         environment: &mut u64,
         count: usize,
-    ) -> Option<sys::File> {
+    ) -> Option<crate::file::File> {
         // SAFETY: the caller's.
         let string = |address: u64| unsafe { CStr::from_ptr(address as *const _) }.to_bytes();
         let prefix = directory
@@ -117,7 +113,7 @@ impl Engine {
         let elf = program::check(&path).ok()?;
 
         // SAFETY: the name is terminated.
-        let created = sys::File(
+        let created = crate::file::File(
             u64::try_from(unsafe {
                 sys::call(
                     libc::SYS_memfd_create,
@@ -129,8 +125,8 @@ impl Engine {
         let image = self.image.as_ref()?.bytes();
         // Passing a limit on file sizes would raise SIGXFSZ.
         (image.len() as u64 <= sys::soft_limit(libc::RLIMIT_FSIZE))
-            .then(|| sys::write_all(created.0, image))??;
-        let file = sys::File(program::move_high(created.0, libc::F_DUPFD)?);
+            .then(|| crate::file::write_all(created.0, image))??;
+        let file = crate::file::File(program::move_high(created.0, libc::F_DUPFD)?);
 
         // SAFETY: the caller's.
         let mut pointers: Vec<u64> = (0..count)

@@ -11,8 +11,8 @@ use super::context::{Context, Info};
 use crate::code::is_plain_string;
 use crate::engine::{EPOCH, Engine, WATCHING};
 use crate::pool::{self, Handle};
+use crate::stress;
 use crate::thread::{self, Thread};
-use crate::{stress, sys};
 
 /// In a page fault's error code.
 const INSTRUCTION_FETCH: u64 = 1 << 4;
@@ -20,6 +20,12 @@ const INSTRUCTION_FETCH: u64 = 1 << 4;
 const MAX_FRUITLESS: u32 = 8;
 /// Traps that could not be turned into jumps may take this many a second, at about 3 µs each.
 const TRAPS_A_SECOND: f64 = 60_000.0;
+
+const STACK_STEP: u64 = 1 << 20;
+
+fn is_on_stack(address: u64, context: &Context) -> bool {
+    address.abs_diff(context.get(Register::RSP)) < STACK_STEP
+}
 
 /// The region that a fault was in.
 struct Left {
@@ -64,7 +70,8 @@ impl Engine {
             _ => match pool::containing(info.address) {
                 Some(pool) if pool.generation().is_some() => self.missed(left, Some(pool), context),
                 Some(_) => return self.is_first_try(info, context, thread),
-                None => return false,
+                // The stack cannot grow into the room that the ballast holds.
+                None => return is_on_stack(info.address, context) && self.make_room(STACK_STEP),
             },
         }
         *if halted {
@@ -75,6 +82,39 @@ impl Engine {
         if stress::is_due() {
             self.stress(pool::containing(info.address).map(|pool| pool.id));
         }
+        self.resume(context, &also);
+        true
+    }
+
+    /// The kernel has not made a system call, but sent SIGSYS. Says whether that was for us.
+    pub(super) fn dispatched(
+        &mut self,
+        info: &Info,
+        context: &mut Context,
+        thread: &Thread,
+    ) -> bool {
+        // A program that dispatches its own calls has made the runtime withdraw.
+        if !WATCHING.load(Relaxed) && !self.is_first_try(info, context, thread) {
+            return false;
+        }
+        context.instruction -= info.overshoot();
+        thread.run_watched();
+        self.traps += 1;
+        let also = match self.code.exit_at(context.instruction) {
+            // A signal's handler has run since the runtime allowed this call.
+            Some(exit) => {
+                context.leave(&exit);
+                Vec::new()
+            }
+            None if !WATCHING.load(Relaxed) => return true,
+            None => match self.code.trap_system_call(context.instruction) {
+                Ok(()) => self.hit(context.instruction),
+                Err(reason) => {
+                    self.withdraw(reason);
+                    return true;
+                }
+            },
+        };
         self.resume(context, &also);
         true
     }
@@ -98,7 +138,7 @@ impl Engine {
                 Some(code) => context.instruction = code,
                 None => {
                     context.restore_returns(&self.code);
-                    self.withdraw(Reason::OutOfSpace);
+                    self.retreat(Reason::OutOfSpace);
                 }
             }
         }
@@ -110,8 +150,12 @@ impl Engine {
         let (Trap::Misfit { at, len } | Trap::Demand { at, len, .. }) = trap else {
             let receiver = pool::containing(context.get(Register::RDI)).map(|pool| pool.id);
             if !retired {
-                self.code
-                    .learn_destination(context.instruction, misfit, receiver);
+                self.code.learn_destination(
+                    context.instruction,
+                    misfit,
+                    receiver,
+                    self.clock.seconds(),
+                );
             }
             return;
         };
@@ -144,7 +188,7 @@ impl Engine {
         let patched = candidates.into_iter().find(|&candidate| {
             !self.code.patches.jumps_at(candidate) && self.code.patch(candidate).is_some()
         });
-        if hits as f64 > TRAPS_A_SECOND * (0.1 + sys::seconds() - self.started) {
+        if hits as f64 > TRAPS_A_SECOND * (0.1 + self.clock.seconds()) {
             self.withdraw(Reason::SlowAccesses);
         }
         patched.into_iter().collect()

@@ -1,4 +1,10 @@
 //! Serves the requests of emitted code, on the program's stack and with its signal mask.
+//!
+//! A signal that arrives meanwhile waits until the request is served and emitted code reaches a
+//! boundary. A handler may judge by where it has interrupted: glibc's cancels a thread only if that
+//! is at its `syscall` instruction, and a signal that it saw in here would be lost.
+
+use std::arch::{asm, global_asm};
 
 use emitter::descriptors::{HELPER_FRAME, Request, Scratch};
 
@@ -26,7 +32,65 @@ pub struct Caller {
     request: Request,
 }
 
+/// The bits of a thread's state: it is serving a request, and a signal waits for the end of that.
+const SERVING: u8 = 1;
+const AWAITED: u8 = 2;
+
+global_asm!(
+    ".pushsection .tbss.ptrpress_helper_state,\"awT\",@nobits",
+    ".globl ptrpress_helper_state; .hidden ptrpress_helper_state; .type ptrpress_helper_state,@object",
+    "ptrpress_helper_state: .zero 1",
+    ".popsection",
+);
+
+unsafe extern "C" {
+    fn ptrpress_helper_leave();
+    fn ptrpress_helper_end();
+}
+
+/// Sets this thread's state and returns the old one, in one instruction.
+fn exchange_state(mut state: u8) -> u8 {
+    // SAFETY: a byte of this thread's own.
+    unsafe {
+        asm!("mov {place}, qword ptr [rip + ptrpress_helper_state@gottpoff]", "xchg fs:[{place}], {state}",
+            place = out(reg) _, state = inout(reg_byte) state, options(nostack, preserves_flags));
+    }
+    state
+}
+
+/// For the signal handler. Says whether the thread is serving a request, which then ends in a trap.
+pub fn await_end() -> bool {
+    let is_serving = exchange_state(0) & SERVING != 0;
+    exchange_state(if is_serving { SERVING | AWAITED } else { 0 });
+    is_serving
+}
+
+/// Lets signals be handled from now on, for work that depends on the signal mask or never returns.
+/// Refuses if one is waiting already, which has to be handled first.
+pub fn admit_signals() -> bool {
+    let is_awaited = exchange_state(0) & AWAITED != 0;
+    if is_awaited {
+        exchange_state(SERVING | AWAITED);
+    }
+    !is_awaited
+}
+
+/// For the signal handler, when the program's is about to run after all.
+pub fn forget_state() {
+    exchange_state(0);
+}
+
+/// Whether `instruction` is on the way between emitted code and [`serve`], which can be stepped.
+pub fn is_in_passage(instruction: u64) -> bool {
+    (entry as *const () as u64..ptrpress_helper_end as *const () as u64).contains(&instruction)
+}
+
 impl Caller {
+    /// Goes on at the original instruction, and not in emitted code.
+    pub fn leave(&mut self) {
+        self.return_address = ptrpress_helper_leave as *const () as u64;
+    }
+
     pub fn stack_pointer(&self) -> u64 {
         crate::sys::address_of(&self.original) + HELPER_FRAME as u64
     }
@@ -49,15 +113,24 @@ pub extern "C" fn entry() {
         "pushfq; push r11; push r10; push r9; push r8; push rdi; push rsi; push rdx; push rcx; push rax",
         "mov rdi, rsp; cld; sub rsp, 256; and rsp, -16",
         ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15; movaps [rsp + 16 * \\n], xmm\\n; .endr",
+        // The trap flag is ours, from stepping on the way in.
+        "and qword ptr [rbp - 8], ~0x100",
+        "mov rax, [rip + ptrpress_helper_state@gottpoff]; mov byte ptr fs:[rax], {serving}",
         "call {serve}",
         ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15; movaps xmm\\n, [rsp + 16 * \\n]; .endr",
+        "mov rax, [rip + ptrpress_helper_state@gottpoff]; and byte ptr fs:[rax], {awaited}; jz 2f; int3; 2:",
         "lea rsp, [rbp - 80]",
         "pop rax; pop rcx; pop rdx; pop rsi; pop rdi; pop r8; pop r9; pop r10; pop r11; popfq; pop rbp",
         ".cfi_def_cfa rsp, {frame} + 8",
         ".cfi_same_value rbp",
         "ret",
-        ".cfi_endproc",
+        ".globl ptrpress_helper_leave, ptrpress_helper_end; .hidden ptrpress_helper_leave, ptrpress_helper_end",
+        "ptrpress_helper_leave: .cfi_def_cfa rsp, {frame}",
+        "ret {frame} - 8",
+        "ptrpress_helper_end: .cfi_endproc",
         frame = const HELPER_FRAME,
+        serving = const SERVING,
+        awaited = const AWAITED,
         serve = sym serve,
     )
 }
@@ -67,7 +140,7 @@ extern "C" fn serve(caller: &mut Caller) {
     let scratch = unsafe { &mut *thread::scratch() };
     let (size, mask) = match caller.request {
         Request::SystemCall => return calls::serve(caller),
-        Request::Returned => return,
+        Request::Returned => return calls::returned(),
         Request::String {
             operation,
             size,

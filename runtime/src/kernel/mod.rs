@@ -7,38 +7,45 @@ mod arguments;
 mod calls;
 mod context;
 mod delivery;
+mod dispatch;
 mod exec;
 pub mod exports;
 mod faults;
 mod helper;
+mod locking;
+mod memory;
+mod restrictions;
 pub mod signals;
 mod strings;
+mod tasks;
 
-use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 
 use analysis::reason::Reason;
 
 pub use exec::Environment;
 
+use crate::code::text;
 use crate::engine::{self, Engine, POOLING, THREADED, WATCHING};
-use crate::{pool, sys};
+use crate::{file, pool, sys};
 
 unsafe extern "C" {
     /// Cleared by `pthread_create` before it allocates anything.
     static __libc_single_threaded: u8;
 }
 
+#[inline]
 pub fn notice_threads() {
     // SAFETY: only the one thread that there is changes it.
     let is_single = unsafe { (&raw const __libc_single_threaded).read_volatile() } != 0;
-    if !is_single && !THREADED.load(Relaxed) {
+    if !is_single && !THREADED.load(Relaxed) && engine::exists() {
         engine::locked(Engine::prepare_for_threads);
     }
 }
 
 fn thread_count() -> Option<u64> {
     // Each thread is a subdirectory, beside "." and "..".
-    sys::status(sys::File::open(c"/proc/self/task", libc::O_PATH)?.0)?
+    file::status_of(c"/proc/self/task", 0)?
         .st_nlink
         .checked_sub(2)
 }
@@ -66,9 +73,23 @@ impl Engine {
         WATCHING.load(Relaxed)
     }
 
+    pub fn watch_if_limited(&mut self) {
+        let is_finite = |resource| sys::soft_limit(resource) != libc::RLIM_INFINITY;
+        if !WATCHING.load(Relaxed) && (is_finite(libc::RLIMIT_AS) || is_finite(libc::RLIMIT_DATA)) {
+            self.watch();
+        }
+    }
+
     fn start_watching(&mut self) -> Result<(), Reason> {
         if thread_count().ok_or(Reason::NoProcMaps)? > 1 {
             return Err(Reason::ForeignThread);
+        }
+        if !self.hold_ballast(0) {
+            self.retreat(Reason::OutOfSpace);
+            return Ok(());
+        }
+        if text::is_forbidden() {
+            return Err(Reason::Mdwe);
         }
         pool::table()
             .helper
@@ -77,12 +98,14 @@ impl Engine {
         thread.id.set(sys::thread_id());
         self.take_signals(thread);
         WATCHING.store(true, Release);
+        dispatch::start(thread);
+        thread.run_watched();
         self.watch_new_code()
     }
 
     fn watch_new_code(&mut self) -> Result<(), Reason> {
-        self.code.modules.refresh().ok_or(Reason::NoProcMaps)?;
-        self.code.watch_modules()?;
+        self.code.modules.refresh()?;
+        self.code.watch_modules(!dispatch::is_used())?;
         if self
             .code
             .modules
@@ -97,11 +120,13 @@ impl Engine {
         Ok(())
     }
 
-    pub fn stop_watching(&mut self) {
-        if WATCHING.swap(false, Relaxed) {
+    /// `still_emitted` says that some thread may go on in emitted code for a while.
+    pub fn stop_watching(&mut self, still_emitted: bool) {
+        if WATCHING.swap(false, SeqCst) {
+            dispatch::stop();
             self.code.remove_patches();
             let thread = self.thread();
-            self.return_signals(thread);
+            self.return_signals(thread, still_emitted);
         }
     }
 

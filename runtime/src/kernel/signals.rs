@@ -1,7 +1,7 @@
 //! The program's signal actions, masks and alternate stacks, as it believes them to be.
 //!
 //! The kernel has ours instead: one handler for every signal that has any, on a stack of our own,
-//! and SIGSEGV never blocked, since a fault would then kill the process.
+//! and those of [`KEPT`] never blocked, since the kernel would kill the process for raising one.
 
 use std::cell::{Cell, UnsafeCell};
 use std::sync::atomic::Ordering::Relaxed;
@@ -12,8 +12,8 @@ use libc::{
 };
 
 use super::context::Info;
-use super::delivery;
-use crate::engine::{self, Engine, THREADED};
+use super::{delivery, dispatch};
+use crate::engine::{self, Engine, WATCHING};
 use crate::pool::access;
 use crate::sys::{self, address_of};
 use crate::thread::{self, Thread};
@@ -22,7 +22,10 @@ pub const fn bit(signal: i32) -> u64 {
     1 << (signal - 1)
 }
 
-pub const SEGV: u64 = bit(SIGSEGV);
+/// The signals that the runtime needs at any moment: for faults, for its own reads of the program's
+/// memory, and for dispatched system calls.
+const KEPT_SIGNALS: [i32; 3] = [SIGSEGV, libc::SIGBUS, libc::SIGSYS];
+pub const KEPT: u64 = bit(KEPT_SIGNALS[0]) | bit(KEPT_SIGNALS[1]) | bit(KEPT_SIGNALS[2]);
 const UNBLOCKABLE: u64 = bit(libc::SIGKILL) | bit(libc::SIGSTOP);
 const SA_RESTORER: i32 = 0x0400_0000;
 /// The flags that the kernel keeps: UAPI_SA_FLAGS in include/linux/signal_types.h.
@@ -91,9 +94,13 @@ impl Action {
     }
 }
 
-/// The runtime takes faults, and single steps to reach a snapshot.
+/// The runtime also takes single steps, to reach a snapshot.
 pub fn is_ours_too(signal: i32) -> bool {
-    signal == SIGSEGV || signal == SIGTRAP
+    (KEPT | bit(SIGTRAP)) & bit(signal) != 0
+}
+
+pub fn ours_too() -> impl Iterator<Item = i32> {
+    KEPT_SIGNALS.into_iter().chain([SIGTRAP])
 }
 
 #[derive(Clone, Copy)]
@@ -105,16 +112,57 @@ impl Default for Actions {
     }
 }
 
+impl Actions {
+    /// What `CLONE_CLEAR_SIGHAND` does: only the signals that are ignored stay so.
+    fn clear_handlers(&mut self) {
+        for action in &mut self.0 {
+            *action = Action {
+                handler: if action.is_ignored() {
+                    action.handler
+                } else {
+                    libc::SIG_DFL as u64
+                },
+                ..Action::default()
+            };
+        }
+    }
+
+    fn install_ours(&self) {
+        ours_too().for_each(|signal| self.0[signal as usize - 1].install_wrapped(signal));
+    }
+}
+
 /// What the program has set for one thread.
 #[derive(Clone, Copy)]
 pub struct Believed {
-    pub segv_blocked: bool,
-    /// A SIGSEGV that was sent while it was blocked.
-    pub pending: Option<Info>,
+    /// Which of [`KEPT`] it has blocked.
+    pub blocked: u64,
+    /// Those of them that were sent while they were blocked.
+    pending: [Option<Info>; KEPT_SIGNALS.len()],
     pub stack: stack_t,
 }
 
 impl Believed {
+    pub fn hold(&mut self, info: &Info) {
+        let places = KEPT_SIGNALS.iter().zip(&mut self.pending);
+        places
+            .filter(|it| *it.0 == info.signal)
+            .for_each(|it| _ = it.1.get_or_insert(*info));
+    }
+
+    fn pending_set(&self) -> u64 {
+        self.pending
+            .iter()
+            .flatten()
+            .map(|info| bit(info.signal))
+            .sum()
+    }
+
+    fn take_pending(&mut self, set: u64) -> Option<Info> {
+        (self.pending.iter_mut())
+            .find_map(|place| place.take_if(|info| bit(info.signal) & set != 0))
+    }
+
     /// Whether `stack_pointer` is on the program's alternate stack, by the kernel's rule.
     pub fn is_on_stack(&self, stack_pointer: u64) -> bool {
         let height = stack_pointer.wrapping_sub(self.stack.ss_sp as u64);
@@ -151,8 +199,10 @@ pub struct ThreadSignals {
     has_vforked: Cell<bool>,
     child: Cell<Believed>,
     child_actions: UnsafeCell<Actions>,
-    /// The kernel has been given our stack for this thread.
-    has_stack: Cell<bool>,
+    /// The kernel has been given our stack and our selector for this task.
+    is_set_up: Cell<bool>,
+    /// The kernel takes our handlers from the child of `vfork` that is about to start.
+    child_lacks_handlers: Cell<bool>,
     pub stepping: Cell<Option<delivery::Stepping>>,
     /// The mask of the `sigsuspend`, or its like, that the thread is in.
     pub waiting_mask: Cell<Option<u64>>,
@@ -162,12 +212,13 @@ pub struct ThreadSignals {
 impl ThreadSignals {
     pub fn reset(&self) {
         self.own.set(Believed {
-            segv_blocked: false,
-            pending: None,
+            blocked: 0,
+            pending: [None; _],
             stack: NO_STACK,
         });
         self.has_vforked.set(false);
-        self.has_stack.set(false);
+        self.is_set_up.set(false);
+        self.child_lacks_handlers.set(false);
         self.stepping.set(None);
         self.waiting_mask.set(None);
     }
@@ -190,10 +241,22 @@ impl Thread {
         result
     }
 
-    pub fn use_our_stack(&self) {
-        if !self.signals.has_stack.replace(true) {
+    pub fn has_pending(&self) -> bool {
+        self.believed(|believed| believed.pending_set() != 0)
+    }
+
+    /// Must come before any more of the program's code, after a system call that may have made this task.
+    pub fn run_watched(&self) {
+        if !self.signals.is_set_up.get() && WATCHING.load(Relaxed) {
+            self.signals.is_set_up.set(true);
+            if self.signals.child_lacks_handlers.take() && self.is_vfork_child() {
+                // SAFETY: only this thread uses them.
+                unsafe { &*self.signals.child_actions.get() }.install_ours();
+            }
             set_real_stack(&self.signal_stack());
+            dispatch::carry_on(self);
         }
+        dispatch::block(self);
     }
 }
 
@@ -220,15 +283,34 @@ impl Engine {
         &mut actions.0[signal as usize - 1]
     }
 
-    pub fn prepare_vfork(&mut self, thread: &Thread) {
+    pub fn prepare_vfork(&mut self, thread: &Thread, clears_handlers: bool) {
+        // SAFETY: as in `action`.
+        let child_actions = unsafe { &mut *thread.signals.child_actions.get() };
         if !thread.is_vfork_child() {
             thread.signals.child.set(Believed {
-                pending: None,
+                pending: [None; _],
                 ..thread.signals.own.get()
             });
-            // SAFETY: as in `action`.
-            unsafe { *thread.signals.child_actions.get() = self.actions };
+            *child_actions = self.actions;
             thread.signals.has_vforked.set(true);
+        }
+        if clears_handlers {
+            child_actions.clear_handlers();
+        }
+        thread.signals.child_lacks_handlers.set(clears_handlers);
+        thread.signals.is_set_up.set(false);
+    }
+
+    /// In the child of a `fork`.
+    pub fn forked(&mut self, thread: &Thread, clears_handlers: bool) {
+        thread.id.set(sys::thread_id());
+        thread.believed(|believed| believed.pending = [None; _]);
+        if clears_handlers {
+            self.actions.clear_handlers();
+            self.actions.install_ours();
+        }
+        if WATCHING.load(Relaxed) {
+            dispatch::carry_on(thread);
         }
     }
 
@@ -246,12 +328,10 @@ impl Engine {
             }
         }
         thread.believed(|believed| believed.stack = real_stack());
-        thread.use_our_stack();
     }
 
-    pub(super) fn return_signals(&mut self, thread: &Thread) {
-        // Other threads may still be in emitted code, or on their way into a trap.
-        let needed = |signal| is_ours_too(signal) && THREADED.load(Relaxed);
+    pub(super) fn return_signals(&mut self, thread: &Thread, still_emitted: bool) {
+        let needed = |signal| is_ours_too(signal) && still_emitted;
         for (signal, action) in (1..)
             .zip(&self.actions.0)
             .filter(|&(signal, _)| !needed(signal))
@@ -269,13 +349,13 @@ pub fn hand_over_mask(mask: u64, watching: bool) -> u64 {
     let Some(thread) = thread::existing() else {
         return mask;
     };
-    let believed_blocked = thread.believed(|believed| {
-        std::mem::replace(&mut believed.segv_blocked, watching && mask & SEGV != 0)
-    });
+    let kept = if watching { mask & KEPT } else { 0 };
+    let believed_blocked =
+        thread.believed(|believed| std::mem::replace(&mut believed.blocked, kept));
     if watching {
-        mask & !SEGV
+        mask & !KEPT
     } else {
-        mask | if believed_blocked { SEGV } else { 0 }
+        mask | believed_blocked
     }
 }
 
@@ -329,41 +409,45 @@ pub fn sigprocmask(
     thread: &Thread,
     [how, new, old, size, ..]: [u64; 6],
 ) -> Option<Result<(), i32>> {
-    let was_blocked = thread.believed(|believed| believed.segv_blocked);
+    let was_blocked = thread.believed(|believed| believed.blocked);
     // SAFETY: a mask is a number.
     let new = unsafe { argument::<u64>(new) }.ok().filter(|_| size == 8)?;
-    let named = new.is_some_and(|new| new & SEGV != 0);
+    let named = new.unwrap_or(0) & KEPT;
     let (how, blocked) = match how as i32 {
-        _ if !was_blocked && !named => return None,
+        _ if was_blocked | named == 0 => return None,
         _ if new.is_none() => (SIG_BLOCK, was_blocked),
-        SIG_BLOCK => (SIG_BLOCK, true),
-        SIG_UNBLOCK => (SIG_UNBLOCK, was_blocked && !named),
+        SIG_BLOCK => (SIG_BLOCK, was_blocked | named),
+        SIG_UNBLOCK => (SIG_UNBLOCK, was_blocked & !named),
         SIG_SETMASK => (SIG_SETMASK, named),
         _ => return None,
     };
-    thread.believed(|believed| believed.segv_blocked = blocked);
-    let was = sys::change_signal_mask(how, new.unwrap_or(0) & !SEGV);
-    let result = give_back(old, [was | if was_blocked { SEGV } else { 0 }]);
+    thread.believed(|believed| believed.blocked = blocked);
+    let was = sys::change_signal_mask(how, new.unwrap_or(0) & !KEPT);
+    let result = give_back(old, [was | was_blocked]);
     release_pending(thread);
     Some(result)
 }
 
 pub fn release_pending(thread: &Thread) {
-    if let Some(info) =
-        thread.believed(|believed| believed.pending.take_if(|_| !believed.segv_blocked))
-    {
+    while let Some(info) = thread.believed(|believed| believed.take_pending(!believed.blocked)) {
         delivery::send_again(&info);
     }
 }
 
 pub fn sigpending(thread: &Thread, [set, size, ..]: [u64; 6]) -> Option<Result<(), i32>> {
-    thread
-        .believed(|believed| believed.pending)
-        .filter(|_| size == 8)?;
-    let mut pending = 0u64;
+    let held = Some(thread.believed(|believed| believed.pending_set()));
+    let (held, mut pending) = (held.filter(|&held| held != 0 && size == 8)?, 0u64);
     // SAFETY: fills a local.
     unsafe { sys::call(libc::SYS_rt_sigpending, [address_of(&raw mut pending), 8]) };
-    Some(give_back(set, [pending | SEGV]))
+    Some(give_back(set, [pending | held]))
+}
+
+pub fn sigtimedwait(thread: &Thread, [set, result, _, size, ..]: [u64; 6]) -> Option<i64> {
+    let set = access::read_word(set).filter(|_| size == 8)?;
+    let info = thread.believed(|believed| believed.take_pending(set))?;
+    // SAFETY: a siginfo is 128 bytes, and its padding is a field here.
+    let words: [u64; 16] = unsafe { std::mem::transmute(info) };
+    Some(give_back(result, words).map_or_else(|error| -i64::from(error), |()| info.signal.into()))
 }
 
 pub fn sigaltstack(

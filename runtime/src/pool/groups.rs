@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use emitter::descriptors::{Group, MAX_POOLS};
 
-use super::{GROUPS, Handle, sweep};
+use super::{GROUP, GROUPS, Handle, sweep};
 use crate::engine::THREADED;
 
 const SLOT: u64 = (GROUPS.end - GROUPS.start) / MAX_POOLS as u64;
@@ -19,7 +19,34 @@ fn next_top(top: u64, link: u32) -> u64 {
     (top | u64::from(u32::MAX)).wrapping_add(1) | u64::from(link)
 }
 
+/// What a pool's objects come to in the wide view.
+#[derive(Default)]
+pub struct Usage {
+    pub bytes: u64,
+    pub free_bytes: u64,
+    pub free_objects: u64,
+}
+
 impl Handle {
+    /// Without the lock, so other threads make it an estimate. `in_cursors` objects are free too.
+    pub fn usage(self, in_cursors: u64) -> Usage {
+        let groups = (0..self.groups_used()).map(|number| self.group(number));
+        let kept = groups.filter(|group| group.below.load(Relaxed) != super::drain::GONE);
+        let (objects, free) = kept.fold((0, in_cursors), |(objects, free), group| {
+            (
+                objects + GROUP,
+                free + u64::from(group.free.load(Relaxed).count_ones()),
+            )
+        });
+        // Index 0 is null.
+        let (objects, stride) = (objects.saturating_sub(1), self.stride() as u64);
+        Usage {
+            bytes: objects * stride,
+            free_bytes: free.min(objects) * stride,
+            free_objects: free,
+        }
+    }
+
     #[inline(always)]
     pub(super) fn group_address(self, number: u64) -> u64 {
         GROUPS.start + u64::from(self.id) * SLOT + number * size_of::<Group>() as u64
@@ -58,6 +85,10 @@ impl Handle {
             self.pool.partial.store(number + 1, Relaxed);
         }
         true
+    }
+
+    pub fn has_partial_group(self) -> bool {
+        self.pool.partial.load(Relaxed) as u32 != 0
     }
 
     /// Pushes a chain of groups that is linked from `first` to `last`.

@@ -7,9 +7,10 @@ use analysis::reason::Reason;
 use emitter::PoolId;
 use emitter::descriptors::{self, ARENA_START, MAX_POOLS, SLOT_BITS, WINDOW_ENTRIES};
 
+use super::switch::LIVE_SHARE;
 use super::view::HUGE_FROM;
 use super::{GROUP, Handle, PoolState, View, Word, table};
-use crate::engine::Engine;
+use crate::engine::{Engine, POOLING};
 use crate::sys::{self, HUGE_PAGE, PAGE};
 
 /// The part of a slot that pools' starts are spread over; the rest is a pool's greatest size.
@@ -17,6 +18,8 @@ const STAGGER: u64 = (WINDOW_ENTRIES as u64) << WINDOW_BITS;
 const CAPACITY: u64 = (1 << SLOT_BITS) - STAGGER - 2 * HUGE_PAGE;
 /// A small pool doubles until it grows by this much at a time.
 const LARGEST_SMALL_STEP: u64 = 256 << 10;
+/// A pool this large may hold room that a program under a limit will want back.
+const WATCHED_FROM: u64 = 1 << 20;
 
 impl Engine {
     pub fn new_pool(&mut self, size: usize) -> Option<PoolId> {
@@ -79,16 +82,23 @@ impl Engine {
     /// Makes sure that `id` has a group to hand out, unless it is full or memory has run out.
     pub fn grow(&mut self, id: PoolId) -> Option<()> {
         let pool = super::get(id);
-        if pool.pool.used.load(Relaxed) < pool.pool.committed.load(Relaxed) {
+        if pool.groups_used() < pool.pool.committed.load(Relaxed) {
             return Some(());
         }
+        POOLING.load(Relaxed).then_some(())?;
         if super::is_sweep_due() {
             self.sweep();
         }
         self.review_links(id);
         if pool.generation().is_none() && self.is_ripe(id) {
             self.compress(id);
+            self.restore_ballast();
         }
+        // Only while it watches can the runtime make way for the program's own `mmap`.
+        if pool.wide_bytes() >= WATCHED_FROM {
+            self.watch_if_limited();
+        }
+        POOLING.load(Relaxed).then_some(())?;
         let limit = self.next_limit(pool);
         if limit * pool.stride() as u64 > CAPACITY {
             return None;
@@ -98,8 +108,19 @@ impl Engine {
             .filter(|generation| limit > generation.capacity)
         {
             self.change_layout(id, generation.layout.fields(), None);
+            self.restore_ballast();
             return self.grow(id);
         }
+        self.commit(pool, limit).or_else(|| {
+            self.retreat(Reason::OutOfSpace);
+            None
+        })
+    }
+
+    /// Gives memory to the indices below `limit`.
+    fn commit(&mut self, pool: Handle, limit: u64) -> Option<()> {
+        let added = (limit - pool.limit()) * pool.stride() as u64;
+        (pool.generation().is_none() || self.hold_ballast(added)).then_some(())?;
         let groups_end = |limit: u64| sys::page_up(pool.group_address(limit / GROUP));
         let groups = View {
             start: groups_end(pool.limit()),
@@ -107,7 +128,7 @@ impl Engine {
         };
         sys::map_at(groups.start, groups.len(), sys::READ_WRITE)?;
         if self
-            .state(id)
+            .state(pool.id)
             .view
             .grow_eagerly_to(view_end(pool, limit))
             .is_none()
@@ -122,7 +143,6 @@ impl Engine {
                 .store(limit, Release);
         }
         pool.pool.committed.store(limit / GROUP, Release);
-        pool.reserve_hidden();
         Some(())
     }
 
@@ -151,7 +171,7 @@ impl Engine {
 }
 
 /// The runtime reads 8 bytes of a record at a time, wherever in it the field is.
-const SLACK: u64 = 8;
+pub(super) const SLACK: u64 = 8;
 
 /// How far the current view must be mapped for indices below `limit`.
 fn view_end(pool: Handle, limit: u64) -> u64 {
@@ -161,6 +181,19 @@ fn view_end(pool: Handle, limit: u64) -> u64 {
 }
 
 impl Engine {
+    pub fn mapped_bytes(&self, id: PoolId) -> u64 {
+        self.pools[usize::from(id)].view.len()
+    }
+
+    /// What an expansion would need beyond what the pool has.
+    pub fn room_to_expand(&self, id: PoolId) -> u64 {
+        let pool = super::get(id);
+        let wide = pool
+            .generation()
+            .map_or(0, |_| pool.limit() * pool.stride() as u64);
+        (wide + wide / LIVE_SHARE).saturating_sub(self.mapped_bytes(id))
+    }
+
     /// Takes a part of the address space for a pool's records, with room to grow.
     pub(super) fn reserve_records(
         &mut self,
@@ -174,15 +207,10 @@ impl Engine {
         // Just below a huge page, since only what is before the first one goes without.
         let start = self.space.next_records - (1 + u64::from(pool.id) % 31) * PAGE;
         let next = (start + capacity * record_bytes).next_multiple_of(HUGE_PAGE) + 2 * HUGE_PAGE;
-        let mut view = View::empty(start);
-        if next > super::RECORDS.end
-            || view
-                .grow_to(start + pool.limit() * record_bytes + SLACK)
-                .is_none()
-        {
+        if next > super::RECORDS.end {
             return Err(Reason::OutOfSpace);
         }
         self.space.next_records = next;
-        Ok((view, capacity))
+        Ok((View::empty(start), capacity))
     }
 }

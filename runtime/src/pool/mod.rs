@@ -1,13 +1,14 @@
 //! Pools: objects of one size, without headers, in one of two views.
 //!
 //! Each pool owns a slot of the arena, a stretch of address space that the kernel never picks by
-//! itself. Only what is in use is mapped, so that `ulimit -v` counts no more than it would natively;
-//! a hidden or retired view is unmapped, and the runtime lets nothing else be mapped there.
+//! itself. Only what is in use is mapped: a hidden or retired view is not, and the runtime lets
+//! nothing else be mapped there.
 //!
 //! A [`Pool`] is what threads use without the lock; a [`PoolState`] is the rest.
 
 pub mod access;
 mod codec;
+mod drain;
 mod groups;
 mod growth;
 mod merge;
@@ -18,7 +19,7 @@ mod switch;
 mod view;
 
 use std::ops::Range;
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicPtr, AtomicU16, AtomicU64};
 
 use analysis::layout::{Hints, Layout};
@@ -30,23 +31,24 @@ use emitter::descriptors::{
 };
 
 pub use codec::{Windows, decode_index};
+pub use drain::is_draining;
 pub use emitter::descriptors::GROUP;
 pub use planned::{MAX_ALTERNATIVES, alternatives, packing};
 pub use sweep::is_sweep_due;
 pub use view::View;
 
-use crate::sys;
+use crate::{room, sys};
 
 pub const ARENA: Range<u64> = ARENA_START..ARENA_START + ((MAX_POOLS as u64) << SLOT_BITS);
 /// Where records go. Each generation takes a part that is never used again.
 pub const RECORDS: Range<u64> = 0x1800_0000_0000..0x2a00_0000_0000;
-/// Where the groups are, and where an expansion fills its chunks.
-const GROUPS: Range<u64> = 0x2c00_0000_0000..0x2c80_0000_0000;
-const STAGING: Range<u64> = GROUPS.end..GROUPS.end + (1 << 30);
+/// Where the groups are, and where an expansion fills the wide view.
+pub const GROUPS: Range<u64> = 0x2c00_0000_0000..0x2c80_0000_0000;
+const STAGING: Range<u64> = GROUPS.end..GROUPS.end + (1 << SLOT_BITS);
 
 /// Whether a mapping of the program's there could end up where a hidden view is.
 pub fn is_ours(range: Range<u64>) -> bool {
-    [ARENA, RECORDS, GROUPS, STAGING]
+    [ARENA, RECORDS, GROUPS, STAGING, room::OWN, room::BALLAST]
         .iter()
         .any(|ours| range.start < ours.end && ours.start < range.end)
 }
@@ -85,17 +87,22 @@ impl Generation {
     }
 }
 
+/// Set in a pool's count of used groups once no more may be.
+const CLOSED: u64 = 1 << 63;
+
 #[repr(align(64))]
 pub struct Pool {
     object_bytes: AtomicU16,
     stride: AtomicU16,
     /// Its address has reached the kernel.
     pinned: AtomicBool,
+    /// Its groups have been looked over since the runtime retreated.
+    drained: AtomicBool,
     /// Null while the pool is wide.
     generation: AtomicPtr<Generation>,
     /// The top of the stack of groups with free objects.
     partial: AtomicU64,
-    /// Groups that have ever been handed out, and groups that have memory.
+    /// Groups that have ever been handed out, with [`CLOSED`], and groups that have memory.
     used: AtomicU64,
     committed: AtomicU64,
     /// Groups that are wholly free and still have memory. An estimate once there are threads.
@@ -108,6 +115,7 @@ static POOLS: [Pool; MAX_POOLS] = [const {
         object_bytes: AtomicU16::new(0),
         stride: AtomicU16::new(0),
         pinned: AtomicBool::new(false),
+        drained: AtomicBool::new(false),
         generation: AtomicPtr::new(std::ptr::null_mut()),
         partial: AtomicU64::new(0),
         used: AtomicU64::new(0),
@@ -130,6 +138,13 @@ pub fn get(id: PoolId) -> Handle {
         id,
         pool: &POOLS[usize::from(id) % MAX_POOLS],
     }
+}
+
+/// Every pool that has been made. This needs no lock.
+pub fn all() -> impl Iterator<Item = Handle> {
+    (0..MAX_POOLS as PoolId)
+        .map(get)
+        .take_while(|pool| pool.stride() != 0)
 }
 
 /// The pool in whose slot `address` is.
@@ -205,9 +220,13 @@ impl Handle {
         self.pool.committed.load(Acquire) * GROUP
     }
 
+    fn groups_used(self) -> u64 {
+        self.pool.used.load(SeqCst) & !CLOSED
+    }
+
     /// What the objects that have ever been handed out take in the wide view.
     pub fn wide_bytes(self) -> u64 {
-        self.pool.used.load(Relaxed) * GROUP * self.stride() as u64
+        self.groups_used() * GROUP * self.stride() as u64
     }
 
     pub fn is_last_group(self, start: u64) -> bool {
@@ -216,7 +235,7 @@ impl Handle {
 
     /// Free objects are reused before new ones are, so the peak is what has ever been used.
     pub fn peak_objects(self, never_used: u64) -> u64 {
-        (self.pool.used.load(Relaxed) * GROUP).saturating_sub(1 + never_used)
+        (self.groups_used() * GROUP).saturating_sub(1 + never_used)
     }
 }
 

@@ -33,7 +33,7 @@ impl Space {
 
 impl Handle {
     fn objects(self) -> u64 {
-        self.pool.used.load(Relaxed) * GROUP
+        self.groups_used() * GROUP
     }
 
     fn bytes_in_use(self) -> u64 {

@@ -1,13 +1,11 @@
 //! When a pool is compressed, with what layout, and when that layout widens or is given up.
 
-use std::sync::atomic::Ordering::Relaxed;
-
 use analysis::layout::{Census, Demand, Encoding, Field, Heap, Layout, WINDOW_BITS};
 use analysis::reason::Reason;
 use emitter::PoolId;
 use emitter::descriptors::OUTLIER_BIT;
 
-use super::switch::Frozen;
+use super::switch::{Frozen, LIVE_SHARE};
 use super::{GROUP, Handle, codec};
 use crate::config::Mode;
 use crate::engine::Engine;
@@ -52,7 +50,7 @@ impl Heap for LiveHeap {
         let pool = super::get(pool);
         match pool.limit() {
             // Such as the document that every node belongs to. It would have grown by now.
-            ..=0x100 if self.mature && pool.pool.used.load(Relaxed) <= 1 => 1,
+            ..=0x100 if self.mature && pool.groups_used() <= 1 => 1,
             ..=0x10000 if self.short_indices => 2,
             _ => 4,
         }
@@ -117,6 +115,9 @@ impl Engine {
         }
         if self.obstacle(id).is_some() || !self.watch() || self.obstacle(id).is_some() {
             return;
+        }
+        if !self.hold_ballast(pool.wide_bytes() / LIVE_SHARE) {
+            return self.retreat(Reason::OutOfSpace);
         }
         let frozen = self.freeze(pool);
         let planned = self.suitable_fields(pool, &frozen);
@@ -360,7 +361,7 @@ impl Engine {
         let total: f64 = (0..self.pools.len() as PoolId).map(cost).sum();
         let saved = pool.wide_bytes() as f64
             * (1.0 - generation.layout.record_bytes() as f64 / pool.stride() as f64);
-        if total > FREE_SECONDS + AFFORDABLE_SHARE * sys::cpu_seconds()
+        if total > FREE_SECONDS + AFFORDABLE_SHARE * self.clock.seconds()
             && cost(id) > saved * SECONDS_PER_BYTE
         {
             self.expand(id, Reason::SlowAccesses);

@@ -12,7 +12,7 @@ use crate::sys;
 
 const WORTH_SWEEPING: i64 = 2 << 20;
 /// Shorter runs are not worth a system call, or the breaking up of a huge page.
-const SHORTEST_RUN: u64 = 16 << 10;
+pub(super) const SHORTEST_RUN: u64 = 16 << 10;
 
 /// The wide size of all emptied groups.
 static EMPTIED: AtomicI64 = AtomicI64::new(0);
@@ -33,18 +33,32 @@ pub fn is_sweep_due() -> bool {
     EMPTIED.load(Relaxed) >= WORTH_SWEEPING
 }
 
+pub(super) fn forget_emptied() {
+    EMPTIED.store(0, Relaxed);
+}
+
 impl Engine {
     pub fn sweep(&mut self) {
-        EMPTIED.store(0, Relaxed);
-        for pool in (0..self.pools.len()).map(|id| super::get(id as _)) {
-            if pool.pool.emptied.swap(0, Relaxed) > 0 {
-                sweep(pool);
-            }
+        forget_emptied();
+        for pool in super::all().filter(|pool| pool.pool.emptied.swap(0, Relaxed) > 0) {
+            sweep(pool);
         }
+    }
+
+    /// Sweeps every pool, whatever its count says, and tells whether any memory went back.
+    pub fn trim(&mut self) -> bool {
+        if super::is_draining() {
+            return self.drain();
+        }
+        forget_emptied();
+        super::all().for_each(|pool| pool.pool.emptied.store(0, Relaxed));
+        super::all()
+            .map(sweep)
+            .fold(false, |any, swept| any | swept)
     }
 }
 
-fn sweep(pool: Handle) {
+fn sweep(pool: Handle) -> bool {
     // Off the stack, a wholly free group is out of every other thread's reach.
     let mut link = pool.change_top(|_| Some(0)).unwrap_or(0);
     let mut numbers = Vec::new();
@@ -64,6 +78,7 @@ fn sweep(pool: Handle) {
                 generation.record(number * GROUP)
             })
     };
+    let mut swept = false;
     for run in empty.chunk_by(|a, b| a + 1 == *b) {
         let (start, end) = (
             sys::page_up(place(run[0])),
@@ -78,6 +93,7 @@ fn sweep(pool: Handle) {
         {
             // SAFETY: only free objects are on these pages, and zeros are valid in every encoding.
             unsafe { sys::advise(start, end - start, libc::MADV_DONTNEED) };
+            swept = true;
         }
     }
     // Back in order of address, so that new objects become neighbours again.
@@ -87,4 +103,5 @@ fn sweep(pool: Handle) {
     if let (Some(&first), Some(&last)) = (numbers.first(), numbers.last()) {
         pool.push(first.into(), last.into());
     }
+    swept
 }

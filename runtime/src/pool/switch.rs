@@ -12,14 +12,19 @@ use analysis::reason::Reason;
 use emitter::PoolId;
 use emitter::descriptors::MAX_GENERATIONS;
 
+use super::growth::SLACK;
 use super::{GROUP, Generation, Handle, STAGING, View, codec, table};
 use crate::engine::{EPOCH, Engine};
 use crate::stats::{Event, Switch};
-use crate::sys::{self, HUGE_PAGE, PAGE};
-use crate::thread;
+use crate::sys::{self, HUGE_PAGE};
+use crate::{room, thread};
 
 /// The stats keep no more events than this.
 const MAX_EVENTS: usize = 4096;
+/// A switch needs at most one part in this many of the wide view for its own lists.
+pub(super) const LIVE_SHARE: u64 = 64;
+/// What a new view grows by at a time, where there is no room for both views at once.
+const TIGHT_STEP: u64 = 256 << 10;
 
 /// Where the fields of a pool's objects are in some view.
 #[derive(Clone, Copy)]
@@ -216,17 +221,6 @@ impl Handle {
         )
     }
 
-    /// Shows a hidden view as PROT_NONE, unless that would count against a limit.
-    pub(super) fn reserve_hidden(self) {
-        if self.generation().is_some()
-            && self.limit() > 0
-            && sys::soft_limit(libc::RLIMIT_AS) == libc::RLIM_INFINITY
-        {
-            // SAFETY: nothing is in a hidden view.
-            unsafe { sys::reserve(self.base(), self.address(self.limit()) - self.base()) };
-        }
-    }
-
     fn set_hidden(self, hidden: bool) {
         table().hidden[usize::from(self.id)].store(hidden.into(), SeqCst);
     }
@@ -242,10 +236,35 @@ impl Frozen {
     fn indices(number: u64) -> Range<u64> {
         (number * GROUP).max(1)..(number + 1) * GROUP
     }
+
+    /// Moves the objects out of the `old` view, which goes, and leaves the `new` one mapped to `end`.
+    fn move_objects(&self, mut old: View, new: &mut View, end: u64, to: Place, fields: &[Field]) {
+        let (converter, from) = (
+            Converter::new(&self.pool.fields(), fields),
+            self.pool.place(),
+        );
+        let stretch = |new: &mut View, end: u64| {
+            (new.stretch_to(end))
+                .unwrap_or_else(|| sys::die("out of memory while switching a pool"))
+        };
+        for (number, &live) in (0..).zip(&self.live).filter(|(_, live)| **live != 0) {
+            let indices = Self::indices(number);
+            old.drop_below(from.of(indices.start) & !(HUGE_PAGE - 1));
+            if to.of(indices.end) > new.end {
+                old.drop_below(from.of(indices.start));
+                stretch(new, end.min(to.of(indices.end) + TIGHT_STEP));
+            }
+            // SAFETY: both views cover the group, and the new one is fresh.
+            unsafe { converter.convert(from, to, indices, live) };
+        }
+        old.drop_below(old.end);
+        stretch(new, end);
+    }
 }
 
 impl Engine {
     pub(super) fn freeze(&mut self, pool: Handle) -> Frozen {
+        room::release();
         EPOCH.fetch_add(1, SeqCst);
         pool.set_hidden(true);
         if let Some(generation) = pool.generation() {
@@ -270,7 +289,7 @@ impl Engine {
         };
         Frozen {
             pool,
-            live: (0..pool.pool.used.load(SeqCst)).map(live).collect(),
+            live: (0..pool.groups_used()).map(live).collect(),
         }
     }
 
@@ -287,7 +306,7 @@ impl Engine {
         let record_bytes = layout.record_bytes() as u64;
         let reserved = (number < MAX_GENERATIONS as u32)
             .then(|| self.reserve_records(pool, record_bytes).ok());
-        let Some((view, capacity)) = reserved.flatten() else {
+        let Some((mut view, capacity)) = reserved.flatten() else {
             return Err(frozen);
         };
         self.space.next_generation += 1;
@@ -305,78 +324,52 @@ impl Engine {
             layout,
         }));
 
-        let (converter, from) = (
-            Converter::new(&pool.fields(), generation.layout.fields()),
-            pool.place(),
+        let (fields, end) = (
+            generation.layout.fields(),
+            generation.record(pool.limit()) + SLACK,
         );
-        let mut old = std::mem::replace(&mut self.state(pool.id).view, view);
-        let same_records =
-            pool.generation().is_some() && from.step == record_bytes && converter.changes_nothing();
-        let moved = same_records && old.move_into(view).is_some();
-        for (number, &live) in (0..)
-            .zip(&frozen.live)
-            .filter(|(_, live)| **live != 0 && !moved)
-        {
-            let indices = Frozen::indices(number);
-            old.drop_below(from.of(indices.start) & !(HUGE_PAGE - 1));
-            // SAFETY: both views cover every committed group, and the new one is fresh.
-            unsafe { converter.convert(from, generation.place(), indices, live) };
+        let end = end.max(view.start);
+        let mut old = self.state(pool.id).view;
+        let same_records = pool.generation().is_some()
+            && pool.place().step == record_bytes
+            && Converter::new(&pool.fields(), fields).changes_nothing();
+        if view.grow_to(end).is_some() && same_records && old.move_into(view).is_some() {
+            old.drop_below(old.end);
+        } else {
+            frozen.move_objects(old, &mut view, end, generation.place(), fields);
         }
-        old.drop_below(old.end);
+        self.state(pool.id).view = view;
 
         let descriptor = &table().generations[number as usize];
         descriptor.pool_base.store(generation.pool_base, Relaxed);
         descriptor.limit.store(pool.limit(), Release);
         self.state(pool.id).last_layout = Some(&generation.layout);
         self.publish(pool, std::ptr::from_ref(generation).cast_mut());
-        pool.reserve_hidden();
         Ok(())
     }
 
-    /// Refills the wide view of a frozen pool. A chunk is filled elsewhere and moved in whole.
+    /// Refills the wide view of a frozen pool. It is filled elsewhere, and moved in whole.
     pub(super) fn unpack(&mut self, frozen: Frozen) {
         let pool = frozen.pool;
-        let (converter, from, stride) = (
-            Converter::new(&pool.fields(), &wide_fields(pool.stride())),
-            pool.place(),
-            pool.stride() as u64,
-        );
         let wide = View {
             start: pool.base(),
             end: sys::page_up(pool.address(pool.limit())),
         };
-        let mut old = std::mem::replace(&mut self.state(pool.id).view, wide);
-        // A whole number of pages and of groups, and about 16 MiB.
-        let chunk_groups = (16 << 20) / (PAGE * stride) * (PAGE / GROUP);
-        for first in (0..pool.limit() / GROUP).step_by(chunk_groups as usize) {
-            let start = pool.address(first * GROUP);
-            let len = (chunk_groups * GROUP * stride).min(wide.end - start);
-            let mut chunk = View::empty(STAGING.start + start % HUGE_PAGE);
-            chunk
-                .grow_to(chunk.start + len)
-                .unwrap_or_else(|| sys::die("out of memory while expanding a pool"));
-            let to = Place {
-                base: chunk.start.wrapping_sub(first * GROUP * stride),
-                step: stride,
-            };
-            let groups = (0..)
-                .zip(&frozen.live)
-                .skip(first as usize)
-                .take(chunk_groups as usize);
-            for (number, &live) in groups.filter(|(_, live)| **live != 0) {
-                old.drop_below(from.of(Frozen::indices(number).start) & !(HUGE_PAGE - 1));
-                // SAFETY: the records cover every committed group, and the chunk is fresh.
-                unsafe { converter.convert(from, to, Frozen::indices(number), live) };
-            }
-            chunk.protect(libc::PROT_READ);
-            let flags = (libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED) as u64;
-            // SAFETY: nothing is mapped in a hidden view.
-            if unsafe { sys::call(libc::SYS_mremap, [chunk.start, len, len, flags, start]) } < 0 {
-                sys::die("out of memory while expanding a pool");
-            }
+        let old = std::mem::replace(&mut self.state(pool.id).view, wide);
+        let mut staged = View::empty(STAGING.start + wide.start % HUGE_PAGE);
+        let (len, end) = (wide.len(), staged.start + wide.len());
+        let to = Place {
+            base: staged.start,
+            step: pool.stride() as u64,
+        };
+        staged.grow_to(end);
+        frozen.move_objects(old, &mut staged, end, to, &wide_fields(pool.stride()));
+        let flags = (libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED) as u64;
+        let arguments = [staged.start, len, len, flags, wide.start];
+        // SAFETY: nothing is mapped in a hidden view, and nothing of the records can be read.
+        if len > 0 && unsafe { sys::call(libc::SYS_mremap, arguments) } < 0 {
+            sys::die("out of memory while switching a pool");
         }
-        old.drop_below(old.end);
-        wide.protect(sys::READ_WRITE);
         self.publish(pool, std::ptr::null_mut());
         pool.set_hidden(false);
     }

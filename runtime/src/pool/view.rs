@@ -91,6 +91,24 @@ impl View {
         Some(())
     }
 
+    /// Like [`Self::grow_to`], for a view that has to stay one mapping.
+    pub fn stretch_to(&mut self, end: u64) -> Option<()> {
+        if self.len() == 0 || end <= self.end {
+            return self.grow_to(end);
+        }
+        let len = sys::page_up(end) - self.start;
+        // SAFETY: the mapping stays where it is, and replaces nothing.
+        let stretched = unsafe { sys::call(libc::SYS_mremap, [self.start, self.len(), len, 0]) };
+        (stretched >= 0).then(|| self.end = self.start + len)
+    }
+
+    /// Unmaps the whole pages above `address`.
+    pub fn drop_above(&mut self, address: u64) {
+        let start = sys::page_up(address).clamp(self.start, self.end);
+        Self { start, ..*self }.drop_below(self.end);
+        self.end = start;
+    }
+
     /// Unmaps the whole pages below `address`.
     pub fn drop_below(&mut self, address: u64) {
         let end = sys::page_down(address).clamp(self.start, self.end);

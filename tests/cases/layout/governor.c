@@ -1,4 +1,5 @@
 // A small pool whose every access takes the slow path is not worth keeping compressed.
+// env: PTRPRESS_CLOCK=1
 // expect: wide
 #include "case.h"
 

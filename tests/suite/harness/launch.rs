@@ -14,6 +14,9 @@ use std::time::Duration;
 
 pub const STATS_FILE: &str = "stats.json";
 
+/// Where the policy's clock stands, in seconds, unless a case sets it: a run can afford a great deal.
+const CLOCK: &str = "100";
+
 pub fn ptrpress() -> String {
     std::env::var("PTRPRESS_BINARY").unwrap_or_else(|_| env!("CARGO_BIN_EXE_ptrpress").into())
 }
@@ -99,6 +102,7 @@ impl Job {
                 "env".into(),
                 "-i".into(),
                 format!("PTRPRESS_STATS={STATS_FILE}"),
+                format!("PTRPRESS_CLOCK={CLOCK}"),
             ]);
             command.extend_from_slice(&self.environment);
         } else if !self.environment.is_empty() {
@@ -159,6 +163,7 @@ pub fn execute(directory: &Path, command: &[impl AsRef<str>]) -> Result<Outcome>
         .current_dir(directory)
         // A relative path turns the cache of graphs off, so that no run depends on an earlier one.
         .env("XDG_CACHE_HOME", "none")
+        .env("PTRPRESS_CLOCK", CLOCK)
         .stdin(Stdio::null())
         .stdout(File::create(directory.join("stdout"))?)
         .stderr(File::create(directory.join("stderr"))?)
