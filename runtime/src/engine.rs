@@ -9,6 +9,7 @@ use analysis::reason::Reason;
 use crate::clock::Clock;
 use crate::code::Code;
 use crate::config::Config;
+use crate::heap::leftovers;
 use crate::heap::sites::Sites;
 use crate::kernel::signals::Actions;
 use crate::planning::Planned;
@@ -98,10 +99,8 @@ impl Engine {
         self.give_up(reason);
         POOLING.store(false, Relaxed);
         room::release();
-        // A foreign thread may share another's cursors.
-        if reason == Reason::ForeignThread {
-            self.sites.forget();
-        }
+        self.sites.forget();
+        leftovers::IS_SAFE.fetch_and(reason != Reason::ForeignThread, Relaxed);
         // Other threads may be in emitted code or on their way into a trap, and only watching keeps
         // the program from blocking or replacing the handler that they need.
         let watching_is_harmless = matches!(

@@ -1,6 +1,5 @@
 /* Lets a program show that a pool is compressed at this very moment, which the stats cannot: they are
- * written at exit, and not at all after a crash or an exec. A compressed pool's wide view is PROT_NONE,
- * or under a limit on the address space not mapped at all. */
+ * written at exit, and not at all after a crash or an exec. A compressed pool's wide view is not mapped. */
 #pragma once
 #ifndef _GNU_SOURCE
 #define _GNU_SOURCE
@@ -26,7 +25,7 @@
 
 static inline int is_hidden(uintptr_t address)
 {
-    FILE *maps = fopen("/proc/self/maps", "r");
+    FILE *maps = fopen("/proc/thread-self/maps", "r");
     CHECK(maps);
     unsigned long start, end;
     char readable;

@@ -1,10 +1,11 @@
 //! The programs in `tests/cases/`: one hazard each, with directives in `// name: value` comments.
 
-use crate::harness::check::{Expectation, Fate, check};
+use crate::harness::check::{Expectation, Fate, check, stats_of};
 use crate::harness::compile::{Build, Family, files_in, is_rust, sources_in, stem};
 use crate::harness::launch::Job;
 use crate::harness::{repository, seed, test, words};
-use anyhow::{Context, Result, bail};
+use crate::script::succeeds;
+use anyhow::{Context, Result, bail, ensure};
 use libtest_mimic::Trial;
 use nix::sys::signal::Signal;
 use std::path::{Path, PathBuf};
@@ -14,6 +15,9 @@ const BUILDS: [Build; 3] = [
     Build::new(Family::Gcc, 0, false),
     Build::new(Family::Clang, 3, true),
 ];
+
+/// These groups also run where the kernel will not dispatch system calls.
+const SCANNED: [&str; 4] = ["kernel", "processes", "restrictions", "signals"];
 
 pub fn tests() -> Vec<Trial> {
     let mut tests = Vec::new();
@@ -34,6 +38,12 @@ pub fn tests() -> Vec<Trial> {
             tests.push(test(format!("{name}::rewritten"), move |directory| {
                 rewritten.run(directory, Build::USUAL)
             }));
+            if SCANNED.contains(&stem(&group).as_str()) {
+                let scanned = case.clone().scanned();
+                tests.push(test(format!("{name}::scanned"), move |directory| {
+                    scanned.run(directory, Build::USUAL)
+                }));
+            }
             let mut case = case;
             case.options.extend(["--stress".into(), seed().to_string()]);
             tests.push(test(format!("{name}::stress"), move |directory| {
@@ -56,6 +66,12 @@ struct Case {
     expected: Expectation,
     /// Texts that the listing of its emitted code must have.
     emits: Vec<String>,
+    /// Why the process, or else its largest pool, ends wide.
+    reason: Option<String>,
+    /// Why nothing is compressed if system calls have to be scanned for.
+    reason_if_scanned: Option<String>,
+    /// A shell command that changes `./program` after it is built.
+    edit: Option<String>,
 }
 
 impl Case {
@@ -85,12 +101,15 @@ impl Case {
             ("flags", _) => self.flags.extend(words(value)),
             ("library", _) => self.libraries.push(words(value)),
             ("env", _) => self.job.environment.push(value.into()),
+            ("confine", _) => self.job.confinement.extend(words(value)),
+            ("edit", _) => self.edit = Some(value.into()),
+            ("reason", _) => self.reason = Some(value.into()),
+            ("if-scanned", _) => self.reason_if_scanned = Some(value.into()),
             ("address-space", _) => self.job.address_space = Some(value.parse()?),
             ("options", _) => self.options.extend(words(value)),
             ("expect", "compressed") => self.expected.fate = Fate::Compressed,
             ("expect", "widened") => self.expected.fate = Fate::Widened,
             ("expect", "wide") => self.expected.fate = Fate::Wide,
-            ("expect", "either") => self.expected.fate = Fate::Either,
             ("expect", "no-stats") => self.expected.fate = Fate::NoStats,
             ("expect", "untouched") => self.expected.fate = Fate::Untouched,
             ("emits", _) => self.emits.push(value.into()),
@@ -104,6 +123,15 @@ impl Case {
         Ok(())
     }
 
+    fn scanned(mut self) -> Case {
+        self.job.confinement.insert(0, "no-dispatch".into());
+        if self.reason_if_scanned.is_some() {
+            self.reason = self.reason_if_scanned.take();
+            self.expected.fate = Fate::Untouched;
+        }
+        self
+    }
+
     fn run(mut self, directory: &Path, build: Build) -> Result<()> {
         self.job.program = build.cached(&self.source, &self.flags, &stem(&self.source))?;
         for library in &self.libraries {
@@ -112,12 +140,34 @@ impl Case {
                 .files
                 .push(build.cached(&self.source, &flags, &library[0])?);
         }
-        let is_stressed = self.options.iter().any(|option| option == "--stress");
-        if self.emits.is_empty() || self.job.rewritten || is_stressed || build != Build::USUAL {
-            return check(directory, &self.job, &self.options, &self.expected).map(drop);
+        if let Some(edit) = &self.edit {
+            let copy = directory.join("program");
+            std::fs::copy(&self.job.program, &copy)?;
+            succeeds(directory, edit)?;
+            self.job.program = copy;
         }
-        self.options.extend(words("--dump-code code"));
+        let is_stressed = self.options.iter().any(|option| option == "--stress");
+        let is_listed =
+            !(self.emits.is_empty() || self.job.rewritten || is_stressed) && build == Build::USUAL;
+        if is_listed {
+            self.options.extend(words("--dump-code code"));
+        }
         let outcome = check(directory, &self.job, &self.options, &self.expected)?;
+        if self.reason.is_some() && !is_stressed {
+            let stats = stats_of(&outcome)?;
+            let reason = stats
+                .reason
+                .as_ref()
+                .or_else(|| stats.pools.first()?.reason.as_ref());
+            ensure!(
+                reason == self.reason.as_ref(),
+                "the reason is {reason:?}\nreplay: {}",
+                outcome.replay
+            );
+        }
+        if !is_listed {
+            return Ok(());
+        }
         let mut listing = String::new();
         for entry in std::fs::read_dir(outcome.directory.join("code"))? {
             listing += &std::fs::read_to_string(entry?.path())?;

@@ -118,7 +118,7 @@ impl Program for Code {
         let Some(module) = self.modules.at(address).filter(|module| !module.is_runtime) else {
             return 0;
         };
-        let live = modules::memory(address..module.text.end.min(address + 15));
+        let live = module.code(address..address + 15);
         bytes[..live.len()].copy_from_slice(live);
         self.patches.undo_in(address, bytes);
         live.len()
@@ -197,7 +197,11 @@ impl Code {
 
     /// The program's own bytes in a part of a module.
     pub fn original(&self, range: Range<u64>) -> Vec<u8> {
-        let mut bytes = modules::memory(range.clone()).to_vec();
+        let code = self
+            .modules
+            .at(range.start)
+            .map(|module| module.code(range.clone()));
+        let mut bytes = code.unwrap_or_default().to_vec();
         self.patches.undo_in(range.start, &mut bytes);
         bytes
     }
@@ -342,6 +346,7 @@ impl Code {
         let overlaps = |other: &Range<u64>| other.start < range.end && range.start < other.end;
         if self.watched.iter().any(overlaps) {
             self.retire(|loaded| overlaps(&loaded.span));
+            self.modules.visits.give_back();
             self.patches.forget(range);
             (self.callees, self.cases) = Default::default();
             self.facts.retain(|address, _| !range.contains(address));

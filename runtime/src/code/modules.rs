@@ -4,6 +4,7 @@
 //! that waits for ours may hold.
 
 use std::ops::Range;
+use std::rc::Rc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -20,6 +21,7 @@ use goblin::elf64::header::{ELFMAG, SIZEOF_EHDR};
 use goblin::elf64::program_header::SIZEOF_PHDR;
 
 use super::maps::{self, MappedFile, Mapping};
+use crate::pages::Visits;
 use crate::{standalone, sys};
 
 type Bytes = EndianSlice<'static, LittleEndian>;
@@ -31,7 +33,6 @@ pub fn suspect_change() {
 }
 
 /// One executable segment, and what goes with it.
-#[derive(Clone, PartialEq, Eq)]
 pub struct Module {
     pub path: String,
     pub inode: u64,
@@ -42,6 +43,7 @@ pub struct Module {
     pub dynamic: Option<u64>,
     /// `.eh_frame_hdr`, and the segment that it shares with `.eh_frame`.
     unwind_tables: Option<(u64, Range<u64>)>,
+    visits: Rc<Visits>,
 }
 
 pub fn memory(range: Range<u64>) -> &'static [u8] {
@@ -54,7 +56,17 @@ pub fn memory(range: Range<u64>) -> &'static [u8] {
     }
 }
 
+/// More than most unwind entries take.
+const ENTRY_BYTES: u64 = 256;
+
 impl Module {
+    /// Its code as it is now, with patches.
+    pub fn code(&self, range: Range<u64>) -> &'static [u8] {
+        let range = range.start..range.end.min(self.text.end);
+        self.visits.announce(range.clone(), &self.text);
+        memory(range)
+    }
+
     pub fn name(&self) -> &str {
         match standalone::program().filter(|program| program.bias == self.bias) {
             Some(program) => program.bundle.name,
@@ -81,9 +93,15 @@ impl Module {
     ) -> Option<(FrameDescriptionEntry<Bytes>, EhFrame<Bytes>, BaseAddresses)> {
         let (header, segment) = self.unwind_tables.clone()?;
         let bases = BaseAddresses::default().set_eh_frame_hdr(header);
+        let table = header;
+        self.visits.announce(table..table + 1, &segment);
         let header = EhFrameHdr::new(memory(header..segment.end), LittleEndian)
             .parse(&bases, 8)
             .ok()?;
+        // Linkers write two words of 4 bytes for each function.
+        let table_bytes = 8 * header.table()?.iter(&bases).size_hint().1? as u64;
+        self.visits
+            .announce_search(table..table + table_bytes, &segment);
         let start = header
             .eh_frame_ptr()
             .direct()
@@ -99,6 +117,9 @@ impl Module {
             .and_then(|pointer| pointer.direct())
             .ok()?
             .checked_sub(start)?;
+        self.visits
+            .announce(start + offset..start + offset + ENTRY_BYTES, &segment);
+        self.visits.announce_search(start..start + 1, &segment);
         let entry = frames
             .fde_from_offset(
                 &bases,
@@ -161,6 +182,7 @@ pub struct Modules {
     pub other_code: Vec<Range<u64>>,
     /// The kernel shares a ring of requests with the program.
     pub has_ring: bool,
+    pub visits: Rc<Visits>,
 }
 
 impl Modules {
@@ -188,6 +210,7 @@ impl Modules {
             has_ring: mappings.iter().any(|mapping| {
                 mapping.path.contains("[io_uring]") || mapping.path.ends_with("[aio]")
             }),
+            visits: Rc::clone(&self.visits),
             ..Self::default()
         };
         // An executable stack has only trampolines for nested functions, and the vsyscall page is emulated.
@@ -207,7 +230,13 @@ impl Modules {
             {
                 continue;
             }
-            match is_plain.then(|| module(&MappedFile::around(mapping, &mappings), mapping)) {
+            match is_plain.then(|| {
+                module(
+                    &MappedFile::around(mapping, &mappings),
+                    mapping,
+                    &self.visits,
+                )
+            }) {
                 Some(Some(module)) => self.all.push(module),
                 _ => self.other_code.push(mapping.range.clone()),
             }
@@ -217,7 +246,7 @@ impl Modules {
 }
 
 /// The module that `file` is loaded as, if `mapping` is its code.
-fn module(file: &MappedFile, mapping: &Mapping) -> Option<Module> {
+fn module(file: &MappedFile, mapping: &Mapping, visits: &Rc<Visits>) -> Option<Module> {
     let header = file.read(0, SIZEOF_EHDR)?;
     let header = Elf::parse_header(&header)
         .ok()
@@ -257,6 +286,7 @@ fn module(file: &MappedFile, mapping: &Mapping) -> Option<Module> {
     Some(Module {
         path: mapping.path.to_owned(),
         inode: mapping.inode,
+        visits: Rc::clone(visits),
         bias,
         // SAFETY: reads the loader's copy of the auxiliary vector.
         is_loader: bias != 0 && bias == unsafe { libc::getauxval(libc::AT_BASE) },
@@ -264,7 +294,8 @@ fn module(file: &MappedFile, mapping: &Mapping) -> Option<Module> {
         text,
         dynamic: start_of(PT_DYNAMIC),
         unwind_tables: start_of(PT_GNU_EH_FRAME).and_then(|header| {
-            let mut loads = of_type(PT_LOAD).map(|segment| range(bias, segment));
+            let loads = of_type(PT_LOAD).filter(|segment| !segment.is_write());
+            let mut loads = loads.map(|segment| range(bias, segment));
             Some((header, loads.find(|segment| segment.contains(&header))?))
         }),
     })

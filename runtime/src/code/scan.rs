@@ -12,36 +12,29 @@ use goblin::elf::{Elf, SectionHeader};
 use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Instruction};
 use rustc_hash::FxHashSet;
 
-use super::modules::{Module, memory};
+use super::modules::Module;
 use crate::file;
-use crate::pages::Absent;
+use crate::pages::WINDOW;
 use crate::program::Mapped;
-use crate::sys::HUGE_PAGE;
 
 /// How far code may run on past its unwind entry, as glibc's `clone` does into its system call.
 const OVERRUN: u64 = 64;
 
 pub fn system_calls(module: &Module) -> Result<Vec<u64>, Reason> {
-    // SAFETY: here and below, read-only segments that no thread is running in or loading.
-    let _tables = module
-        .constants()
-        .map(|tables| unsafe { Absent::in_range(tables) });
     let mut found = Vec::new();
     for code in code_sections(module).unwrap_or_else(|| vec![module.text.clone()]) {
         let mut function = Function::default();
-        for start in (code.start & !(HUGE_PAGE - 1)..code.end).step_by(HUGE_PAGE as usize) {
-            let around = start.saturating_sub(HUGE_PAGE).max(module.text.start)
-                ..(start + 2 * HUGE_PAGE).min(module.text.end);
-            // SAFETY: see above.
-            let _window = unsafe { Absent::in_range(around) };
-            let window = start.max(code.start)..(start + HUGE_PAGE + 1).min(code.end);
-            for offset in memchr::memmem::find_iter(memory(window.clone()), b"\x0f\x05") {
+        for start in code.clone().step_by(WINDOW as usize) {
+            let window = start..(start + WINDOW + 1).min(code.end);
+            let offsets: Vec<_> =
+                memchr::memmem::find_iter(module.code(window.clone()), b"\x0f\x05").collect();
+            for offset in offsets {
                 let address = window.start + offset as u64;
                 let range = module
                     .function_at(address)
                     .unwrap_or(code.start..code.start);
                 if range != function.range {
-                    function = Function::decode(range, code.end);
+                    function = Function::decode(module, range, code.end);
                 }
                 found.extend(function.is_call_at(address)?.then_some(address));
             }
@@ -91,9 +84,10 @@ struct Function {
 }
 
 impl Function {
-    fn decode(range: Range<u64>, code_end: u64) -> Self {
-        let decoder =
-            |from: u64, to: u64| Decoder::with_ip(64, memory(from..to), from, DecoderOptions::NONE);
+    fn decode(module: &Module, range: Range<u64>, code_end: u64) -> Self {
+        let decoder = |from: u64, to: u64| {
+            Decoder::with_ip(64, module.code(from..to), from, DecoderOptions::NONE)
+        };
         let end = (range.end + OVERRUN).min(code_end);
         let (mut reached, mut seen) = (Vec::new(), FxHashSet::default());
         let mut starts = Vec::from_iter((!range.is_empty()).then_some(range.start));

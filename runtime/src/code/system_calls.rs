@@ -18,6 +18,7 @@ impl Code {
             } else {
                 Vec::new()
             };
+            self.modules.visits.give_back();
             for address in found {
                 let is_trap = self.patches.trap(module.text.clone(), address);
                 is_trap.then_some(()).ok_or(Reason::UnpatchableSystemCall)?;

@@ -1,6 +1,7 @@
 //! The malloc family. Small objects go to pools by site, and the rest to the allocator underneath.
 
 pub mod inspection;
+pub mod leftovers;
 pub mod sites;
 pub mod symbols;
 pub mod underneath;
@@ -80,33 +81,17 @@ fn introduce_thread() -> Option<&'static Thread> {
     Some(thread)
 }
 
-/// A free object of any pool, for when the allocator underneath has nothing left.
-#[cold]
-fn leftover(size: usize) -> Option<Handle> {
-    let fitting = pool::all().filter(|pool| pool.object_bytes() >= size && pool::is_draining());
-    fitting
-        .filter(|&pool| has_free_object(pool))
-        .min_by_key(|pool| pool.stride())
-}
-
-fn has_free_object(pool: Handle) -> bool {
-    let cursor = thread::existing().map(|thread| &thread.cursors[usize::from(pool.id)]);
-    pool.has_partial_group() || cursor.is_some_and(|it| it.free.get() | it.freed.get() != 0)
-}
-
 fn unpooled(size: usize) -> *mut c_void {
     match underneath::malloc(size) {
-        block if block.is_null() => {
-            leftover(size).and_then(|pool| refill(pool.id)).unwrap_or(0) as _
-        }
+        block if block.is_null() => leftovers::of_any_size(size).and_then(refill).unwrap_or(0) as _,
         block => block,
     }
 }
 
 fn unpooled_zeroed(count: usize, size: usize) -> *mut c_void {
     match underneath::calloc(count, size) {
-        block if block.is_null() => leftover(count.saturating_mul(size))
-            .and_then(|pool| Some(zeroed(refill(pool.id)?, pool.id)))
+        block if block.is_null() => leftovers::of_any_size(count.saturating_mul(size))
+            .and_then(|pool| Some(zeroed(refill(pool)?, pool)))
             .unwrap_or(block),
         block => block,
     }
@@ -251,6 +236,7 @@ fn release_after_withdrawal(pool: Handle, number: u64, bit: u64) {
     if !pool.free::<true>(number, bit) {
         bad_free();
     }
+    leftovers::notice_free(pool);
     if pool::is_draining() && pool::is_sweep_due() && !SEALED.load(Relaxed) {
         engine::locked(Engine::drain);
     }

@@ -195,7 +195,7 @@ pub fn busiest(keys: &[u64], stressed: bool) -> Option<(usize, PoolId)> {
 #[inline(never)]
 pub fn resolve(size: usize, frame: Frame) -> Option<PoolId> {
     if !POOLING.load(Relaxed) {
-        return None;
+        return super::leftovers::of_size(size);
     }
     let found = lookup(size, frame).filter(|&(entry, kind)| {
         let left = entry.data.load(Relaxed).saturating_sub(1);

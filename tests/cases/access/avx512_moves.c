@@ -1,5 +1,6 @@
-// Masked-off bytes must be neither written nor checked for fit. The scatters may expand the pool.
-// expect: either
+// Masked-off bytes must be neither written nor checked for fit. The scatters expand the pool.
+// expect: wide
+// reason: instruction
 #include "vector.h"
 
 static NOINLINE __attribute__((target("avx512f,avx512bw"))) void move(void)

@@ -1,6 +1,7 @@
 // Masked moves keep the pool compressed. Gathers, with an unmapped address in a lane that is masked
-// off, may expand it.
-// expect: either
+// off, expand it.
+// expect: wide
+// reason: instruction
 #include "vector.h"
 
 static NOINLINE __attribute__((target("avx2"))) void move(void)

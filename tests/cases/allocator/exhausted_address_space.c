@@ -1,6 +1,7 @@
 // Small allocations fail cleanly when the address space runs out, and work again once some are freed.
 // address-space: 536870912
-// expect: either
+// expect: wide
+// reason: out-of-space
 #define COUNT 400000
 #include "case.h"
 

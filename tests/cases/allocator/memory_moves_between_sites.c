@@ -1,5 +1,5 @@
 // 100 MB that won't compress is freed at one site, and as much is then allocated at another.
-// expect: either
+// expect: compressed
 // peak: native
 #include "witness.h"
 

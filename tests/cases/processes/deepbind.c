@@ -1,6 +1,6 @@
 // The library binds to libc's own malloc family, and blocks cross between it and the program.
 // library: deep.so -DLIBRARY
-// expect: either
+// expect: compressed
 #include "case.h"
 #include <dlfcn.h>
 

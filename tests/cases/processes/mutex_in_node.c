@@ -1,5 +1,6 @@
-// Contended locks reach the kernel as futexes, so the pool may go wide while threads hold them.
-// expect: either
+// Contended locks reach the kernel as futexes, so the pool goes wide while threads hold them.
+// expect: wide
+// reason: system-call
 #define FIELDS pthread_mutex_t lock;
 #include "case.h"
 
@@ -21,8 +22,14 @@ int main(void)
 {
     build(NULL);
     pthread_t threads[4];
+    pthread_mutex_t *held = &nodes[5000]->lock;
+    CHECK(pthread_mutex_lock(held) == 0);
     for (int i = 0; i < 4; i++)
         threads[i] = start_thread(work, i + 1);
+    // glibc marks a lock that is waited for with a 2.
+    while (*(volatile int *)held != 2)
+        usleep(100);
+    CHECK(pthread_mutex_unlock(held) == 0);
     for (int i = 0; i < 4; i++)
         join_thread(threads[i]);
     report("end");

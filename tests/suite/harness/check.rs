@@ -20,8 +20,6 @@ pub enum Fate {
     Widened,
     /// Compressed once, then expanded for a reason.
     Wide,
-    /// `Compressed` or `Wide`.
-    Either,
     /// Some pool, of any size, was compressed at some time.
     AnyPool,
     /// The program never exits, so only its witness shows the compression.
@@ -181,10 +179,7 @@ fn check_fate(pool: &Pool, stats: &Stats, fate: Fate) -> Result<()> {
             );
         }
         State::Wide => {
-            ensure!(
-                matches!(fate, Fate::Wide | Fate::Either),
-                "must stay compressed"
-            );
+            ensure!(fate == Fate::Wide, "must stay compressed");
             ensure!(pool.expansions > 0, "is wide without an expansion");
             ensure!(
                 pool.reason.is_some() || stats.reason.is_some(),

@@ -1,6 +1,7 @@
 //! Starts programs. `Job::under_ptrpress` is the one place that knows how a job gets compressed.
 
-use super::setting;
+use super::compile::Build;
+use super::{repository, setting};
 use anyhow::{Context, Result, bail, ensure};
 use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::{Signal, killpg};
@@ -21,6 +22,10 @@ pub fn ptrpress() -> String {
     std::env::var("PTRPRESS_BINARY").unwrap_or_else(|_| env!("CARGO_BIN_EXE_ptrpress").into())
 }
 
+pub fn confine() -> Result<PathBuf> {
+    Build::USUAL.cached(&repository().join("tests/cases/confine.c"), &[], "confine")
+}
+
 /// A program with everything that it is given.
 #[derive(Clone, Default)]
 pub struct Job {
@@ -32,6 +37,8 @@ pub struct Job {
     pub files: Vec<PathBuf>,
     /// `ulimit -v`, in bytes.
     pub address_space: Option<u64>,
+    /// Arguments for `tests/cases/confine.c`, which then starts both runs.
+    pub confinement: Vec<String>,
     /// It is compressed by `rewrite` instead of `run`, and both its runs are under `env -i`.
     pub rewritten: bool,
 }
@@ -108,6 +115,11 @@ impl Job {
         } else if !self.environment.is_empty() {
             command.push("env".into());
             command.extend_from_slice(&self.environment);
+        }
+        if !self.confinement.is_empty() {
+            command.push(confine()?.display().to_string());
+            command.extend_from_slice(&self.confinement);
+            command.push("--".into());
         }
         command.extend_from_slice(launcher);
         command.push(self.program.display().to_string());

@@ -46,6 +46,9 @@ pub fn tests() -> Vec<Trial> {
                 "rewrite::linked::{name}::{}",
                 if pie { "pie" } else { "nopie" }
             );
+            tests.push(test(name.replace("linked", "edited"), move |directory| {
+                edited(directory, flags, pie)
+            }));
             tests.push(test(name, move |directory| linked(directory, flags, pie)));
         }
     }
@@ -248,6 +251,45 @@ fn linked(directory: &Path, flags: &str, pie: bool) -> Result<()> {
         runs_its_own_code(directory, "out")?;
         runs_its_own_code(directory, "stripped")?;
         remove_section_headers(&mut bytes);
+    }
+    Ok(())
+}
+
+/// patchelf's edits, before and after rewriting, take effect and keep the stored code in use.
+fn edited(directory: &Path, flags: &str, pie: bool) -> Result<()> {
+    installed("patchelf")?;
+    fs::copy(
+        sample("tree", Build::new(Family::Gcc, 1, pie), flags)?,
+        directory.join("in"),
+    )?;
+    let marker = r#"#include <stdio.h>
+        __attribute__((destructor)) void mark(void) { char line[4096]; FILE *marks = fopen("marks", "w");
+            for (FILE *maps = fopen("/proc/self/maps", "r"); fgets(line, sizeof line, maps);) fputs(line, marks); }"#;
+    compile(directory, marker, "-shared", "libmarker.so")?;
+    let rewrite = format!(r#""$ptrpress" rewrite {OPTIONS} in -o out"#);
+    quietly(
+        directory,
+        &format!(
+            "mkdir lib; mv libmarker.so lib; cp /lib64/ld-linux-x86-64.so.2 lib/another-loader; {rewrite}"
+        ),
+    )?;
+    for edit in [
+        "patchelf --set-rpath '$ORIGIN/lib' out",
+        "patchelf --add-needed libmarker.so out",
+        r#"patchelf --set-interpreter "$PWD/lib/another-loader" out"#,
+        "patchelf --shrink-rpath out",
+    ] {
+        quietly(directory, edit)?;
+        runs_its_own_code(directory, "out").context(edit)?;
+    }
+    let marks = fs::read_to_string(directory.join("marks"))?;
+    ensure!(marks.contains("another-loader"), "{marks}");
+    for script in [
+        format!("patchelf --set-rpath /nowhere in; {rewrite}"),
+        "strip out 2>/dev/null; patchelf --set-rpath /no/where/either out".into(),
+    ] {
+        quietly(directory, &script)?;
+        runs_its_own_code(directory, "out").context(script)?;
     }
     Ok(())
 }

@@ -1,5 +1,6 @@
 //! `ptrpress run` as a command.
 
+mod confined;
 mod launching;
 mod options;
 mod refusals;
@@ -10,7 +11,12 @@ use libtest_mimic::Trial;
 use std::path::Path;
 
 pub fn tests() -> Vec<Trial> {
-    let tests = [launching::tests(), options::tests(), refusals::tests()];
+    let tests = [
+        confined::tests(),
+        launching::tests(),
+        options::tests(),
+        refusals::tests(),
+    ];
     tests.into_iter().flatten().collect()
 }
 
