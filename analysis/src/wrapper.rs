@@ -4,6 +4,7 @@
 //! and needs no graph. A wrong answer only groups objects into pools less well.
 
 use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind, Register};
+use lifter::x86::{CALLEE_SAVED, Regs, bit};
 
 /// Wrappers do little after the call: a null test and some accounting.
 const BUDGET: usize = 96;
@@ -41,23 +42,13 @@ fn chooses_size(before: &[u8]) -> bool {
 /// Where the new block's address is: registers, and one stack slot for unoptimised code.
 #[derive(Clone, Copy)]
 struct Holders {
-    registers: u16,
+    registers: Regs,
     slot: Option<(Register, u64)>,
 }
 
 impl Holders {
-    const CALLEE_SAVED: u16 = 0b1111_0000_0010_1000;
-
-    fn bit(register: Register) -> u16 {
-        if register.is_gpr() {
-            1 << register.full_register().number()
-        } else {
-            0
-        }
-    }
-
     fn has(self, register: Register) -> bool {
-        self.registers & Self::bit(register) != 0
+        self.registers & bit(register) != 0
     }
 
     /// Follows one instruction, and says whether the block is still untouched.
@@ -78,15 +69,15 @@ impl Holders {
                 if self.has(source)
                     || instruction.op1_kind() == OpKind::Memory && self.slot == slot =>
             {
-                self.registers |= Self::bit(target);
+                self.registers |= bit(target);
             }
             (Mnemonic::Call, _) => {
                 if self.has(Register::RDI) {
                     return false;
                 }
-                self.registers &= Self::CALLEE_SAVED;
+                self.registers &= CALLEE_SAVED;
             }
-            _ => self.registers &= !Self::bit(target),
+            _ => self.registers &= !bit(target),
         }
         true
     }
@@ -95,7 +86,7 @@ impl Holders {
 fn returns_untouched(code: &[u8], return_offset: usize) -> bool {
     let mut decoder = Decoder::new(64, code, DecoderOptions::NONE);
     let start = Holders {
-        registers: Holders::bit(Register::RAX),
+        registers: bit(Register::RAX),
         slot: None,
     };
     // Breadth first, so that a long failure path cannot use up the budget.

@@ -1,31 +1,29 @@
-//! Lifts stripped x86-64 ELF files to SSA.
+//! Describes x86-64 code and libc, and lifts stripped ELF files to SSA.
 //!
-//! The phases read top to bottom, each using only the ones above it:
+//! The layers read top to bottom, each using only the ones above it:
 //!
-//! 1. [`Image`] is the file as the loader would see it: segments, relocations and symbols.
-//! 2. [`Program`] is its functions, each with a control-flow graph of machine code.
-//! 3. [`Program::lift`] turns one function into an [`ssa::Function`], on demand, so that a large
+//! 1. `x86` is what an instruction does, and `model` what a library's function does.
+//! 2. `elf` has the [`Image`]: the file as the loader would see it.
+//! 3. [`Program`] is its functions, each with a control-flow graph of machine code.
+//! 4. [`Program::lift`] turns one function into an [`ssa::Function`], on demand, so that a large
 //!    file never has all of its SSA in memory.
 //!
-//! The lifter does no I/O and knows nothing of heaps or DS Graphs.
+//! The lifter does no I/O and knows nothing of pools or DS Graphs.
 
-mod build;
-pub mod cfg;
+#[doc(hidden)]
+pub mod elf;
 mod error;
-mod frame;
-mod image;
-pub mod jump_table;
-mod no_return;
-mod program;
-mod registers;
+mod functions;
+#[doc(hidden)]
+pub mod model;
 pub mod ssa;
-mod text;
-mod translate;
-mod unwind;
-mod verify;
+#[doc(hidden)]
+pub mod x86;
 
+pub use elf::image::{Image, Pointer};
 pub use error::Error;
-pub use image::{Image, Pointer};
-pub use program::Program;
-pub use text::Listing;
-pub use verify::{Broken, verify};
+pub use functions::{Program, cfg};
+pub use ssa::text::Listing;
+pub use ssa::verify::{Broken, verify};
+#[doc(inline)]
+pub use x86::jump_table;

@@ -3,7 +3,9 @@
 //! A wrapper allocates as its callee does, so a call to it is a site and the call inside it is not.
 //! The test is the runtime's own, so that both name the same sites.
 
-use super::models::{self, Allocator, Model};
+use lifter::model::pointers::{self, Model};
+
+use super::size::Size;
 use super::summary::{Call, Root, Summary, Target, UNTRACEABLE};
 use super::unit::Unit;
 use crate::wrapper::is_wrapper;
@@ -13,6 +15,8 @@ const DEPTH: usize = 8;
 /// A function that does more than this is no wrapper, even if one of its paths ends like one.
 const MAX_CALLS: usize = 12;
 const MAX_ACCESSES: usize = 48;
+
+pub type Allocator = pointers::Allocator<Size>;
 
 /// For each function, what it allocates if it is a wrapper.
 pub struct Wrappers(Vec<Option<Allocator>>);
@@ -35,8 +39,12 @@ impl Wrappers {
     pub fn of(&self, target: Target) -> Option<Allocator> {
         match target {
             Target::Function(function) => self.0[function],
-            Target::Import(name) => match models::model(name)? {
-                Model::Allocate(allocator) | Model::AllocateInto(allocator) => Some(allocator),
+            Target::Import(name) => match pointers::model(name)? {
+                Model::Allocate(it) | Model::AllocateInto(it) => Some(Allocator {
+                    name: it.name,
+                    size: Size::exactly(it.size),
+                    resizes: it.resizes,
+                }),
                 _ => None,
             },
         }

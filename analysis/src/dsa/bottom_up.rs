@@ -3,12 +3,12 @@
 //! A call clones what the callee's arguments and results reach, heap objects included, so two lists
 //! built by one function are two nodes. Functions that call each other share one graph instead.
 
+use lifter::model::pointers;
 use lifter::ssa::ARGUMENTS;
 use petgraph::graph::{DiGraph, NodeIndex};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::allocators::Wrappers;
-use super::models::{self, Allocator};
+use super::allocators::{Allocator, Wrappers};
 use super::solver::{DATA, FOREIGN, Field, Flow, Id, Kind, Solver};
 use super::summary::{Access, Call, Local, Pointer, Results, Root, Summary, Target, UNTRACEABLE};
 use super::unit::Unit;
@@ -310,7 +310,7 @@ impl Builder<'_, '_> {
                     self.recurse(&scope, call, callee, results);
                 }
                 Target::Function(callee) => self.inline(&scope, call, callee, results),
-                Target::Import(name) => is_unknown |= models::model(name).is_none(),
+                Target::Import(name) => is_unknown |= pointers::model(name).is_none(),
             }
         }
         if is_unknown {

@@ -15,7 +15,6 @@
 mod allocators;
 mod bottom_up;
 mod local;
-mod models;
 mod paths;
 mod report;
 mod shape;

@@ -1,5 +1,6 @@
 //! The size of an allocation, as a formula in the allocating function's arguments.
 
+use lifter::model::pointers::Factor;
 use lifter::ssa::{Function, Op, Value};
 
 use super::gcd;
@@ -15,31 +16,14 @@ pub struct Size {
     factor: Factor,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Factor {
-    Unknown,
-    Argument(u8),
-    Product(u8, u8),
-}
-
 impl Size {
-    pub const UNKNOWN: Size = Size {
-        constant: 0,
-        scale: 1,
-        factor: Factor::Unknown,
-    };
+    pub const UNKNOWN: Size = Size::exactly(Factor::Unknown);
 
-    pub const fn argument(position: u8) -> Size {
+    pub const fn exactly(factor: Factor) -> Size {
         Size {
-            factor: Factor::Argument(position),
-            ..Size::UNKNOWN
-        }
-    }
-
-    pub const fn product(first: u8, second: u8) -> Size {
-        Size {
-            factor: Factor::Product(first, second),
-            ..Size::UNKNOWN
+            constant: 0,
+            scale: 1,
+            factor,
         }
     }
 
@@ -164,9 +148,9 @@ impl Size {
         let constant = |position: usize| function.constant(operands[position]);
         match function[value].op {
             Op::Const(number) => Size::number(number),
-            Op::Entry(variable) => variable
-                .argument()
-                .map_or(Size::UNKNOWN, |it| Size::argument(it as u8)),
+            Op::Entry(variable) => variable.argument().map_or(Size::UNKNOWN, |it| {
+                Size::exactly(Factor::Argument(it as u8))
+            }),
             _ if depth == 0 => Size::UNKNOWN,
             Op::ZeroExtend | Op::SignExtend => operand(0, 1),
             Op::Add => operand(0, 1).plus(operand(1, 1)),

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use lifter::Program;
 use lifter::cfg::Callee;
+use lifter::model::pointers::{self, Model};
 
-use super::models::{self, Model};
 use super::summary::{Summary, Target};
 
 /// Imports get made-up addresses from here, so that they are function pointers like any other.
@@ -51,7 +51,7 @@ impl<'p, 'a> Unit<'p, 'a> {
         match callee {
             // A file's own `malloc` is still the allocator.
             Callee::Function(entry)
-                if !matches!(name.and_then(models::model), Some(Model::Allocate(_))) =>
+                if !matches!(name.and_then(pointers::model), Some(Model::Allocate(_))) =>
             {
                 self.entries
                     .binary_search(&entry)

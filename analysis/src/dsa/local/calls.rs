@@ -1,9 +1,9 @@
 //! A function's calls. Those to modelled library functions become the accesses that they make.
 
+use lifter::model::pointers::{self, Model, Returns};
 use lifter::ssa::{self, ARGUMENTS, Op, Value};
 
 use super::Extractor;
-use crate::dsa::models::{self, Model, Returns};
 use crate::dsa::size::Size;
 use crate::dsa::summary::{Call, Pointer, Root, SIZE_ARGUMENTS, Target, UNTRACEABLE};
 use crate::dsa::term::Base;
@@ -23,7 +23,7 @@ impl<'a> Extractor<'_, 'a> {
             None => self.unit.target(call.callee),
         };
         let model = match target {
-            Some(Target::Import(name)) => models::model(name),
+            Some(Target::Import(name)) => pointers::model(name),
             _ => None,
         };
         let mut results = [None; 2];
@@ -193,7 +193,7 @@ impl<'a> Extractor<'_, 'a> {
         for &offset in offsets {
             self.access(nodes.shifted(offset), 8, uses, Some(nodes));
         }
-        if offsets == models::TREE_LINKS {
+        if offsets == pointers::TREE_LINKS {
             // The colour.
             self.access(nodes, 4, uses | Uses::INTEGER, None);
         }

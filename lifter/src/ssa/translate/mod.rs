@@ -11,12 +11,12 @@ mod vector;
 
 use iced_x86::{Instruction, InstructionInfoFactory};
 
-use crate::Program;
-use crate::build::Builder;
-use crate::cfg::{Cfg, Exit};
-use crate::frame::{Frame, Stack};
-use crate::registers::{RESULT_REGISTERS, Registers};
-use crate::ssa::{Function, Variable};
+use super::build::Builder;
+use super::frame::Frame;
+use super::{Function, Variable};
+use crate::functions::Program;
+use crate::functions::cfg::{Cfg, Exit};
+use crate::x86::{AnyRegs, RESULT_REGISTERS, Stack};
 use operands::Place;
 
 /// A jump through a table hands its target to the table's block in the flags, which are dead there.
@@ -29,12 +29,19 @@ struct Translator<'p, 'a> {
     /// The current instruction's memory operand, once computed.
     place: Option<Place>,
     /// Registers written in this block and not read since: the likely arguments of a call.
-    unread: Registers,
+    unread: AnyRegs,
     /// How many stack slots have been pushed since the block began or last made a call.
     pushed: usize,
 }
 
-pub(crate) fn function<'a>(program: &Program<'a>, entry: u64, cfg: &Cfg<'a>) -> Function<'a> {
+impl<'a> Program<'a> {
+    /// The SSA form of the function that starts at `entry`.
+    pub fn lift(&self, entry: u64) -> Option<Function<'a>> {
+        Some(function(self, entry, self.cfg(entry)?))
+    }
+}
+
+fn function<'a>(program: &Program<'a>, entry: u64, cfg: &Cfg<'a>) -> Function<'a> {
     let Frame { at_block, slots } = Frame::of(program, cfg);
     let mut factory = InstructionInfoFactory::new();
     let mut translator = Translator {
@@ -42,7 +49,7 @@ pub(crate) fn function<'a>(program: &Program<'a>, entry: u64, cfg: &Cfg<'a>) -> 
         ssa: Builder::new(entry, cfg, slots),
         stack: Stack::default(),
         place: None,
-        unread: Registers::default(),
+        unread: 0,
         pushed: 0,
     };
     // An empty block reports the address of the jump that leads to it.
@@ -51,7 +58,7 @@ pub(crate) fn function<'a>(program: &Program<'a>, entry: u64, cfg: &Cfg<'a>) -> 
         translator.ssa.block = index as u32;
         translator.ssa.at = reached_from[index];
         translator.stack = at_block[index];
-        translator.unread = Registers::default();
+        translator.unread = 0;
         translator.pushed = 0;
         let mut last = Instruction::default();
         for instruction in program.instructions(block.code.clone()) {
@@ -60,7 +67,7 @@ pub(crate) fn function<'a>(program: &Program<'a>, entry: u64, cfg: &Cfg<'a>) -> 
             if !translator.integer(&instruction) && !translator.vector(&instruction) {
                 translator.opaque(&instruction, &mut factory);
             }
-            translator.stack = translator.stack.after(&instruction);
+            translator.stack = translator.stack.after(&instruction).framed();
             last = instruction;
         }
         translator.exit(block.exit, &last);

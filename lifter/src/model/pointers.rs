@@ -1,9 +1,16 @@
 //! What the common functions of libc and libstdc++ do with pointers.
 
-use super::size::Size;
-
+/// A number of bytes, in terms of a function's arguments.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Allocator {
+pub enum Factor {
+    Unknown,
+    Argument(u8),
+    Product(u8, u8),
+}
+
+/// A program's own wrapper of one needs a richer `Size`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Allocator<Size = Factor> {
     pub name: &'static str,
     pub size: Size,
     /// The argument whose contents move to the new block.
@@ -48,16 +55,16 @@ pub enum Returns {
 pub const TREE_LINKS: &[i64] = &[8, 16, 24];
 const LIST_LINKS: &[i64] = &[0, 8];
 
-const ALLOCATORS: &[(&str, Size, Option<u8>)] = &[
-    ("malloc", Size::argument(0), None),
-    ("valloc", Size::argument(0), None),
-    ("calloc", Size::product(0, 1), None),
-    ("realloc", Size::argument(1), Some(0)),
-    ("reallocarray", Size::product(1, 2), Some(0)),
-    ("aligned_alloc", Size::argument(1), None),
-    ("memalign", Size::argument(1), None),
-    ("strdup", Size::UNKNOWN, None),
-    ("strndup", Size::UNKNOWN, None),
+const ALLOCATORS: &[(&str, Factor, Option<u8>)] = &[
+    ("malloc", Factor::Argument(0), None),
+    ("valloc", Factor::Argument(0), None),
+    ("calloc", Factor::Product(0, 1), None),
+    ("realloc", Factor::Argument(1), Some(0)),
+    ("reallocarray", Factor::Product(1, 2), Some(0)),
+    ("aligned_alloc", Factor::Argument(1), None),
+    ("memalign", Factor::Argument(1), None),
+    ("strdup", Factor::Unknown, None),
+    ("strndup", Factor::Unknown, None),
 ];
 
 pub fn model(symbol: &str) -> Option<Model> {
@@ -78,7 +85,7 @@ pub fn model(symbol: &str) -> Option<Model> {
         "posix_memalign" => {
             return Some(Model::AllocateInto(allocator(
                 "posix_memalign",
-                Size::argument(2),
+                Factor::Argument(2),
                 None,
             )));
         }
@@ -129,72 +136,8 @@ pub fn model(symbol: &str) -> Option<Model> {
         }
         "fopen" | "opendir" | "popen" => ("k", Foreign),
         "getenv" | "gettext" => ("r", Foreign),
-        "fdopen"
-        | "tmpfile"
-        | "readdir"
-        | "strerror"
-        | "setlocale"
-        | "dcgettext"
-        | "nl_langinfo"
-        | "mmap"
-        | "errno_location"
-        | "ctype_b_loc"
-        | "ctype_tolower_loc"
-        | "ctype_toupper_loc"
-        | "tls_get_addr"
-        | "cxa_allocate_exception" => ("", Foreign),
-        "printf"
-        | "fprintf"
-        | "dprintf"
-        | "vprintf"
-        | "vfprintf"
-        | "error"
-        | "warn"
-        | "warnx"
-        | "err"
-        | "errx"
-        | "syslog"
-        | "putchar"
-        | "putc"
-        | "fputc"
-        | "getchar"
-        | "getc"
-        | "fgetc"
-        | "ungetc"
-        | "uflow"
-        | "overflow"
-        | "fflush"
-        | "fclose"
-        | "feof"
-        | "ferror"
-        | "fileno"
-        | "close"
-        | "exit"
-        | "abort"
-        | "assert_fail"
-        | "stack_chk_fail"
-        | "Unwind_Resume"
-        | "rand"
-        | "srand"
-        | "random"
-        | "srandom"
-        | "drand48"
-        | "lrand48"
-        | "clock"
-        | "time"
-        | "toupper"
-        | "tolower"
-        | "abs"
-        | "labs"
-        | "pthread_join"
-        | "pthread_self"
-        | "sched_yield"
-        | "sleep"
-        | "usleep"
-        | "getpid"
-        | "cxa_pure_virtual"
-        | "ctype_get_mb_cur_max"
-        | "cxa_atexit" => ("", Nothing),
+        _ if returns_its_own(name) => ("", Foreign),
+        _ if keeps_no_pointer(name) => ("", Nothing),
         _ if is_math(name) || is_math(name.strip_suffix('f').unwrap_or(name)) => ("", Nothing),
         _ => return None,
     };
@@ -211,6 +154,26 @@ fn plain_name(symbol: &str) -> &str {
     plain.unwrap_or(name)
 }
 
+#[rustfmt::skip]
+fn returns_its_own(name: &str) -> bool {
+    matches!(name,
+        "fdopen" | "tmpfile" | "readdir" | "strerror" | "setlocale" | "dcgettext" | "nl_langinfo"
+        | "mmap" | "errno_location" | "ctype_b_loc" | "ctype_tolower_loc" | "ctype_toupper_loc"
+        | "tls_get_addr" | "cxa_allocate_exception")
+}
+
+#[rustfmt::skip]
+fn keeps_no_pointer(name: &str) -> bool {
+    matches!(name,
+        "printf" | "fprintf" | "dprintf" | "vprintf" | "vfprintf" | "error" | "warn" | "warnx"
+        | "err" | "errx" | "syslog" | "putchar" | "putc" | "fputc" | "getchar" | "getc" | "fgetc"
+        | "ungetc" | "uflow" | "overflow" | "fflush" | "fclose" | "feof" | "ferror" | "fileno"
+        | "close" | "exit" | "abort" | "assert_fail" | "stack_chk_fail" | "Unwind_Resume" | "rand"
+        | "srand" | "random" | "srandom" | "drand48" | "lrand48" | "clock" | "time" | "toupper"
+        | "tolower" | "abs" | "labs" | "pthread_join" | "pthread_self" | "sched_yield" | "sleep"
+        | "usleep" | "getpid" | "cxa_pure_virtual" | "ctype_get_mb_cur_max" | "cxa_atexit")
+}
+
 fn is_math(name: &str) -> bool {
     const NAMES: &str = "sqrt cbrt pow exp exp2 log log2 log10 sin cos tan asin acos atan atan2 \
                          sinh cosh tanh floor ceil round trunc fmod fmin fmax hypot ldexp";
@@ -224,7 +187,7 @@ fn standard_library(symbol: &str) -> Option<Model> {
     let new = |name| {
         Model::Allocate(Allocator {
             name,
-            size: Size::argument(0),
+            size: Factor::Argument(0),
             resizes: None,
         })
     };

@@ -2,8 +2,8 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use crate::Program;
-use crate::cfg::{Callee, Exit};
+use crate::functions::Program;
+use crate::functions::cfg::{Callee, Exit};
 use crate::ssa::{ARGUMENTS, Block, Class, Function, Op, Value, Variable};
 
 /// A function with the program that names its callees.

@@ -6,10 +6,12 @@
 
 use std::ops::Range;
 
-use iced_x86::{Code, FlowControl, Instruction, Mnemonic, OpKind, Register};
+use iced_x86::{Code, FlowControl, Instruction, Mnemonic, Register};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::{Pointer, Program, jump_table, no_return};
+use super::Program;
+use crate::model;
+use crate::x86::jump_table;
 
 /// Where a call goes, after looking through the PLT and the GOT.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -59,7 +61,7 @@ enum Label {
     Nowhere(u64),
 }
 
-/// One instruction that the walk has reached.
+/// One instruction that the search has reached.
 struct Step<'a> {
     next: u64,
     /// The instruction before this one, on one path from the entry.
@@ -69,7 +71,7 @@ struct Step<'a> {
 }
 
 /// The search for one function's code, and what it meets on the way.
-pub(crate) struct Walk<'p, 'a> {
+pub(crate) struct Search<'p, 'a> {
     program: &'p Program<'a>,
     entry: u64,
     steps: FxHashMap<u64, Step<'a>>,
@@ -86,9 +88,9 @@ pub(crate) struct Walk<'p, 'a> {
     pub returns: bool,
 }
 
-impl<'p, 'a> Walk<'p, 'a> {
+impl<'p, 'a> Search<'p, 'a> {
     pub fn from_entry(program: &'p Program<'a>, entry: u64) -> Self {
-        let mut walk = Walk {
+        let mut search = Search {
             program,
             entry,
             steps: FxHashMap::default(),
@@ -102,9 +104,9 @@ impl<'p, 'a> Walk<'p, 'a> {
         };
         let mut pending = vec![(entry, None)];
         while let Some((start, previous)) = pending.pop() {
-            walk.run(start, previous, &mut pending);
+            search.run(start, previous, &mut pending);
         }
-        walk
+        search
     }
 
     pub fn instruction_count(&self) -> usize {
@@ -212,7 +214,7 @@ impl<'p, 'a> Walk<'p, 'a> {
 
     /// Whether this is `error(1, ...)`, after which glibc's headers tell the compiler to stop.
     fn exits_with_status(&self, callee: Callee, previous: Option<u64>) -> bool {
-        (self.program.name(callee)).is_some_and(no_return::exits_on_status)
+        (self.program.name(callee)).is_some_and(model::exits_on_status)
             && (self.path_back(previous).take(12))
                 .take_while(|it| it.flow_control() == FlowControl::Next)
                 .find(|it| it.op0_register().full_register() == Register::RDI)
@@ -244,7 +246,7 @@ impl<'p, 'a> Walk<'p, 'a> {
     fn find_table(&mut self, jump: &Instruction, previous: Option<u64>) -> Option<u64> {
         let table = jump_table::find(jump, self.path_back(previous))?;
         if !self.tables.contains_key(&table.address) {
-            let targets = table.targets(self.program, jump.ip(), self.entry);
+            let targets = self.program.cases(&table, jump.ip(), self.entry);
             self.new_cases = targets.into_iter().map(Label::Code).collect();
             self.tables.insert(table.address, self.new_cases.clone());
         }
@@ -298,45 +300,6 @@ impl<'p, 'a> Walk<'p, 'a> {
                 let (exit, successors) = step.end.clone().unwrap_or_else(runs_on);
                 (start..step.next, exit, successors)
             }
-        }
-    }
-}
-
-impl<'a> Program<'a> {
-    /// Where a call or an indirect jump goes.
-    pub(crate) fn callee(&self, instruction: &Instruction) -> Callee<'a> {
-        match instruction.op0_kind() {
-            OpKind::NearBranch64 => self.callee_at(instruction.near_branch_target()),
-            _ => self.through_slot(instruction),
-        }
-    }
-
-    /// What runs when `address` is called: the function there, or the one a PLT stub jumps to.
-    pub fn callee_at(&self, address: u64) -> Callee<'a> {
-        if !self.image().is_code(address) {
-            return Callee::Indirect;
-        }
-        let mut decoder = self.decoder(address);
-        let mut first = decoder.decode();
-        if first.code() == Code::Endbr64 {
-            first = decoder.decode();
-        }
-        match (first.code() == Code::Jmp_rm64).then(|| self.through_slot(&first)) {
-            None | Some(Callee::Indirect) => Callee::Function(address),
-            Some(callee) => callee,
-        }
-    }
-
-    fn through_slot(&self, instruction: &Instruction) -> Callee<'a> {
-        if !instruction.is_ip_rel_memory_operand() {
-            return Callee::Indirect;
-        }
-        match (self.image()).fixed_pointer_at(instruction.ip_rel_memory_address()) {
-            Some(Pointer::Import(name)) => Callee::Import(name),
-            Some(Pointer::Local(address)) if self.image().is_code(address) => {
-                Callee::Function(address)
-            }
-            _ => Callee::Indirect,
         }
     }
 }

@@ -4,20 +4,25 @@
 //! calls and code addresses met in those functions. A function is walked again when one of its
 //! callees turns out never to return, since the code after such a call belongs to another path.
 
+pub mod cfg;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use iced_x86::{
     Decoder, DecoderOptions, Formatter, Instruction, InstructionInfoFactory,
-    InstructionInfoOptions, IntelFormatter, Mnemonic, OpAccess, OpKind,
+    InstructionInfoOptions, Mnemonic, OpAccess, OpKind,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::cfg::{Callee, Cfg, Walk};
-use crate::registers::Registers;
-use crate::ssa::Function;
-use crate::unwind::{self, Extent};
-use crate::{Error, Image, no_return, translate};
+use crate::elf::image::{Image, Pointer};
+use crate::elf::plt;
+use crate::elf::unwind::{self, Extent};
+use crate::error::Error;
+use crate::model;
+use crate::x86::jump_table::Table;
+use crate::x86::{self, AnyRegs, CALLER_SAVED, any_bit};
+use cfg::{Callee, Cfg, Search};
 
 /// Walks may visit this many instructions for each byte of code. Compiled code needs under one.
 const STEPS_PER_BYTE: usize = 8;
@@ -26,7 +31,7 @@ struct Found<'a> {
     cfg: Cfg<'a>,
     callees: Vec<u64>,
     /// The caller-saved registers that a call may change. GCC's callers rely on the others.
-    clobbers: Registers,
+    clobbers: AnyRegs,
 }
 
 pub struct Program<'a> {
@@ -69,11 +74,6 @@ impl<'a> Program<'a> {
         self.functions.get(&entry).map(|found| &found.cfg)
     }
 
-    /// The SSA form of the function that starts at `entry`.
-    pub fn lift(&self, entry: u64) -> Option<Function<'a>> {
-        Some(translate::function(self, entry, self.cfg(entry)?))
-    }
-
     /// The entry of a function that holds the byte at `address`.
     pub fn function_containing(&self, address: u64) -> Option<u64> {
         // The nearest entry below is right, except in a `.cold` part.
@@ -105,18 +105,42 @@ impl<'a> Program<'a> {
     /// The instruction at `address`, in Intel syntax, with the name of what it calls.
     pub fn disassemble(&self, address: u64) -> String {
         let instruction = self.decoder(address).decode();
-        let mut formatter = IntelFormatter::new();
-        let options = formatter.options_mut();
-        options.set_hex_prefix("0x");
-        options.set_hex_suffix("");
-        options.set_uppercase_hex(false);
-        options.set_branch_leading_zeros(false);
-        options.set_space_after_operand_separator(true);
+        let mut formatter = x86::formatter();
+        (formatter.options_mut()).set_space_after_operand_separator(true);
         let mut text = String::new();
         formatter.format(&instruction, &mut text);
         match self.name(self.callee(&instruction)) {
             Some(name) => format!("{text} <{}>", name.escape_debug()),
             None => text,
+        }
+    }
+
+    /// Where a call or an indirect jump goes.
+    pub(crate) fn callee(&self, instruction: &Instruction) -> Callee<'a> {
+        match instruction.op0_kind() {
+            OpKind::NearBranch64 => self.callee_at(instruction.near_branch_target()),
+            _ => self.through(plt::slot_of(instruction)),
+        }
+    }
+
+    /// What runs when `address` is called: the function there, or the one a PLT stub jumps to.
+    pub fn callee_at(&self, address: u64) -> Callee<'a> {
+        if !self.image.is_code(address) {
+            return Callee::Indirect;
+        }
+        match self.through(plt::slot_of_stub(&self.image, address)) {
+            Callee::Indirect => Callee::Function(address),
+            callee => callee,
+        }
+    }
+
+    fn through(&self, slot: Option<u64>) -> Callee<'a> {
+        match slot.and_then(|slot| self.image.fixed_pointer_at(slot)) {
+            Some(Pointer::Import(name)) => Callee::Import(name),
+            Some(Pointer::Local(address)) if self.image.is_code(address) => {
+                Callee::Function(address)
+            }
+            _ => Callee::Indirect,
         }
     }
 
@@ -130,16 +154,16 @@ impl<'a> Program<'a> {
     }
 
     pub(crate) fn returns(&self, callee: Callee<'a>) -> bool {
-        !self.name(callee).is_some_and(no_return::never_returns)
+        !self.name(callee).is_some_and(model::never_returns)
             && !matches!(callee, Callee::Function(at) if self.never_return.contains(&at))
     }
 
-    pub(crate) fn clobbers(&self, callee: Callee) -> Registers {
+    pub(crate) fn clobbers(&self, callee: Callee) -> AnyRegs {
         match callee {
             Callee::Function(at) => self.functions.get(&at).map(|found| found.clobbers),
             _ => None,
         }
-        .unwrap_or(Registers::CALLER_SAVED)
+        .unwrap_or(CALLER_SAVED)
     }
 
     pub(crate) fn is_entry(&self, address: u64) -> bool {
@@ -159,13 +183,35 @@ impl<'a> Program<'a> {
         }
     }
 
-    pub(crate) fn next_referenced(&self, address: u64) -> u64 {
+    fn next_referenced(&self, address: u64) -> u64 {
         let next = self.referenced.partition_point(|&it| it <= address);
         self.referenced.get(next).copied().unwrap_or(u64::MAX)
     }
 
+    /// The distinct targets of the jump at `jump`, in the function that starts at `entry`.
+    fn cases(&self, table: &Table, jump: u64, entry: u64) -> Vec<u64> {
+        let image = self.image();
+        let target = |slot| match table.relative_to {
+            Some(_) => table.at_distance(image.bytes_at(slot)),
+            None => match image.pointer_at(slot)? {
+                Pointer::Local(address) => Some(address),
+                Pointer::Import(_) => None,
+            },
+        };
+        let mut targets: Vec<u64> = (table.address..self.next_referenced(table.address))
+            .step_by(table.entry_bytes())
+            .map_while(target)
+            // An unreachable case points just past the function's last instruction.
+            .filter(|&target| target != self.end_of_code(jump))
+            .take_while(|&target| self.can_be_case(target, jump, entry))
+            .collect();
+        targets.sort_unstable();
+        targets.dedup();
+        targets
+    }
+
     /// Whether a jump table of the function at `entry` can lead from `jump` to `target`.
-    pub(crate) fn can_be_case(&self, target: u64, jump: u64, entry: u64) -> bool {
+    fn can_be_case(&self, target: u64, jump: u64, entry: u64) -> bool {
         if !self.image.is_code(target) || self.is_entry(target) && self.extent(target).is_none() {
             return false;
         }
@@ -276,16 +322,16 @@ impl<'a> Program<'a> {
             let mut stopped = Vec::new();
             let mut next = BTreeSet::new();
             for &entry in &pending {
-                let walk = Walk::from_entry(self, entry);
-                budget = (budget.checked_sub(walk.instruction_count())).ok_or(Error::Tangled)?;
-                let cfg = walk.to_cfg();
-                let Walk {
+                let search = Search::from_entry(self, entry);
+                budget = (budget.checked_sub(search.instruction_count())).ok_or(Error::Tangled)?;
+                let cfg = search.to_cfg();
+                let Search {
                     mut callees,
                     taken,
                     calls_unknown,
                     returns,
                     ..
-                } = walk;
+                } = search;
                 callees.sort_unstable();
                 callees.dedup();
                 let taken = taken.into_iter().filter(|&it| self.can_be_entry(it));
@@ -305,18 +351,12 @@ impl<'a> Program<'a> {
                 if !returns && self.never_return.insert(entry) {
                     stopped.push(entry);
                 }
-                let clobbers = match calls_unknown {
-                    true => Registers::CALLER_SAVED,
-                    false => Registers::default(),
+                let found = Found {
+                    cfg,
+                    callees,
+                    clobbers: if calls_unknown { CALLER_SAVED } else { 0 },
                 };
-                self.functions.insert(
-                    entry,
-                    Found {
-                        cfg,
-                        callees,
-                        clobbers,
-                    },
-                );
+                self.functions.insert(entry, found);
             }
             next.extend(stopped.iter().filter_map(|it| callers.get(it)).flatten());
             pending = next;
@@ -332,13 +372,13 @@ impl<'a> Program<'a> {
             let mut written = found.clobbers;
             let blocks = found.cfg.blocks.iter();
             for instruction in blocks.flat_map(|block| self.instructions(block.code.clone())) {
-                if written == Registers::CALLER_SAVED {
+                if written == CALLER_SAVED {
                     break;
                 }
                 let options = InstructionInfoOptions::NO_MEMORY_USAGE;
                 for used in factory.info_options(&instruction, options).used_registers() {
                     if !matches!(used.access(), OpAccess::Read | OpAccess::CondRead) {
-                        written |= Registers::of(used.register()) & Registers::CALLER_SAVED;
+                        written |= any_bit(used.register()) & CALLER_SAVED;
                     }
                 }
             }
@@ -348,7 +388,7 @@ impl<'a> Program<'a> {
             }
         }
         for found in self.functions.values_mut() {
-            found.clobbers = Registers::default();
+            found.clobbers = 0;
         }
         while let Some((entry, written)) = pending.pop() {
             let Some(found) = self.functions.get_mut(&entry) else {

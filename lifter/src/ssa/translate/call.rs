@@ -3,9 +3,9 @@
 use iced_x86::{Instruction, Register};
 
 use super::Translator;
-use crate::cfg::Callee;
-use crate::registers::{ARGUMENT_REGISTERS, RESULT_REGISTERS, Registers};
+use crate::functions::cfg::Callee;
 use crate::ssa::{ARGUMENTS, Call, Op, STACK_ARGUMENTS, Variable};
+use crate::x86::{ARGUMENT_REGISTERS, RESULT_REGISTERS, any_bit};
 
 impl<'a> Translator<'_, 'a> {
     /// `length` is 0 for a tail call.
@@ -16,7 +16,7 @@ impl<'a> Translator<'_, 'a> {
         });
         let prepared = ARGUMENT_REGISTERS
             .iter()
-            .rposition(|&it| self.unread.contains(it));
+            .rposition(|&it| self.unread & any_bit(it) != 0);
         let prepared = prepared.map_or(0, |last| last as u8 + 1);
         let undefined = self.ssa.push(Op::Undefined, 8, &[]);
         let mut operands = Vec::with_capacity(ARGUMENTS + 1);
@@ -49,7 +49,7 @@ impl<'a> Translator<'_, 'a> {
         self.ssa.write(Variable::Flags, undefined);
         for number in 0..16u8 {
             let register = Register::RAX + u32::from(number);
-            if clobbers.contains(register) {
+            if clobbers & any_bit(register) != 0 {
                 let variable = Variable::Register(register);
                 let value = match RESULT_REGISTERS.contains(&register) {
                     true => self.ssa.push(Op::Result(variable), 8, &[call]),
@@ -57,7 +57,7 @@ impl<'a> Translator<'_, 'a> {
                 };
                 self.ssa.write(variable, value);
             }
-            if clobbers.contains(Register::XMM0 + u32::from(number)) {
+            if clobbers & any_bit(Register::XMM0 + u32::from(number)) != 0 {
                 for lane in 0..4 {
                     let variable = Variable::Lane {
                         register: number,
@@ -71,7 +71,7 @@ impl<'a> Translator<'_, 'a> {
                 }
             }
         }
-        self.unread = Registers::default();
+        self.unread = 0;
         self.pushed = 0;
     }
 }

@@ -7,7 +7,7 @@
 
 use iced_x86::Register;
 
-use crate::cfg::Cfg;
+use crate::functions::cfg::Cfg;
 use crate::ssa::{Block, Function, Inst, Op, Value, Variable};
 
 const FLAGS: usize = 16;
@@ -29,7 +29,7 @@ pub(crate) struct Builder<'a> {
 
 impl<'a> Builder<'a> {
     pub fn new(entry: u64, cfg: &Cfg<'a>, slots: Vec<i32>) -> Self {
-        let empty = |block: &crate::cfg::Block<'a>| Block {
+        let empty = |block: &crate::functions::cfg::Block<'a>| Block {
             code: block.code.clone(),
             insts: 0..0,
             exit: block.exit,

@@ -6,12 +6,18 @@
 //! Only moves, address arithmetic, compares and control flow have exact meaning; any other
 //! instruction is an [`Op::Opaque`] of what it reads.
 
+mod build;
+mod frame;
+pub(crate) mod text;
+mod translate;
+pub(crate) mod verify;
+
 use std::ops::{Index, Range};
 
 use iced_x86::{ConditionCode, Mnemonic, Register};
 
-use crate::cfg::{Callee, Exit};
-use crate::registers::ARGUMENT_REGISTERS;
+use crate::functions::cfg::{Callee, Exit};
+use crate::x86::ARGUMENT_REGISTERS;
 
 /// A call's operands are the six argument registers, then this many stack slots.
 pub const STACK_ARGUMENTS: usize = 4;

@@ -15,7 +15,8 @@ use object::read::elf::{
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::Error;
+use crate::error::Error;
+use crate::x86::Text;
 
 type Header = FileHeader64<LE>;
 
@@ -309,6 +310,15 @@ impl<'a> Image<'a> {
             Pointer::Local(address) => Some(*address),
             Pointer::Import(_) => None,
         })
+    }
+}
+
+impl Text for Image<'_> {
+    fn read(&self, address: u64, bytes: &mut [u8; 15]) -> usize {
+        let code = self.bytes_at(address);
+        let len = code.len().min(bytes.len());
+        bytes[..len].copy_from_slice(&code[..len]);
+        len
     }
 }
 

@@ -7,7 +7,8 @@ use gimli::{
     UnwindSection, X86_64,
 };
 
-use crate::{Error, Image};
+use super::image::Image;
+use crate::error::Error;
 
 /// The code that one frame description entry covers.
 pub(crate) struct Extent {

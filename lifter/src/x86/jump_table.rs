@@ -7,8 +7,6 @@
 
 use iced_x86::{Instruction, Mnemonic, OpKind, Register};
 
-use crate::{Pointer, Program};
-
 /// How many instructions back a register's definition is looked for.
 const REACH: usize = 2000;
 /// How many definitions deep an expression is followed.
@@ -17,7 +15,7 @@ const DEPTH: u32 = 6;
 pub struct Table {
     pub address: u64,
     /// Entries are 32-bit distances from this address, or else whole addresses.
-    relative_to: Option<u64>,
+    pub(crate) relative_to: Option<u64>,
 }
 
 /// What a register holds, as far as tables go.
@@ -130,34 +128,12 @@ impl Table {
         })
     }
 
-    fn entry_bytes(&self) -> usize {
+    pub(crate) fn entry_bytes(&self) -> usize {
         if self.relative_to.is_some() { 4 } else { 8 }
     }
 
-    fn at_distance(&self, entry: &[u8]) -> Option<u64> {
+    pub(crate) fn at_distance(&self, entry: &[u8]) -> Option<u64> {
         let distance = i32::from_le_bytes(*entry.first_chunk()?);
         Some(self.relative_to?.wrapping_add_signed(distance.into()))
-    }
-
-    /// The distinct targets of the jump at `jump`, in the function that starts at `entry`.
-    pub(crate) fn targets(&self, program: &Program, jump: u64, entry: u64) -> Vec<u64> {
-        let image = program.image();
-        let target = |slot| match self.relative_to {
-            Some(_) => self.at_distance(image.bytes_at(slot)),
-            None => match image.pointer_at(slot)? {
-                Pointer::Local(address) => Some(address),
-                Pointer::Import(_) => None,
-            },
-        };
-        let mut targets: Vec<u64> = (self.address..program.next_referenced(self.address))
-            .step_by(self.entry_bytes())
-            .map_while(target)
-            // An unreachable case points just past the function's last instruction.
-            .filter(|&target| target != program.end_of_code(jump))
-            .take_while(|&target| program.can_be_case(target, jump, entry))
-            .collect();
-        targets.sort_unstable();
-        targets.dedup();
-        targets
     }
 }

@@ -8,7 +8,7 @@
 //! 5. Every other operation has its number of operands, and a result's operand is a call.
 //! 6. Every operand is a value, and its definition dominates its use.
 
-use crate::cfg::Exit;
+use crate::functions::cfg::Exit;
 use crate::ssa::{Function, Op, Value};
 
 /// The rule that a function breaks, and the block or value to blame.

@@ -3,9 +3,9 @@
 use iced_x86::{Instruction, Mnemonic, OpKind, Register};
 
 use super::Translator;
-use crate::Pointer;
-use crate::registers::Registers;
+use crate::elf::image::Pointer;
 use crate::ssa::{Access, Class, Op, Value, Variable};
+use crate::x86::any_bit;
 
 /// A memory operand.
 #[derive(Clone, Copy)]
@@ -23,7 +23,7 @@ impl Translator<'_, '_> {
         if let Some(offset) = self.stack.offset_in(register) {
             return self.ssa.push(Op::Frame(offset), 8, &[]);
         }
-        self.unread.remove(register);
+        self.unread &= !any_bit(register);
         let whole = self.ssa.read(Variable::Register(register.full_register()));
         if is_high_byte(register) {
             let eight = self.constant(8);
@@ -61,7 +61,7 @@ impl Translator<'_, '_> {
                 value = self.ssa.push(Op::Or, 8, &[kept, value]);
             }
         }
-        self.unread |= Registers::of(register);
+        self.unread |= any_bit(register);
         self.ssa.write(variable, value);
     }
 

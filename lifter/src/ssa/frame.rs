@@ -1,4 +1,4 @@
-//! Tracks the stack pointer, and decides which stack slots become SSA variables.
+//! Decides which stack slots become SSA variables.
 //!
 //! Offsets are from the return address. A binary does not say where a local ends, so once an
 //! address in the frame is taken, everything above it stays in memory.
@@ -7,70 +7,12 @@ use std::collections::BTreeMap;
 
 use iced_x86::{Code, Instruction, Mnemonic, OpKind, Register};
 
-use crate::Program;
-use crate::cfg::Cfg;
+use crate::functions::Program;
+use crate::functions::cfg::Cfg;
+use crate::x86::Stack;
 
 /// Each variable costs a word in every block.
 const MAX_SLOTS: usize = 256;
-
-/// The offsets in `rsp` and, if it is a frame pointer, `rbp`.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Stack {
-    pub rsp: Option<i32>,
-    rbp: Option<i32>,
-}
-
-impl Stack {
-    pub fn offset_in(self, register: Register) -> Option<i32> {
-        match register {
-            Register::RSP => self.rsp,
-            Register::RBP => self.rbp,
-            _ => None,
-        }
-    }
-
-    /// The offset of the memory operand, leaving out any index.
-    pub fn operand_offset(self, instruction: &Instruction) -> Option<i32> {
-        let base = self.offset_in(instruction.memory_base())?;
-        base.checked_add(instruction.memory_displacement64() as i32)
-    }
-
-    pub fn after(self, instruction: &Instruction) -> Stack {
-        let moved = |by: i32| self.rsp.and_then(|rsp| rsp.checked_add(by));
-        let immediate = instruction.try_immediate(1).ok().map(|it| it as i32);
-        let mut next = self;
-        match (
-            instruction.mnemonic(),
-            instruction.op0_register().full_register(),
-        ) {
-            (Mnemonic::Call | Mnemonic::Cmp | Mnemonic::Test, _) => {}
-            (Mnemonic::Leave, _) => {
-                next.rsp = self.rbp.map(|rbp| rbp + 8);
-                next.rbp = None;
-            }
-            (Mnemonic::Push, _) => next.rsp = moved(instruction.stack_pointer_increment()),
-            (Mnemonic::Add, Register::RSP) => next.rsp = immediate.and_then(moved),
-            (Mnemonic::Sub, Register::RSP) => {
-                next.rsp = immediate.and_then(|it| moved(it.wrapping_neg()));
-            }
-            // The true padding is unknown, but slots on the two sides of it never meet.
-            (Mnemonic::And, Register::RSP) => next.rsp = moved(-64).map(|rsp| rsp & !63),
-            (Mnemonic::Lea, Register::RSP) => next.rsp = self.operand_offset(instruction),
-            (Mnemonic::Mov, Register::RSP) => next.rsp = self.offset_in(instruction.op1_register()),
-            (_, Register::RSP) => next.rsp = None,
-            (Mnemonic::Mov, Register::RBP)
-                if instruction.op1_register() == Register::RSP && self.rsp == Some(-8) =>
-            {
-                next.rbp = self.rsp;
-            }
-            (_, written) => {
-                next.rsp = moved(instruction.stack_pointer_increment());
-                next.rbp = self.rbp.filter(|_| written != Register::RBP);
-            }
-        }
-        next
-    }
-}
 
 pub(crate) struct Frame {
     /// The stack on entry to each block.
@@ -82,15 +24,12 @@ pub(crate) struct Frame {
 impl Frame {
     pub fn of(program: &Program, cfg: &Cfg) -> Frame {
         let mut at_block = vec![None; cfg.blocks.len()];
-        at_block[0] = Some(Stack {
-            rsp: Some(0),
-            rbp: None,
-        });
+        at_block[0] = Some(Stack::ENTRY);
         let mut uses = Uses::default();
         for (index, block) in cfg.blocks.iter().enumerate() {
             let mut stack = at_block[index].unwrap_or_default();
             for instruction in program.instructions(block.code.clone()) {
-                let next = stack.after(&instruction);
+                let next = stack.after(&instruction).framed();
                 uses.note(&instruction, stack, next);
                 stack = next;
             }
