@@ -11,7 +11,8 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
 
 use analysis::layout::WINDOW_BITS;
 
-use crate::PoolId;
+/// A pool's number, which is also its place in the address space.
+pub type PoolId = u16;
 
 pub const TABLE_ADDRESS: usize = 0x7fc0_0000;
 
@@ -36,7 +37,6 @@ pub const GROUP: u64 = 64;
 
 /// The functions that emitted code can do in line: those that allocate, then those that free.
 pub const ALLOCATORS: [&CStr; 5] = [c"malloc", c"_Znwm", c"free", c"_ZdlPv", c"_ZdlPvm"];
-pub(crate) const FIRST_THAT_FREES: usize = 2;
 
 #[repr(C)]
 pub struct Table {

@@ -1,106 +1,46 @@
 //! Re-emits a program's own instructions so that they work on compressed pools.
 //!
 //! The unit is a *region*: the code that can be reached from some entries without a call. Each
-//! instruction is emitted once for every [`state`] that reaches it, so a pointer is tested once,
+//! instruction is emitted once for every state that reaches it, so a pointer is tested once,
 //! an index stays an index, and a loop's steady state gets a version of its own. A region can be
 //! left at any snapshot, which rebuilds the original's registers.
 //!
-//! The emitter does no I/O and knows no live address: emitted code finds everything in the
-//! [`descriptors`].
+//! | Stage | Owns |
+//! |---|---|
+//! | `program` | what is known before a region is: code, facts, layouts and callees |
+//! | `graph` | the region's instructions, what is live at each, and its loops |
+//! | `version` | register states, the versions of each instruction, and the paths still to emit |
+//! | `lower` | the registers of one path: an instruction goes in, and its code comes out |
+//! | `output` | that code, with its snapshots, exits and relocations |
+//!
+//! The emitter does no I/O. It takes code addresses as the [`Program`] gives them, and emitted code
+//! finds every pool and record through the [`descriptors`].
 
-mod access;
-mod allocation;
-mod branches;
-mod callees;
-mod calls;
-mod clearing;
+mod declined;
 pub mod descriptors;
-mod discovery;
-mod dispatch;
-mod effects;
-mod fact;
-mod fields;
-mod flow;
-mod foresight;
-mod guard;
-mod indices;
-mod indirect;
-mod jump_tables;
-mod listing;
-mod liveness;
-mod loops;
-mod merging;
+mod graph;
+mod lower;
 mod options;
-mod prefetch;
-mod region;
-mod registers;
-mod slow;
-mod state;
-mod strings;
-mod versions;
+mod output;
+mod program;
+mod version;
 
-use analysis::layout::Layout;
+use iced_x86::{Instruction, InstructionInfoFactory};
+use lifter::x86::{self, Control, Effects};
 
-pub use callees::Callees;
-pub use effects::{Operand, can_emit, operand_of};
-pub use fact::Fact;
-pub use flow::decode;
-pub use foresight::{Foreseen, foresee};
-pub use indirect::{Destination, Destinations};
-pub use listing::listing;
+#[doc(hidden)]
+pub use declined::Declined;
+pub use descriptors::PoolId;
+#[doc(inline)]
+pub use lifter::x86::Operand;
 pub use options::{Options, Pass};
-pub use region::{Recovery, Region, Snapshot, Trap};
-
-/// A pool's number, which is also its place in the address space.
-pub type PoolId = u16;
-
-/// One layout of a pool, for as long as it lasts.
-#[derive(Clone, Copy)]
-pub struct Compressed<'a> {
-    /// Its place in [`descriptors::Table::generations`].
-    pub generation: u32,
-    pub layout: &'a Layout,
-}
-
-/// What the emitter needs to know of a program.
-pub trait Program {
-    /// Copies the original code at `address`, without patches, and says how much there is.
-    fn code(&self, address: u64, bytes: &mut [u8; 15]) -> usize;
-    /// Whether the original instruction at `address` has been overwritten.
-    fn is_patched(&self, address: u64) -> bool;
-    fn fact(&self, address: u64) -> Option<&Fact>;
-    /// `None` while the pool is wide.
-    fn compressed(&self, pool: PoolId) -> Option<Compressed<'_>>;
-    fn stride(&self, pool: PoolId) -> usize;
-    /// The name of the symbol that the GOT entry at `slot` is for, in the module with the code at `address`.
-    fn import(&self, _address: u64, _slot: u64) -> Option<&[u8]> {
-        None
-    }
-    /// Whether the callers of the code at `address` are known not to read the flags that it leaves.
-    fn returns_no_flags(&self, _address: u64) -> bool {
-        false
-    }
-    /// The size that the allocator call which returns to `address` mostly asks for, and its pool.
-    fn site(&self, _address: u64) -> Option<(usize, PoolId)> {
-        None
-    }
-    /// Likely targets of the indirect jump at `address`, in order.
-    fn cases(&self, _address: u64) -> Vec<u64> {
-        Vec::new()
-    }
-    /// Where the indirect call at `address` has gone. It may be a tail call.
-    fn destinations(&self, _address: u64) -> Destinations<'_> {
-        Destinations::Open
-    }
-    /// Somewhere to remember callees between regions.
-    fn callees(&self) -> Option<&Callees> {
-        None
-    }
-}
-
-/// An instruction cannot be encoded where the region is, which is too far from its operand.
-#[derive(Debug)]
-pub struct OutOfReach;
+#[doc(hidden)]
+pub use output::{Emitted, Link, Relocation, Target};
+pub use output::{OutOfReach, Recovery, Region, Snapshot, Trap, listing};
+pub use program::callees::Callees;
+pub use program::fact::Fact;
+pub use program::foresight::{Foreseen, foresee};
+pub use program::{Compressed, Destination, Destinations, Program};
 
 /// Emits the region with these `entries`, to run at `origin`.
 pub fn emit(
@@ -109,19 +49,32 @@ pub fn emit(
     origin: u64,
     options: &Options,
 ) -> Result<Region, OutOfReach> {
-    let flow = discovery::discover(program, entries, options);
-    let run = |results| {
-        let mut emitter = versions::Emitter::new(program, &flow, origin, options, results);
-        let parts = emitter.run(entries.len());
-        (emitter, parts)
-    };
-    let (first, parts) = run(Vec::new());
-    // A caller is emitted before its callee, so it takes a second run to expect an index.
-    if !first.results_seen.is_empty() && !first.clone_makes_requests {
-        let (second, parts) = run(first.results_seen.clone());
-        if !second.clone_makes_requests {
-            return second.into_region(parts);
-        }
-    }
-    first.into_region(parts)
+    emit_movable(program, entries, origin, options).map(|emitted| emitted.region)
+}
+
+/// Like [`emit`], with what it takes to run the region somewhere else.
+#[doc(hidden)]
+pub fn emit_movable(
+    program: &dyn Program,
+    entries: &[u64],
+    origin: u64,
+    options: &Options,
+) -> Result<Emitted, OutOfReach> {
+    let flow = graph::discover(program, entries, options);
+    lower::lower(program, &flow, origin, options)
+}
+
+/// The original instruction at `address`, and its bytes.
+pub fn decode(program: &dyn Program, address: u64) -> (Instruction, [u8; 15]) {
+    x86::decode(program, address)
+}
+
+/// Whether a region can run `instruction`, so that its original may be overwritten.
+pub fn can_emit(instruction: &Instruction) -> bool {
+    Control::of(instruction) != Control::Stop
+}
+
+/// The operand of `instruction` that emitted code could redirect to a record.
+pub fn operand_of(instruction: &Instruction) -> Option<Operand> {
+    Effects::of(instruction, &mut InstructionInfoFactory::new()).operand
 }

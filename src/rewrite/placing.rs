@@ -6,8 +6,8 @@
 
 use std::collections::BTreeMap;
 
-use emitter::{Fact, Region};
-use iced_x86::{Decoder, DecoderOptions, OpKind};
+use emitter::{Fact, Link, Region};
+use lifter::elf::FileAddress;
 use runtime::standalone::{Catalogue, Listed, Stored};
 
 pub const REGION_ALIGN: u64 = 32;
@@ -25,63 +25,25 @@ pub struct Code {
     pub entries: usize,
 }
 
-/// Where a region was emitted, and where its three parts go.
+/// A region, and its relative operands.
+pub type Unplaced = (Stored, Vec<Link>);
+
+/// Where a region's three parts go.
 struct Move {
-    origin: u64,
     /// The parts' first offsets in the region's code, and its length.
     bounds: [usize; 4],
-    starts: [u64; 3],
+    starts: [FileAddress; 3],
 }
 
 impl Move {
     fn address_of(&self, offset: usize) -> u64 {
         let part = self.bounds[1..3].partition_point(|&bound| bound <= offset);
-        self.starts[part] + (offset - self.bounds[part]) as u64
-    }
-
-    fn target(&self, old: u64) -> u64 {
-        match old.wrapping_sub(self.origin) as usize {
-            offset if offset < self.bounds[3] => self.address_of(offset),
-            _ => old,
-        }
-    }
-
-    /// The region's code with its operands aimed again, if they all still reach.
-    fn aim(&self, region: &Region) -> Option<Vec<u8>> {
-        let mut code = region.code.clone();
-        let instructions = &region.code[..region.tables];
-        let mut decoder = Decoder::with_ip(64, instructions, self.origin, DecoderOptions::NONE);
-        while decoder.can_decode() {
-            let offset = decoder.position();
-            let instruction = Some(decoder.decode()).filter(|it| !it.is_invalid())?;
-            let constants = decoder.get_constant_offsets(&instruction);
-            let (target, at, size) = if instruction.op0_kind() == OpKind::NearBranch64 {
-                let target = instruction.near_branch_target();
-                (
-                    target,
-                    constants.immediate_offset(),
-                    constants.immediate_size(),
-                )
-            } else if instruction.is_ip_rel_memory_operand() {
-                (
-                    instruction.ip_rel_memory_address(),
-                    constants.displacement_offset(),
-                    4,
-                )
-            } else {
-                continue;
-            };
-            let end = self.address_of(offset) + instruction.len() as u64;
-            let distance = self.target(target).wrapping_sub(end);
-            (analysis::layout::sign_extend(distance, size) == distance as i64).then_some(())?;
-            code[offset + at..][..size].copy_from_slice(&distance.to_le_bytes()[..size]);
-        }
-        Some(code)
+        self.starts[part].0 + (offset - self.bounds[part]) as u64
     }
 
     /// Makes every offset count from the hot part's new start.
     fn renumber(&self, stored: &mut Stored) {
-        let moved = |offset: usize| (self.address_of(offset) - self.starts[0]) as usize;
+        let moved = |offset: usize| (self.address_of(offset) - self.starts[0].0) as usize;
         let region = &mut stored.region;
         let short = (region.snapshots.iter_mut().map(|it| &mut it.offset))
             .chain(region.traps.iter_mut().map(|trap| &mut trap.0));
@@ -94,8 +56,8 @@ impl Move {
     }
 }
 
-/// Every region was emitted for `origin`, which is where the hot section starts.
-pub fn place(origin: u64, regions: Vec<Stored>, facts: &BTreeMap<u64, Fact>) -> Code {
+/// `origin` is where the hot section starts.
+pub fn place(origin: FileAddress, regions: Vec<Unplaced>, facts: &BTreeMap<u64, Fact>) -> Code {
     // A cold part is never empty, so that each has an address of its own in the catalogue.
     let room = |region: &Region| {
         let hot = region.cold.next_multiple_of(REGION_ALIGN as usize);
@@ -108,27 +70,27 @@ pub fn place(origin: u64, regions: Vec<Stored>, facts: &BTreeMap<u64, Fact>) -> 
     let total = |part: usize| {
         regions
             .iter()
-            .map(|it| room(&it.region)[part] as u64)
+            .map(|it| room(&it.0.region)[part] as u64)
             .sum::<u64>()
     };
-    let sections = [origin, origin + total(0), origin + total(0) + total(1)];
+    let sections = [0, total(0), total(0) + total(1)].map(|start| origin.0 + start);
     let mut parts: [Vec<u8>; 3] = Default::default();
     let (mut placed, mut entries) = (Vec::new(), Vec::new());
-    for mut stored in regions {
-        let region = &stored.region;
+    for (mut stored, links) in regions {
+        let region = &mut stored.region;
         let moving = Move {
-            origin,
             bounds: [0, region.cold, region.tables, region.code.len()],
-            starts: [0, 1, 2].map(|part| sections[part] + parts[part].len() as u64),
+            starts: [0, 1, 2].map(|part| FileAddress(sections[part] + parts[part].len() as u64)),
         };
-        let code = moving.aim(region);
+        let aim = |link: &Link| link.aim(&mut region.code, |offset| moving.address_of(offset));
+        let reaches = links.iter().try_for_each(aim).is_ok();
         for (part, (section, room)) in parts.iter_mut().zip(room(region)).enumerate() {
             let end = section.len() + room;
             let range = moving.bounds[part]..moving.bounds[part + 1];
-            section.extend(code.as_ref().map_or(&[][..], |code| &code[range]));
+            section.extend(if reaches { &region.code[range] } else { &[] });
             section.resize(end, HALT);
         }
-        if code.is_some() {
+        if reaches {
             moving.renumber(&mut stored);
             entries.extend(stored.entries.iter().map(|&entry| (entry, placed.len())));
             let bytes = postcard::to_allocvec(&stored).expect("a region is plain data");
@@ -147,8 +109,8 @@ pub fn place(origin: u64, regions: Vec<Stored>, facts: &BTreeMap<u64, Fact>) -> 
         entries,
         regions: (placed.iter())
             .map(|(starts, generations, stored)| Listed {
-                hot: starts[0],
-                cold: starts[1],
+                hot: starts[0].0,
+                cold: starts[1].0,
                 generations: generations.clone(),
                 stored,
             })

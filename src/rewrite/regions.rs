@@ -11,16 +11,19 @@ use std::collections::{BTreeMap, BTreeSet};
 use analysis::layout::{Layout, Packing, stride_of};
 use analysis::plan::Plan;
 use analysis::site::Site;
-use emitter::{Compressed, Fact, Options, Pass, PoolId, Program, Region};
+use emitter::{Compressed, Fact, Options, OutOfReach, Pass, PoolId, Program};
 use iced_x86::{Instruction, Register};
 use lifter::Pointer;
+use lifter::elf::FileAddress;
+use lifter::model::starts_threads;
+use lifter::x86::Text;
 use runtime::config::Config;
 use runtime::standalone::{
     Relocation, Stored, alternatives, base_offset_of, digest, generation_number, offsets_of,
 };
 
 use super::input::Input;
-use super::placing::{self, Code};
+use super::placing::{self, Code, Unplaced};
 
 /// Neighbouring accesses share a region, and with it most of their code. They share its budget of
 /// instructions too, so only this many do, each within this distance of the last.
@@ -37,36 +40,9 @@ const ALTERNATIVES_BYTES: usize = 1 << 20;
 const LOOK_BACK: u64 = 48;
 /// The bytes of a patch's jump.
 const JUMP_BYTES: u64 = 5;
-/// Parts of the names of imports that start threads.
-const THREAD_STARTERS: [&str; 5] = [
-    "pthread_create",
-    "thrd_create",
-    "_M_start_thread",
-    "GOMP_parallel",
-    "__kmpc_fork_call",
-];
 
-/// Where the program is, and where its scratch area is.
-#[derive(Clone, Copy)]
-struct Loading {
-    bias: u64,
-    scratch: i32,
-}
-
-/// Each region is emitted for both. What differs between the two is what needs relocating, so no
-/// part of one difference may look like another.
-const LOADINGS: [Loading; 2] = [
-    Loading {
-        bias: 0x5500_1000_0000,
-        scratch: -0x40_0000,
-    },
-    Loading {
-        bias: 0x5622_2100_0000,
-        scratch: -0x0d_0000,
-    },
-];
-
-/// The program as the emitter would see it at run time, if all went to plan.
+/// The program as the emitter would see it at run time, if all went to plan and it were
+/// loaded at its link-time addresses.
 #[derive(Clone, Copy)]
 struct Offline<'a> {
     input: &'a Input<'a>,
@@ -76,7 +52,6 @@ struct Offline<'a> {
     layouts: &'a [Option<(usize, Layout)>],
     threaded: bool,
     patched: &'a BTreeSet<u64>,
-    bias: u64,
     asked: &'a RefCell<Asked>,
 }
 
@@ -89,19 +64,14 @@ struct Asked {
 
 impl Program for Offline<'_> {
     fn code(&self, address: u64, bytes: &mut [u8; 15]) -> usize {
-        let (image, address) = (&self.input.image, address.wrapping_sub(self.bias));
         if !self.input.is_executable(address) {
             return 0;
         }
         self.asked.borrow_mut().read.insert(address);
-        let code = image.bytes_at(address);
-        let len = code.len().min(bytes.len());
-        bytes[..len].copy_from_slice(&code[..len]);
-        len
+        self.input.image.read(address, bytes)
     }
 
     fn is_patched(&self, address: u64) -> bool {
-        let address = address.wrapping_sub(self.bias);
         let patched = self.patched.contains(&address);
         if !patched {
             self.asked.borrow_mut().unpatched.insert(address);
@@ -110,7 +80,7 @@ impl Program for Offline<'_> {
     }
 
     fn fact(&self, address: u64) -> Option<&Fact> {
-        self.facts.get(&address.wrapping_sub(self.bias))
+        self.facts.get(&address)
     }
 
     fn compressed(&self, pool: PoolId) -> Option<Compressed<'_>> {
@@ -122,14 +92,13 @@ impl Program for Offline<'_> {
     }
 
     fn import(&self, _: u64, slot: u64) -> Option<&[u8]> {
-        match (self.input.image).fixed_pointer_at(slot.wrapping_sub(self.bias))? {
+        match self.input.image.fixed_pointer_at(slot)? {
             Pointer::Import(name) => Some(name.as_bytes()),
             Pointer::Local(_) => None,
         }
     }
 
     fn site(&self, address: u64) -> Option<(usize, PoolId)> {
-        let address = address.wrapping_sub(self.bias);
         // A longer call path leaves the choice of pool to the callers, which only the runtime sees.
         let is_here = |path: &Vec<Site>| match &path[..] {
             [site] => site.address == address && site.module == self.input.name,
@@ -154,7 +123,6 @@ pub fn emit(input: &Input, plan: &Plan, config: &Config, guessed: bool) -> Code 
         layouts: &[],
         threaded: false,
         patched: &BTreeSet::new(),
-        bias: 0,
         asked: &RefCell::default(),
     };
     let facts = blank.planned_facts();
@@ -164,7 +132,6 @@ pub fn emit(input: &Input, plan: &Plan, config: &Config, guessed: bool) -> Code 
         .iter()
         .flat_map(|&at| blank.overwritten(at))
         .collect();
-    let starts_threads = |name: &str| THREAD_STARTERS.iter().any(|part| name.contains(part));
     let threadings = &[false, true][..1 + usize::from(input.image.imports().any(starts_threads))];
     let neighbours = accesses.chunk_by(|last, next| next - last <= MAX_GAP);
     let groups: Vec<&[u64]> = neighbours.flat_map(|run| run.chunks(MAX_ENTRIES)).collect();
@@ -186,22 +153,22 @@ pub fn emit(input: &Input, plan: &Plan, config: &Config, guessed: bool) -> Code 
                     patched,
                     ..blank
                 };
-                program.region(groups[group], &disabled)
+                program.region(groups[group], &disabled).ok()
             });
-            let code = |it: &Stored| it.region.code.clone();
+            let code = |it: &Unplaced| it.0.region.code.clone();
             regions.extend(faster.filter(|it| Some(code(it)) != surer.as_ref().map(code)));
             regions.extend(surer);
         }
         regions
     };
-    let size = |regions: &[Stored]| regions.iter().map(|it| it.region.code.len()).sum::<usize>();
+    let size = |all: &[Unplaced]| all.iter().map(|it| it.0.region.code.len()).sum::<usize>();
 
     // By pool, the groups that work on it and the size of their code.
     let mut users = BTreeMap::<usize, (Vec<usize>, usize)>::new();
     let mut regions = Vec::new();
     for group in 0..groups.len() {
         let new = emit_group(group, (0, 0));
-        for &(pool, _) in new.iter().take(1).flat_map(|it| &it.region.generations) {
+        for &(pool, _) in new.iter().take(1).flat_map(|it| &it.0.region.generations) {
             let (groups, bytes) = users.entry(pool.into()).or_default();
             groups.push(group);
             *bytes += size(&new);
@@ -226,7 +193,7 @@ pub fn emit(input: &Input, plan: &Plan, config: &Config, guessed: bool) -> Code 
             regions.extend(groups.iter().flat_map(|&group| emit_group(group, changed)));
         }
     }
-    placing::place(input.end(), regions, &facts)
+    placing::place(FileAddress(input.end()), regions, &facts)
 }
 
 /// Every pool's planned layout, except that pool `changed.0` has its alternative `changed.1`.
@@ -294,36 +261,27 @@ impl Offline<'_> {
         std::iter::successors(Some(address), next).collect()
     }
 
-    /// A region with link-time addresses, as if it were at the end of the program.
-    fn region(self, entries: &[u64], disabled: &[Pass]) -> Option<Stored> {
+    /// A region as if it were at the end of the program, with the scratch area at the thread pointer.
+    fn region(self, entries: &[u64], disabled: &[Pass]) -> Result<Unplaced, OutOfReach> {
         let asked = &RefCell::default();
-        let moves = u64::from(self.input.is_position_independent());
-        let loadings = LOADINGS.map(|it| Loading {
-            bias: it.bias * moves,
-            ..it
-        });
-        let [region, other] = loadings.map(|Loading { bias, scratch }| {
-            let options = Options {
-                scratch,
-                threaded: self.threaded,
-                disabled: disabled.to_vec(),
-                ..Options::default()
+        let options = Options {
+            threaded: self.threaded,
+            disabled: disabled.to_vec(),
+            ..Options::default()
+        };
+        let program = Offline { asked, ..self };
+        let emitted = emitter::emit_movable(&program, entries, self.input.end(), &options)?;
+        let relocations = emitted.relocations.iter().filter_map(|&(offset, it)| {
+            use emitter::Relocation::{Address, High, Low, Scratch};
+            let relocation = match it {
+                Scratch(place) => Relocation::Scratch(place),
+                _ if !self.input.is_position_independent() => return None,
+                Address(address) => Relocation::Address(address),
+                Low(address) => Relocation::Low(address),
+                High(address) => Relocation::High(address),
             };
-            let entries: Vec<u64> = entries.iter().map(|entry| entry + bias).collect();
-            let program = Offline {
-                bias,
-                asked,
-                ..self
-            };
-            emitter::emit(&program, &entries, self.input.end() + bias, &options).ok()
+            Some((offset, relocation))
         });
-        let mut region: Region = region?;
-        let relocations = relocations(&region.code, &other?.code, loadings)?;
-        for &(offset, relocation) in &relocations {
-            let bytes = relocation.bytes(0, 0);
-            region.code[offset..][..bytes.len()].copy_from_slice(&bytes);
-        }
-        (region.addresses.iter_mut()).for_each(|it| *it = it.wrapping_sub(loadings[0].bias));
         let Asked { read, unpatched } = asked.take();
         let mut read: Vec<_> = read.into_iter().map(|at| at..at + 15).collect();
         read.dedup_by(|next, range| {
@@ -331,60 +289,15 @@ impl Offline<'_> {
             range.end = if joins { next.end } else { range.end };
             joins
         });
-        Some(Stored {
-            region,
+        let stored = Stored {
+            relocations: relocations.collect(),
+            region: emitted.region,
             entries: entries.to_vec(),
             threaded: self.threaded,
             unpatched: unpatched.into_iter().collect(),
             digest: digest(&self, &read, 0),
             read,
-            relocations,
-        })
-    }
-}
-
-/// Explains every difference between one region's code for two loadings, or gives `None`.
-fn relocations(
-    code: &[u8],
-    other: &[u8],
-    loadings: [Loading; 2],
-) -> Option<Vec<(usize, Relocation)>> {
-    let (mut found, mut offset, mut awaiting_high) = (Vec::new(), 0, None);
-    let Loading { bias, scratch } = loadings[0];
-    (code.len() == other.len()).then_some(())?;
-    while offset < code.len() {
-        let rest = [&code[offset..], &other[offset..]];
-        let half = rest[0].first_chunk().copied().map(u32::from_le_bytes);
-        let whole = rest[0].first_chunk().copied().map(u64::from_le_bytes);
-        let candidates = [
-            whole.map(|value| Relocation::Address(value.wrapping_sub(bias))),
-            half.map(|value| Relocation::Low(value.wrapping_sub(bias as u32).into())),
-            awaiting_high.map(Relocation::High),
-            half.map(|value| Relocation::Scratch((value as i32).wrapping_sub(scratch))),
-        ];
-        let explains = |relocation: &Relocation| {
-            let [first, second] = loadings.map(|it| relocation.bytes(it.bias, it.scratch));
-            first != second && rest[0].starts_with(&first) && rest[1].starts_with(&second)
         };
-        let differs_soon = rest[0].iter().zip(rest[1]).take(4).any(|(a, b)| a != b);
-        match candidates
-            .into_iter()
-            .flatten()
-            .filter(|_| differs_soon)
-            .find(explains)
-        {
-            Some(relocation) => {
-                match relocation {
-                    Relocation::Low(address) => awaiting_high = Some(address),
-                    Relocation::High(_) => awaiting_high = None,
-                    _ => {}
-                }
-                found.push((offset, relocation));
-                offset += relocation.bytes(0, 0).len();
-            }
-            None if rest[0][0] == rest[1][0] => offset += 1,
-            None => return None,
-        }
+        Ok((stored, emitted.links))
     }
-    Some(found)
 }

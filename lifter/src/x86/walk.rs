@@ -10,6 +10,9 @@ use rustc_hash::FxHashMap;
 
 use super::effects::{Control, Effects};
 
+/// Most walks visit fewer instructions, and then allocate once.
+const SHORT_WALK: usize = 48;
+
 /// Code, in a file or in memory.
 pub trait Text {
     /// Copies the bytes at `address`, and says how many there are.
@@ -62,35 +65,42 @@ impl<S> Walk<S> {
     pub fn new(key: fn(&S) -> usize) -> Self {
         Self {
             key,
-            numbers: FxHashMap::default(),
-            visited: Vec::new(),
+            numbers: FxHashMap::with_capacity_and_hasher(SHORT_WALK, Default::default()),
+            visited: Vec::with_capacity(SHORT_WALK),
             paths: VecDeque::new(),
             factory: InstructionInfoFactory::new(),
             steps: 0,
         }
     }
 
+    fn number(&mut self, address: u64, state: &S) -> usize {
+        let place = self.numbers.entry((address, (self.key)(state)));
+        *place.or_insert_with(|| {
+            self.visited.push(false);
+            self.visited.len() - 1
+        })
+    }
+
     /// Goes to `address` after every other path, and returns its number. A walk that only does
     /// this visits in the order of those numbers.
     pub fn later(&mut self, address: u64, state: S) -> usize {
-        let place = self.numbers.entry((address, (self.key)(&state)));
-        let number = *place.or_insert_with(|| {
-            self.visited.push(false);
-            self.visited.len() - 1
-        });
+        let number = self.number(address, &state);
         self.paths.push_back((number, address, state));
         number
     }
 
     /// Goes to `address` before any other path.
     pub fn first(&mut self, address: u64, state: S) {
-        self.later(address, state);
-        self.paths.rotate_right(1);
+        let number = self.number(address, &state);
+        self.paths.push_front((number, address, state));
     }
 
+    #[inline]
     pub fn step(&mut self, text: &(impl Text + ?Sized)) -> Option<(Step, S)> {
-        let (_, address, state) = std::iter::from_fn(|| self.paths.pop_front())
-            .find(|path| !std::mem::replace(&mut self.visited[path.0], true))?;
+        while std::mem::replace(&mut self.visited[self.paths.front()?.0], true) {
+            self.paths.pop_front();
+        }
+        let (_, address, state) = self.paths.pop_front()?;
         self.steps += 1;
         let (instruction, bytes) = decode(text, address);
         let step = Step {

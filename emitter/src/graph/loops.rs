@@ -1,0 +1,92 @@
+//! Which of a region's instructions are in loops.
+
+use lifter::x86::Control;
+
+use super::{Node, NodeId};
+
+/// The most instructions on the shortest way round a tight loop.
+const TIGHT: u8 = 40;
+
+/// Sorted, so that a node's edges are together.
+struct Edges(Vec<(NodeId, NodeId)>);
+
+impl Edges {
+    fn new(edges: impl Iterator<Item = (NodeId, NodeId)>) -> Self {
+        let mut edges: Vec<_> = edges.collect();
+        edges.sort_unstable();
+        Self(edges)
+    }
+
+    fn from(&self, id: NodeId) -> impl Iterator<Item = NodeId> {
+        let rest = &self.0[self.0.partition_point(|edge| edge.0 < id)..];
+        (rest.iter().take_while(move |edge| edge.0 == id)).map(|edge| edge.1)
+    }
+
+    /// Clears `cyclic` for the nodes that no cycle leads to.
+    fn peel(&self, cyclic: &mut [bool]) {
+        let mut incoming = vec![0; cyclic.len()];
+        self.0.iter().for_each(|edge| incoming[edge.1] += 1);
+        let mut free: Vec<NodeId> = (0..cyclic.len()).filter(|&id| incoming[id] == 0).collect();
+        while let Some(id) = free.pop() {
+            cyclic[id] = false;
+            for to in self.from(id) {
+                incoming[to] -= 1;
+                if incoming[to] == 0 {
+                    free.push(to);
+                }
+            }
+        }
+    }
+
+    /// Each of `count` nodes' distance from `start`, or [`TIGHT`] if that is less.
+    fn distances(&self, start: NodeId, count: usize) -> Vec<u8> {
+        let mut distances = vec![TIGHT; count];
+        distances[start] = 0;
+        let mut queue = std::collections::VecDeque::from([start]);
+        while let Some(id) = queue.pop_front() {
+            for to in self.from(id) {
+                if distances[id] + 1 < distances[to] {
+                    distances[to] = distances[id] + 1;
+                    queue.push_back(to);
+                }
+            }
+        }
+        distances
+    }
+}
+
+pub fn mark(nodes: &mut [Node], entries: &[NodeId]) {
+    // Nothing that emitted code keeps in a spare register survives a call.
+    let within = (nodes.iter().enumerate()).filter(|it| it.1.effects.control != Control::Call);
+    let forwards = Edges::new(within.flat_map(|(id, node)| {
+        let successors = [node.next, node.target].into_iter().flatten();
+        (successors.chain(node.cases.iter().copied())).map(move |to| (id, to))
+    }));
+    let backwards = Edges::new(forwards.0.iter().map(|&(from, to)| (to, from)));
+    for (id, node) in nodes.iter_mut().enumerate() {
+        node.is_join = entries.contains(&id) || backwards.from(id).count() != 1;
+    }
+
+    // What peeling from both ends leaves is in a loop, or between two.
+    let mut cyclic = vec![true; nodes.len()];
+    forwards.peel(&mut cyclic);
+    backwards.peel(&mut cyclic);
+    (nodes.iter_mut().zip(&cyclic)).for_each(|(node, &cyclic)| node.in_loop = cyclic);
+
+    // Every cycle has an edge that does not lead to a higher address.
+    for &(latch, head) in &forwards.0 {
+        if cyclic[latch] && cyclic[head] && nodes[head].address() <= nodes[latch].address() {
+            let from_head = forwards.distances(head, nodes.len());
+            let to_latch = backwards.distances(latch, nodes.len());
+            let lap = |id: NodeId| from_head[id] + to_latch[id] + 1;
+            // Longer ways round leave this loop, and come back by an outer one.
+            let own = (0..nodes.len()).filter(|&id| lap(id) <= (2 * lap(head)).min(TIGHT));
+            let uses = own.fold(0, |uses, id| uses | nodes[id].effects.uses());
+            for (id, node) in nodes.iter_mut().enumerate() {
+                if lap(id) <= node.lap.unwrap_or(TIGHT) {
+                    (node.lap, node.lap_uses) = (Some(lap(id)), uses | node.effects.uses());
+                }
+            }
+        }
+    }
+}

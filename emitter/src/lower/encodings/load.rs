@@ -1,0 +1,109 @@
+//! Loads that decode.
+
+use analysis::layout::Encoding;
+use lifter::x86::Reg;
+
+use super::{Piece, extract, touch};
+use crate::lower::machine::{Machine, Record};
+use crate::output::asm;
+
+/// Loads the 8 bytes at `at` in the operand, or as many as it has, zero-extended.
+pub fn word(m: &mut Machine, to: Reg, pieces: &[Piece], at: usize, record: Record) {
+    let clip = |piece: &Piece| {
+        let (start, end) = (piece.at.max(at), (piece.at + piece.len).min(at + 8));
+        (start < end).then(|| Piece {
+            at: start - at,
+            skip: piece.skip + start - piece.at,
+            len: end - start,
+            ..*piece
+        })
+    };
+    let (stored, constant): (Vec<Piece>, Vec<Piece>) =
+        (pieces.iter().filter_map(clip)).partition(Piece::touches_record);
+    let constant: u64 = constant.iter().map(|it| it.constant() << (8 * it.at)).sum();
+    let Some((first, rest)) = stored.split_first() else {
+        if at == 0 && !pieces.iter().any(Piece::touches_record) {
+            touch(m, to, record);
+        }
+        return m.out.load_immediate(to, constant);
+    };
+    if first.at > 0 || !rest.is_empty() || constant != 0 {
+        m.free_flags();
+    }
+    piece(m, to, first, record, false);
+    if first.at > 0 {
+        asm!(m.out; shl Rq(to), 8 * first.at as i8);
+    }
+    if rest.is_empty() && constant == 0 {
+        return;
+    }
+    let part = m.temporary();
+    for other in rest {
+        piece(m, part, other, record, false);
+        asm!(m.out; shl Rq(part), 8 * other.at as i8; or Rq(to), Rq(part));
+    }
+    if constant != 0 {
+        m.out.load_immediate(part, constant);
+        asm!(m.out; or Rq(to), Rq(part));
+    }
+    m.release(part);
+}
+
+/// Loads a piece, zero-extended. The record is read once and first, so `to` may be one of
+/// the registers that address it. It is `alone` if it is all that the instruction does.
+pub fn piece(m: &mut Machine, to: Reg, piece: &Piece, record: Record, alone: bool) {
+    let (field, stored) = (piece.field, piece.stored());
+    if !field.is_coded() {
+        return as_it_is(m, to, piece, record, alone);
+    }
+    if field.is_pointer() || !piece.is_whole() {
+        m.free_flags();
+    }
+    let from = record.operand(field.record_offset.into());
+    m.snapshot();
+    match field.encoding {
+        Encoding::Narrow { .. } => m.out.load_signed(to, from, stored),
+        Encoding::Index {
+            target, outliers, ..
+        } => {
+            m.out.load(to, from, stored);
+            m.decode_index(to, target, outliers, true);
+        }
+        Encoding::Window => {
+            m.out.load(to, from, stored);
+            if alone {
+                m.unpin();
+                m.state.keep_records(m.later_bases());
+            }
+            let spare = m.temporary();
+            m.decode_window(to, spare);
+            m.release(spare);
+        }
+        Encoding::Constant { .. } | Encoding::Raw => unreachable!("it is coded"),
+    }
+    extract(m, to, piece.skip, piece.len);
+}
+
+fn as_it_is(m: &mut Machine, to: Reg, piece: &Piece, record: Record, alone: bool) {
+    let (start, stored) = (piece.record_offset(), piece.stored());
+    if stored == 0 {
+        if alone {
+            touch(m, to, record);
+        }
+        m.out.load_immediate(to, piece.constant());
+    } else if stored.is_power_of_two() {
+        m.snapshot();
+        m.out.load(to, record.operand(start), stored);
+    } else {
+        // An odd number of bytes: two loads that overlap.
+        m.free_flags();
+        let (size, high) = (1 << stored.ilog2(), m.temporary());
+        m.snapshot();
+        m.out
+            .load(high, record.operand(start + stored - size), size);
+        m.snapshot();
+        m.out.load(to, record.operand(start), size);
+        asm!(m.out; shl Rq(high), 8 * (stored - size) as i8; or Rq(to), Rq(high));
+        m.release(high);
+    }
+}

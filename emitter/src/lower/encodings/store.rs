@@ -1,0 +1,210 @@
+//! Stores that check and encode.
+
+use std::mem::offset_of;
+
+use analysis::layout::{Encoding, WINDOW_BITS, low_bytes, sign_extend};
+use dynasmrt::DynamicLabel;
+use lifter::x86::Reg;
+
+use super::{Piece, extract, touch};
+use crate::descriptors::{OUTLIER_BIT, Scratch, WINDOW_ENTRIES, WINDOW_PROBES, WindowEntry, at};
+use crate::lower::machine::{Machine, Path, Record};
+use crate::output::{Trap, asm};
+
+/// Where the bytes of a store come from.
+#[derive(Clone, Copy)]
+pub enum Source {
+    Register(Reg),
+    Immediate(u64),
+    Buffer,
+}
+
+impl Source {
+    /// Loads `len` bytes from `at` in it, zero-extended.
+    fn fetch(self, m: &mut Machine, to: Reg, at: usize, len: usize) {
+        match self {
+            Self::Immediate(it) => m.out.load_immediate(to, (it >> (8 * at)) & low_bytes(len)),
+            Self::Register(from) if at == 0 && len == 4 => asm!(m.out; mov Rd(to), Rd(from)),
+            Self::Register(from) => {
+                asm!(m.out; mov Rq(to), Rq(from));
+                extract(m, to, at, len);
+            }
+            Self::Buffer => {
+                m.out.load(to, m.out.buffer(at), len.next_power_of_two());
+                if !len.is_power_of_two() {
+                    extract(m, to, 0, len);
+                }
+            }
+        }
+    }
+}
+
+/// Cuts `len` bytes into accesses of 8, 4, 2 and 1, as (offset, size).
+fn accesses(len: usize) -> impl Iterator<Item = (usize, usize)> {
+    let sizes = [8, 4, 2, 1].into_iter().filter(move |size| len & size != 0);
+    sizes.map(move |size| (len & !(2 * size - 1), size))
+}
+
+/// Whether the piece's part of `value` is known to fit, and to be its own code.
+fn fits(piece: &Piece, value: u64) -> bool {
+    let (value, len) = (
+        (value >> (8 * piece.at)) & low_bytes(piece.len),
+        piece.stored(),
+    );
+    match piece.field.encoding {
+        Encoding::Index { .. } => value == 0,
+        Encoding::Window => value >> WINDOW_BITS == 0,
+        Encoding::Narrow { signed: true, .. } => {
+            sign_extend(value, len) == sign_extend(value, piece.len)
+        }
+        _ => value & !low_bytes(len) == piece.constant(),
+    }
+}
+
+/// Checks every piece, and only then stores any.
+pub fn pieces(m: &mut Machine, pieces: &[Piece], source: Source, record: Record) {
+    let parts = pieces.iter().flat_map(|piece| {
+        let to = move |offset| record.operand(piece.record_offset() + offset);
+        accesses(piece.stored()).map(move |(at, size)| (piece, piece.at + at, to(at), size))
+    });
+    let mut spare = None;
+    if let Source::Immediate(value) = source
+        && pieces.iter().all(|piece| fits(piece, value))
+    {
+        for (_, at, to, size) in parts {
+            m.snapshot();
+            m.out.store_immediate(to, value >> (8 * at), size);
+        }
+    } else {
+        m.free_flags();
+        let code = *spare.insert(m.temporary());
+        for piece in pieces
+            .iter()
+            .filter(|it| it.field.encoding != Encoding::Raw)
+        {
+            check(m, code, *piece, source);
+            if piece.field.is_pointer() && pieces.len() > 1 {
+                m.out.store(m.out.buffer(piece.at), code, 8);
+            }
+        }
+        for (piece, at, to, size) in parts {
+            let from = match source {
+                _ if piece.field.is_pointer() && pieces.len() == 1 => code,
+                Source::Register(from) if at == 0 => from,
+                _ => {
+                    source.fetch(m, code, at, size);
+                    code
+                }
+            };
+            m.snapshot();
+            m.out.store(to, from, size);
+        }
+    }
+    if !pieces.iter().any(Piece::touches_record) {
+        let spare = spare.unwrap_or_else(|| m.temporary());
+        touch(m, spare, record);
+    }
+}
+
+/// Traps unless the piece's value fits. Leaves a pointer's code in `code`.
+fn check(m: &mut Machine, code: Reg, piece: Piece, source: Source) {
+    let fetch = move |m: &mut Machine| source.fetch(m, code, piece.at, piece.len);
+    let small = i32::try_from(piece.constant()).ok();
+    let needs_spare = match piece.field.encoding {
+        Encoding::Constant { .. } => small.is_none(),
+        Encoding::Narrow { signed, .. } => signed,
+        Encoding::Index { outliers, .. } => outliers,
+        Encoding::Window | Encoding::Raw => true,
+    };
+    let spare = if needs_spare { m.temporary() } else { code };
+    let misfit = m.cold(move |m| {
+        fetch(m);
+        m.out.save(offset_of!(Scratch, misfit), code);
+        let (at, len) = (piece.at as u8, piece.len as u8);
+        m.trap(Trap::Misfit { at, len })
+    });
+    let (regs, stored) = ([code, spare], piece.stored());
+    match piece.field.encoding {
+        Encoding::Window => window(m, regs, fetch, 0, misfit),
+        Encoding::Index {
+            target, outliers, ..
+        } => {
+            let done = m.out.label();
+            let outlier = move |m: &mut Machine| {
+                window(m, regs, fetch, 0, misfit);
+                asm!(m.out; bts Rd(code), BYTE OUTLIER_BIT as i8; jc =>misfit; jmp =>done);
+                Path::Ended
+            };
+            let other = if outliers { m.cold(outlier) } else { misfit };
+            fetch(m);
+            // Counting from object 1 keeps the address of object 0 from becoming null.
+            asm!(m.out; test Rq(code), Rq(code); jz =>done; sub Rq(code), [at::first(target)]);
+            m.divide_exactly(code, target);
+            if stored < 4 {
+                asm!(m.out; cmp Rq(code), low_bytes(stored) as i32; jae =>other);
+            }
+            asm!(m.out; cmp Rq(code), [at::reach(target)]; jae =>other; inc Rd(code); =>done);
+        }
+        Encoding::Narrow { signed: true, .. } => {
+            fetch(m);
+            match stored {
+                1 => asm!(m.out; movsx Rq(spare), Rb(code)),
+                2 => asm!(m.out; movsx Rq(spare), Rw(code)),
+                _ => asm!(m.out; movsxd Rq(spare), Rd(code)),
+            }
+            match piece.len {
+                8 => asm!(m.out; cmp Rq(spare), Rq(code)),
+                4 => asm!(m.out; cmp Rd(spare), Rd(code)),
+                _ => asm!(m.out; cmp Rw(spare), Rw(code)),
+            }
+            asm!(m.out; jne =>misfit);
+        }
+        _ if stored == piece.len => {}
+        _ => {
+            fetch(m);
+            let constant = piece.constant() as i64;
+            match small {
+                _ if stored > 0 => asm!(m.out; shr Rq(code), 8 * stored as i8),
+                Some(0) => asm!(m.out; test Rq(code), Rq(code)),
+                Some(value) => asm!(m.out; cmp Rq(code), value),
+                None => asm!(m.out; mov Rq(spare), QWORD constant; cmp Rq(code), Rq(spare)),
+            }
+            asm!(m.out; jne =>misfit);
+        }
+    }
+    if needs_spare {
+        m.release(spare);
+    }
+}
+
+/// Looks for the window of the value that `fetch` loads, from this probe on.
+fn window(
+    m: &mut Machine,
+    regs @ [code, entry]: [Reg; 2],
+    fetch: impl Fn(&mut Machine) + Copy + 'static,
+    probe: usize,
+    misfit: DynamicLabel,
+) {
+    const ENTRY_BITS: u32 = size_of::<WindowEntry>().ilog2();
+    let done = m.out.label();
+    let otherwise = WINDOW_PROBES.get(probe + 1).map_or(misfit, |_| {
+        m.cold(move |m| {
+            window(m, regs, fetch, probe + 1, misfit);
+            asm!(m.out; jmp =>done);
+            Path::Ended
+        })
+    });
+    fetch(m);
+    asm!(m.out; mov Rq(entry), Rq(code); shr Rq(entry), (WINDOW_BITS - ENTRY_BITS) as i8);
+    if probe > 0 {
+        asm!(m.out; add Rd(entry), (WINDOW_PROBES[probe] << ENTRY_BITS) as i32);
+    }
+    asm!(m.out
+        ; and Rd(entry), ((WINDOW_ENTRIES - 1) << ENTRY_BITS) as i32
+        ; sub Rq(code), [Rq(entry) + at::WINDOW_STARTS]
+        ; cmp Rq(code), 1 << WINDOW_BITS
+        ; jae =>otherwise
+        ; add Rd(code), [Rq(entry) + at::WINDOW_CODES]
+        ; =>done
+    );
+}

@@ -1,0 +1,169 @@
+//! Index conversion: the instructions that mean the same on indices as on addresses.
+//!
+//! Indices into one pool are ordered as their addresses are, and null is 0 in both. An outlier's
+//! code is only equal or unequal to others. None of them has its address's parity.
+
+use analysis::layout::{Encoding, Field};
+use iced_x86::{Code, Instruction, MemoryOperand, Mnemonic, OpKind, RflagsBits};
+use lifter::x86::{RSP, Reg, forms, has, number, sized};
+
+use crate::lower::control;
+use crate::lower::machine::{Machine, Path};
+use crate::options::Pass;
+use crate::output::asm;
+use crate::version::Holds;
+
+/// Whether nothing reads a flag that comparing codes would set differently.
+fn may_compare(m: &Machine, ordered: bool) -> bool {
+    let unreliable = match ordered {
+        true => RflagsBits::PF | RflagsBits::AF,
+        false => !RflagsBits::ZF,
+    };
+    m.node.flags_after & unreliable == 0
+}
+
+/// Emits a copy, null test or comparison between registers, if that can leave indices be.
+pub fn between_registers(m: &mut Machine) -> bool {
+    let (instruction, mnemonic) = (&m.node.instruction, m.node.instruction.mnemonic());
+    let Some((first, second)) = forms::two_registers(instruction) else {
+        return false;
+    };
+    if mnemonic == Mnemonic::Mov && first != second && first != RSP {
+        copy(m, first, second);
+        return true;
+    }
+    let is_shared = |&pool: &_| m.state.index_in(second) == Some(pool);
+    let Some(pool) = m.state.index_in(first).filter(is_shared) else {
+        return false;
+    };
+    let outliers = m.state.may_be_outlier(first) || m.state.may_be_outlier(second);
+    if forms::conditional_move(instruction).is_some() {
+        m.restore_flags();
+        control::copy(m);
+        m.state.overwrite(1 << first);
+        m.state.set_index(first, pool, outliers);
+        return true;
+    }
+    let null_test = mnemonic == Mnemonic::Test && first == second;
+    // An outlier need not be an address, and may be negative.
+    if null_test && m.node.flags_after & RflagsBits::SF != 0 {
+        m.exclude_outlier(first);
+    }
+    let unaffected =
+        null_test && may_compare(m, true) || mnemonic == Mnemonic::Cmp && may_compare(m, !outliers);
+    if unaffected {
+        control::copy(m);
+        (m.state.flags_saved, m.state.tested) = (false, null_test.then_some(first));
+    }
+    unaffected
+}
+
+fn copy(m: &mut Machine, to: Reg, from: Reg) {
+    let (index, outliers) = (m.state.index_in(from), m.state.may_be_outlier(from));
+    m.give_back(1 << from);
+    let both = 1 << to | 1 << from;
+    // Nothing else tells that the two are equal, and each would work the record out.
+    if index.is_some()
+        && !outliers
+        && m.node.lap.is_some()
+        && m.after().bases & both == both
+        && m.node.before.flags == 0
+        && m.has(Pass::MergeTests)
+    {
+        m.hold_record(from);
+    }
+    control::copy(m);
+    m.state.overwrite(1 << to);
+    if let Some((holder, mut held)) = m.state.record_of(from) {
+        held.of |= 1 << to;
+        m.state.set(holder, Holds::Record(held));
+    }
+    index.inspect(|&pool| m.state.set_index(to, pool, outliers));
+    m.state.non_null |= (m.state.non_null >> from & 1) << to;
+}
+
+/// Emits an instruction that adds a constant to a pointer, if the sum is known to point into
+/// the same object. Then it needs no test of its own.
+pub fn within_object(m: &mut Machine) -> bool {
+    let Some((to, from, distance)) = m.node.pointer_step() else {
+        return false;
+    };
+    // First, because a borrowed register may be holding its own pointer's record.
+    m.give_back(1 << from);
+    let Some((pool, offset)) = (m.state.object_of(from))
+        .map(|(pool, offset)| (pool, i64::from(offset) + distance))
+        .filter(|&(pool, offset)| (0..=m.stride(pool) as i64).contains(&offset))
+        .filter(|_| has(m.after().bases, to) && m.has(Pass::MergeTests))
+    else {
+        return false;
+    };
+    m.exclude_outlier(from);
+    let (mut holder, relative) = m.hold_record(from);
+    if has(m.node.effects.uses(), holder) || m.is_needed(holder) {
+        let shared = std::mem::replace(&mut holder, m.lasting_register());
+        asm!(m.out; mov Rq(holder), Rq(shared));
+    }
+    let _ = control::original(m);
+    (m.state).set_record(holder, to, pool, offset as i16, relative.is_some());
+    true
+}
+
+/// Emits an access to the whole of `field`, if that is a pointer and no address is needed.
+pub fn pointer_access(m: &mut Machine, field: Field, stored: MemoryOperand) -> Option<Path> {
+    let (instruction, bytes) = (&m.node.instruction, field.bytes());
+    let index = match field.encoding {
+        Encoding::Index {
+            target, outliers, ..
+        } => Some((target, outliers)),
+        Encoding::Window => None,
+        _ => return None,
+    };
+    if instruction.code() == Code::Cmp_rm64_imm8 && instruction.immediate(1) == 0 {
+        let ordered = bytes == 4 && matches!(index, Some((_, false)));
+        let differing = RflagsBits::PF | if ordered { 0 } else { RflagsBits::SF };
+        let code = match bytes {
+            _ if m.node.flags_after & differing != 0 => return None,
+            1 => Code::Cmp_rm8_imm8,
+            2 => Code::Cmp_rm16_imm8,
+            _ => Code::Cmp_rm32_imm8,
+        };
+        return Some(control::run_on(
+            m,
+            Instruction::with2(code, stored, 0).ok()?,
+        ));
+    }
+    let (target, outliers) = index.filter(|_| instruction.op_count() == 2)?;
+    let other = (0..2).find(|&op| instruction.op_register(op).is_gpr64())?;
+    let reg = number(instruction.op_register(other)).filter(|&reg| reg != RSP)?;
+    if instruction.code() == Code::Mov_r64_rm64 {
+        (m.inputs.compressed(target)).filter(|_| m.has(Pass::Indices))?;
+        m.snapshot();
+        m.out.load(reg, stored, bytes);
+        m.state.overwrite(1 << reg);
+        m.state.set_index(reg, target, outliers);
+        return Some(Path::Continues);
+    }
+    m.state.index_in(reg).filter(|&pool| pool == target)?;
+    if instruction.code() == Code::Mov_rm64_r64 && bytes == 4 {
+        if !outliers {
+            m.exclude_outlier(reg);
+        }
+        m.snapshot();
+        m.out.store(stored, reg, 4);
+        return Some(Path::Continues);
+    }
+    let either = outliers || m.state.may_be_outlier(reg);
+    let is_comparison = instruction.mnemonic() == Mnemonic::Cmp && may_compare(m, !either);
+    (is_comparison || forms::conditional_move(instruction).is_some()).then(|| {
+        let (code, mut on_codes) = (m.temporary(), *instruction);
+        on_codes.set_op_kind(1 - other, OpKind::Register);
+        on_codes.set_op_register(1 - other, sized(code, 8));
+        m.snapshot();
+        m.out.load(code, stored, bytes);
+        let path = control::run_on(m, on_codes);
+        if !is_comparison {
+            m.state.set_index(reg, target, either);
+        }
+        path
+    })
+}

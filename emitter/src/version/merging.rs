@@ -1,0 +1,125 @@
+//! Decides when a path gets no new version, and converts its state to one that has a version.
+//!
+//! A conversion on the way into a loop is paid once, and one inside it on every lap. So a path
+//! keeps a trail, to tell the versions that it has itself just been through.
+
+use dynasmrt::DynamicLabel;
+
+use super::state::{BASE_LOSS, State};
+use crate::graph::{Node, NodeId};
+
+/// Up to this many versions of an instruction, a path keeps all that it knows: in a tight loop,
+/// elsewhere, and in the cold section.
+const VERSIONS_IN_LOOP: usize = 4;
+const VERSIONS_ELSEWHERE: usize = 3;
+const VERSIONS_COLD: usize = 2;
+/// Further versions start with only what is known of the pointers that will be followed. Few such
+/// states differ, and without them a loop could be left to test at every step for ever.
+const MOST_IN_LOOP: usize = 16;
+const MOST_ELSEWHERE: usize = 6;
+/// A loop gets this many laps for finding a state that needs no conversion at all.
+const LAPS: usize = 3;
+
+type Version = (State, DynamicLabel);
+
+/// How a path goes on, and the state that it must first convert to.
+pub enum Choice {
+    Join(State, DynamicLabel),
+    NewVersion(Option<State>),
+}
+
+/// The joins of tight loops that a path has passed.
+#[derive(Clone, Default)]
+pub struct Trail {
+    steps: usize,
+    /// Each with the version that the path was in, and its steps until then.
+    joins: Vec<(NodeId, DynamicLabel, usize)>,
+}
+
+impl Trail {
+    pub fn step(&mut self, node: &Node, version: DynamicLabel) {
+        self.steps += 1;
+        match node.lap {
+            None => self.joins.clear(),
+            Some(_) if node.is_join => self.joins.push((node.id, version, self.steps)),
+            Some(_) => {}
+        }
+    }
+
+    /// The versions of `id` on the last few laps of its own loop, as opposed to an outer one's.
+    fn laps(&self, id: NodeId, lap: u8) -> Vec<DynamicLabel> {
+        let mut later = self.steps;
+        let passes = self.joins.iter().rev().filter(move |join| join.0 == id);
+        passes
+            .take_while(move |join| {
+                std::mem::replace(&mut later, join.2) - join.2 <= 2 * usize::from(lap)
+            })
+            .map(|join| join.1)
+            .collect()
+    }
+}
+
+/// The versions of each node.
+pub struct Versions(Vec<Vec<Version>>);
+
+impl Versions {
+    pub fn new(nodes: usize) -> Self {
+        Self(vec![Vec::new(); nodes])
+    }
+
+    pub fn add(&mut self, id: NodeId, state: State, label: DynamicLabel) {
+        self.0[id].push((state, label));
+    }
+
+    pub fn find(&self, id: NodeId, state: &State) -> Option<DynamicLabel> {
+        (self.0[id].iter()).find_map(|version| (version.0 == *state).then_some(version.1))
+    }
+
+    pub fn choose(&self, node: &Node, state: &State, trail: &Trail, is_cold: bool) -> Choice {
+        let versions = &self.0[node.id];
+        let count = versions.len();
+        let laps = trail.laps(node.id, node.lap.unwrap_or(0));
+        // Joining a loop in the middle of a block would add a jump to every lap.
+        let is_looping = node.lap.is_some() && !trail.joins.is_empty();
+        if is_looping && !node.is_join && count < MOST_IN_LOOP {
+            return Choice::NewVersion(None);
+        }
+        if let Some(label) = self.find(node.id, state) {
+            return Choice::Join(*state, label);
+        }
+        let (few, most) = match node.lap {
+            Some(_) => (VERSIONS_IN_LOOP, MOST_IN_LOOP),
+            None if is_cold => (VERSIONS_COLD, MOST_ELSEWHERE),
+            None => (VERSIONS_ELSEWHERE, MOST_ELSEWHERE),
+        };
+        let (lap_count, mut nearest) = (laps.len(), None);
+        // The latest of equals, since a loop's later versions are nearer its steady state.
+        for version in versions {
+            let Some(losses) = state.losses_to(&version.0, node.before.bases) else {
+                continue;
+            };
+            let on_every_lap = laps.contains(&version.1);
+            let is_free = losses == 0 && !state.needs_moves_to(&version.0);
+            let acceptable = match on_every_lap {
+                true => is_free || lap_count >= LAPS && losses < BASE_LOSS,
+                false => losses == 0 || losses < BASE_LOSS && (count >= few || node.lap.is_some()),
+            };
+            let rank = (!acceptable, losses, on_every_lap && !is_free);
+            if nearest.is_none_or(|(best, _)| rank <= best) {
+                nearest = Some((rank, version));
+            }
+        }
+        // Room is kept for the laps of a loop that has been entered.
+        let is_entering = node.lap.is_some() && lap_count == 0;
+        let room = if is_entering { most - LAPS } else { most };
+        match nearest {
+            Some(((false, ..), version)) => Choice::Join(version.0, version.1),
+            _ if count < few || count < room && (lap_count > 0 || !node.is_join) => {
+                Choice::NewVersion(None)
+            }
+            _ if count < room => Choice::NewVersion(Some(state.bare(node.before.bases))),
+            Some((_, version)) => Choice::Join(version.0, version.1),
+            None => Choice::NewVersion(Some(State::default())),
+        }
+    }
+}
