@@ -1,20 +1,21 @@
 //! The symbols of the preloaded object.
 
+pub use crate::engine::finish;
 #[doc(hidden)]
-pub use crate::heap::inspection::{mallinfo, mallinfo2, malloc_trim};
-pub use crate::heap::{
+pub use crate::kernel::exports::{chroot, mlockall, syscall};
+pub use crate::kernel::exports::{exit, prctl};
+#[doc(hidden)]
+pub use crate::malloc::inspection::{mallinfo, mallinfo2, malloc_trim};
+pub use crate::malloc::{
     aligned_alloc, calloc, free, malloc, malloc_usable_size, memalign, posix_memalign, realloc,
     reallocarray,
 };
 #[doc(hidden)]
-pub use crate::heap::{free_aligned_sized, free_sized};
+pub use crate::malloc::{free_aligned_sized, free_sized};
+pub use crate::os::own_heap::OwnHeap;
 #[doc(hidden)]
-pub use crate::kernel::exports::{chroot, mlockall, syscall};
-pub use crate::kernel::exports::{exit, prctl};
-pub use crate::own_heap::OwnHeap;
-pub use crate::startup::{finish, start};
-#[doc(hidden)]
-pub use crate::unwinder::find_object;
+pub use crate::os::unwinder::find_object;
+pub use crate::startup::start;
 
 /// The whole source of the preloaded object.
 #[macro_export]

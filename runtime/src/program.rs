@@ -8,8 +8,12 @@ use goblin::elf::header::{EI_CLASS, ELFCLASS64, ELFMAG, EM_X86_64};
 use goblin::elf::program_header::{PT_INTERP, PT_LOAD, PT_NOTE};
 use goblin::elf::{Dynamic, Elf, ProgramHeader};
 
-use crate::sys;
+use crate::os::file::{self, File};
+use crate::os::sys;
 
+/// Starts the last segment of a rewritten file, followed by its version in eight bytes.
+#[doc(hidden)]
+pub const MAGIC: [u8; 8] = *b"\x7fptrprss";
 /// Linux's limits on `#!`: the interpreters in a chain, and the length of the line.
 const MAX_INTERPRETERS: usize = 5;
 const MAX_LINE: usize = 256;
@@ -56,8 +60,8 @@ impl fmt::Display for Unsupported {
 pub fn check(path: &CStr) -> Result<CString, Unsupported> {
     let mut path = path.to_owned();
     for _ in 0..=MAX_INTERPRETERS {
-        let file = crate::file::File::open(&path, libc::O_RDONLY | libc::O_NONBLOCK)
-            .ok_or(Unsupported::Unreadable)?;
+        let file = File::open(&path, libc::O_RDONLY | libc::O_NONBLOCK)
+            .or(Err(Unsupported::Unreadable))?;
         let contents = Mapped::new(&file).ok_or(Unsupported::UnknownFormat)?;
         let Some(line) = contents.bytes().strip_prefix(b"#!") else {
             check_elf(contents.bytes())?;
@@ -100,7 +104,7 @@ fn is_allocator(name: &[u8]) -> Option<bool> {
     };
     let file = folders.iter().find_map(|folder| {
         let path = CString::new([folder.as_bytes(), name].concat()).ok()?;
-        crate::file::File::open(&path, libc::O_RDONLY | libc::O_NONBLOCK)
+        File::open(&path, libc::O_RDONLY | libc::O_NONBLOCK).ok()
     })?;
     let contents = Mapped::new(&file)?;
     let elf = Elf::parse(contents.bytes()).ok()?;
@@ -115,7 +119,7 @@ fn is_allocator(name: &[u8]) -> Option<bool> {
     Some(has("malloc", true) && (has_own_heap || !may_forward))
 }
 
-fn is_privileged(file: &crate::file::File) -> bool {
+fn is_privileged(file: &File) -> bool {
     // SAFETY: the name is terminated, and with a size of 0 nothing is written.
     let capabilities = unsafe {
         sys::call(
@@ -124,7 +128,7 @@ fn is_privileged(file: &crate::file::File) -> bool {
         )
     };
     capabilities > 0
-        || crate::file::status(file.0)
+        || file::status(file.0)
             .is_some_and(|status| status.st_mode & (libc::S_ISUID | libc::S_ISGID) != 0)
 }
 
@@ -161,7 +165,7 @@ fn check_elf(bytes: &[u8]) -> Result<(), Unsupported> {
     if contents(PT_NOTE).any(|notes| memchr::memmem::find(notes, b"\x04\0\0\0Go\0\0").is_some()) {
         return Err(Unsupported::Go);
     }
-    if contents(PT_LOAD).any(|segment| segment.starts_with(&crate::standalone::MAGIC)) {
+    if contents(PT_LOAD).any(|segment| segment.starts_with(&MAGIC)) {
         return Err(Unsupported::Rewritten);
     }
     let dynamic = Dynamic::parse(bytes, &segments, context).ok().flatten();
@@ -197,34 +201,23 @@ pub struct Mapped {
 
 impl Mapped {
     pub fn open(path: &CStr) -> Option<Self> {
-        Self::new(&crate::file::File::open(
-            path,
-            libc::O_RDONLY | libc::O_NONBLOCK,
-        )?)
+        Self::new(&File::open(path, libc::O_RDONLY | libc::O_NONBLOCK).ok()?)
     }
 
-    pub(crate) fn new(file: &crate::file::File) -> Option<Self> {
-        let len = crate::file::status(file.0)
+    pub(crate) fn new(file: &File) -> Option<Self> {
+        let len = file::status(file.0)
             .filter(|status| status.st_mode & libc::S_IFMT == libc::S_IFREG)?
             .st_size as u64;
-        // SAFETY: a new mapping, wherever there is room.
-        let mapped = unsafe {
-            sys::call(
-                libc::SYS_mmap,
-                [
-                    0,
-                    len,
-                    libc::PROT_READ as u64,
-                    libc::MAP_PRIVATE as u64,
-                    file.0,
-                    0,
-                ],
-            )
-        };
-        Some(Self {
-            address: u64::try_from(mapped).ok()?,
+        let arguments = [
+            0,
             len,
-        })
+            libc::PROT_READ as u64,
+            libc::MAP_PRIVATE as u64,
+            file.0,
+        ];
+        // SAFETY: a new mapping, wherever there is room.
+        let address = unsafe { sys::attempt(libc::SYS_mmap, arguments) }.ok()?;
+        Some(Self { address, len })
     }
 
     pub fn bytes(&self) -> &[u8] {
@@ -245,9 +238,6 @@ pub fn move_high(descriptor: u64, command: libc::c_int) -> Option<u64> {
     let floor = sys::soft_limit(libc::RLIMIT_NOFILE)
         .min(1000)
         .saturating_sub(8);
-    u64::try_from(sys::call_by_value(
-        libc::SYS_fcntl,
-        [descriptor, command as u64, floor],
-    ))
-    .ok()
+    // SAFETY: at worst this makes a descriptor.
+    unsafe { sys::attempt(libc::SYS_fcntl, [descriptor, command as u64, floor]) }.ok()
 }

@@ -1,20 +1,23 @@
-//! The runtime's constructor, which runs before any other, and its destructor.
+//! The runtime's constructor, which runs before any other.
 
-use std::ffi::{CStr, c_char, c_int};
-use std::sync::atomic::AtomicBool;
+use std::ffi::{CStr, CString, c_char, c_int};
 use std::sync::atomic::Ordering::Relaxed;
 
 use analysis::plan::Plan;
 use analysis::reason::Reason;
 
-use crate::clock::{self, Clock};
-use crate::config::{self, Config};
-use crate::engine::{self, Engine, POOLING, SEALED};
-use crate::planning::Planned;
-use crate::program::Mapped;
-use crate::{bounds, heap, kernel, pool, standalone};
+use crate::alloc::symbols;
+use crate::config::{self, Config, PRELOAD};
+use crate::host::environment::Environment;
+use crate::host::rewritten;
+use crate::os::clock::{self, Clock};
+use crate::os::file::{self, File};
+use crate::os::{bounds, sys};
+use crate::program::{self, Mapped};
+use crate::standalone::RUNTIME_PATH;
+use crate::{engine, kernel, malloc, store};
 
-static WANTS_REPORT: AtomicBool = AtomicBool::new(false);
+const STATS: &[u8] = b"PTRPRESS_STATS=";
 
 /// # Safety
 /// Only the loader may call this, as a constructor.
@@ -23,102 +26,111 @@ pub unsafe extern "C" fn start(
     arguments: *mut *mut c_char,
     environment: *mut *mut c_char,
 ) {
-    standalone::notice();
+    rewritten::notice();
     // SAFETY: the loader passes the environment as the kernel laid it out.
-    let (launched, clock) = unsafe { (take_config(environment), find_clock(environment)) };
-    let environment_end = launched.as_ref().map(|launched| launched.1);
-    let config = launched.map(|launched| launched.0);
-    // SAFETY: as above.
-    let config = config.or_else(|| unsafe { standalone::take_config(arguments, environment) });
-    let Some(config) = config else {
+    let environment = unsafe { Environment::new(environment) };
+    let launched =
+        (environment.last(config::VARIABLE)).and_then(|json| serde_json::from_slice(json).ok());
+    let is_launched = launched.is_some();
+    let config: Option<Config> = launched.or_else(|| stored_config(arguments, &environment));
+    let Some(config) = config.filter(|_| environment.entries().len() >= 2) else {
         return;
     };
-    let image = crate::file::File(config.image);
-    WANTS_REPORT.store(config.wants_report(), Relaxed);
-    let mut engine = Engine::new(config, clock.unwrap_or_default());
-    let contents = (engine.config.follows() || engine.config.plan_at.is_some())
+    let clock = environment
+        .get(clock::VARIABLE)
+        .and_then(Clock::parse)
+        .unwrap_or_default();
+    let text_end = environment.remove_last_two();
+    let image = File(config.image);
+    let contents = (config.follows() || config.plan_at.is_some())
         .then(|| Mapped::new(&image))
         .flatten();
-    let plan = contents
-        .as_ref()
-        .zip(engine.config.plan_at)
-        .and_then(|(contents, start)| Plan::parse(&contents.bytes()[start..]).ok())
-        .or_else(|| standalone::program()?.plan());
-    engine.plan = plan.map(Planned::new).unwrap_or_default();
-    engine.image = contents.filter(|_| engine.config.follows());
     drop(image);
-    bounds::adjust(environment_end);
+    // The stub's variable lies apart from the text that the kernel knows of.
+    bounds::adjust(is_launched.then_some(text_end));
+    let plan = (contents.as_ref().zip(config.plan_at))
+        .and_then(|(contents, start)| Plan::parse(&contents.bytes()[start..]).ok())
+        .or_else(|| rewritten::program()?.plan());
+    let image = contents.filter(|_| config.follows());
     // SAFETY: constructors run before any thread is created, and this one is the first.
-    unsafe { engine::install(engine) };
-    kernel::exports::resolve();
-    let bypassed = heap::symbols::is_bypassed();
-    let allocators = heap::symbols::plain_allocators();
-    let claimed = heap::symbols::claim_lookups();
-    engine::locked(|engine| {
-        if pool::map_table().is_none() {
-            return engine.withdraw(Reason::OutOfSpace);
-        }
-        for (entry, address) in pool::table().allocators.iter().zip(allocators) {
-            entry.store(address, Relaxed);
-        }
-        engine.reserve_planned();
-        POOLING.store(true, Relaxed);
-        if engine.config.follows() {
-            engine.watch();
-        }
-        if let Some(reason) = bypassed
-            .then_some(Reason::AllocatorBypassed)
-            .or(claimed.err())
-        {
-            engine.give_up(reason);
-            POOLING.store(false, Relaxed);
-        }
-    });
+    unsafe { engine::install(config, clock, plan, image) };
+
+    let bypassed = symbols::is_bypassed().then_some(Reason::AllocatorBypassed);
+    let allocators = symbols::plain_allocators();
+    let claimed = symbols::claim_lookups([
+        malloc::free as _,
+        malloc::malloc_usable_size as _,
+        malloc::realloc_entry as _,
+    ]);
+    if store::map_table().is_err() {
+        return engine::locked(|engine| engine.withdraw(Reason::OutOfSpace));
+    }
+    for (entry, address) in store::table().allocators.iter().zip(allocators) {
+        entry.store(address, Relaxed);
+    }
+    kernel::prepare();
+    engine::locked(|engine| engine.start_pooling(bypassed.or(claimed.err())));
 }
 
-pub extern "C" fn finish() {
-    if WANTS_REPORT.load(Relaxed) && !SEALED.load(Relaxed) {
-        engine::locked(Engine::report);
+/// A rewritten file's settings, and what its stub has added.
+fn stored_config(arguments: *mut *mut c_char, environment: &Environment) -> Option<Config> {
+    let (program, list) = (rewritten::program()?, environment.last(PRELOAD)?);
+    let (preload, path) = list.split_at(memchr::memmem::rfind(list, RUNTIME_PATH.as_bytes())?);
+    let config = Config {
+        image: str::from_utf8(&path[RUNTIME_PATH.len()..])
+            .ok()?
+            .parse()
+            .ok()?,
+        process: sys::process_id(),
+        stats: environment
+            .get(STATS)
+            .filter(|path| !path.is_empty())
+            .and_then(absolute),
+        ..serde_json::from_slice(program.bundle.config).ok()?
+    };
+    if program::first_allocator(preload) < preload.len() {
+        start_again(arguments, environment, &config.environment(preload));
+    }
+    Some(config)
+}
+
+/// The stub cannot tell which of the user's libraries are allocators, so it puts the runtime below
+/// them all. If one is, the program starts again as the launcher would start it. Nothing has run yet.
+fn start_again(arguments: *mut *mut c_char, environment: &Environment, ours: &[CString]) {
+    let identity = |path: &CStr| file::status_of(path, 0).map(|it| (it.st_dev, it.st_ino));
+    // SAFETY: the kernel always passes this string.
+    let path = unsafe { CStr::from_ptr(libc::getauxval(libc::AT_EXECFN) as *const _) };
+    // It names a script if the program is that script's interpreter.
+    if identity(path).is_some_and(|it| Some(it) == identity(c"/proc/self/exe")) {
+        let user = environment
+            .entries()
+            .take(environment.entries().len().saturating_sub(2));
+        let entries = user
+            .chain(ours.iter().map(CString::as_c_str))
+            .map(|it| sys::address_of(it));
+        let entries: Vec<u64> = entries.chain([0]).collect();
+        // SAFETY: a terminated path, and two arrays of such strings that end in nulls.
+        unsafe {
+            sys::call(
+                libc::SYS_execve,
+                [
+                    sys::address_of(path),
+                    arguments as u64,
+                    entries.as_ptr() as u64,
+                ],
+            )
+        };
     }
 }
 
-/// # Safety
-/// `environment` must end in a null, after terminated strings.
-unsafe fn find_clock(environment: *mut *mut c_char) -> Option<Clock> {
-    // SAFETY: the caller's.
-    let entries = (0..).map(|position| unsafe { *environment.add(position) });
-    let seconds = entries
-        .take_while(|entry| !entry.is_null())
-        .find_map(|entry| {
-            // SAFETY: the caller's.
-            (unsafe { CStr::from_ptr(entry) }.to_bytes()).strip_prefix(clock::VARIABLE)
-        });
-    Clock::parse(seconds?)
-}
-
-/// Reads the launcher's two variables, and removes every trace of them. Also returns where the
-/// environment's text now ends.
-///
-/// # Safety
-/// `environment` must be the initial one, and nothing may refer to its last two strings.
-unsafe fn take_config(environment: *mut *mut c_char) -> Option<(Config, u64)> {
-    // SAFETY: the array ends in a null and is writable, as are its strings.
-    unsafe {
-        let count = (0..)
-            .take_while(|&position| !(*environment.add(position)).is_null())
-            .count();
-        let ours = std::slice::from_raw_parts_mut(environment.add(count.checked_sub(2)?), 3);
-        let json = CStr::from_ptr(ours[1])
-            .to_bytes()
-            .strip_prefix(config::VARIABLE)?;
-        let config = serde_json::from_slice(json).ok()?;
-        let start = ours[0] as u64;
-        for &entry in &ours[..2] {
-            entry.write_bytes(0, CStr::from_ptr(entry).count_bytes());
-        }
-        // Some programs find the auxiliary vector by walking past the environment's end, so the
-        // two spare slots become an entry of it that means nothing.
-        ours.copy_from_slice(&[0, libc::AT_IGNORE, 0].map(|word| word as *mut c_char));
-        Some((config, start))
+/// The program may change directory before it exits.
+fn absolute(path: &[u8]) -> Option<CString> {
+    let mut directory = [0u8; libc::PATH_MAX as usize];
+    let buffer = [sys::address_of(&raw mut directory), directory.len() as u64];
+    // SAFETY: the kernel writes at most the buffer's bytes.
+    if path.starts_with(b"/") || unsafe { sys::call(libc::SYS_getcwd, buffer) } < 0 {
+        return CString::new(path).ok();
     }
+    let directory = CStr::from_bytes_until_nul(&directory).ok()?.to_bytes();
+    CString::new([directory, b"/", path].concat()).ok()
 }

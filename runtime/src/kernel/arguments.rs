@@ -2,28 +2,17 @@
 //!
 //! The kernel would answer a hidden address with EFAULT, and trying again afterwards is too late:
 //! a `recv` has lost its datagram by then.
-#![allow(non_upper_case_globals, reason = "libc spells the calls so")]
 
 use std::cell::{Cell, OnceCell};
 
 use analysis::reason::Reason;
-use libc::c_long;
 
-use super::calls::give_up;
-use crate::pages::Pages;
-use crate::pool::{self, access::read_word};
-use crate::{engine, sys};
+use super::call::Call;
+use crate::engine::memory::{self, read_word};
+use crate::os::pages::Pages;
+use crate::os::sys;
+use crate::{engine, store};
 
-/// How many arguments each call has, by number and 50 to a line, as strace 6.1 decodes them.
-/// Registers beyond those hold leftovers, often a node's address.
-const COUNTS: &[u8; 335] = b"\
-    33312223363214403443321505333333120221304333663323\
-    23345550031421334124533211223211221221232233312221\
-    14030110020002222333311112224322231122232322311122\
-    21003215212101252214221323215435553303555444333222\
-    21633121533131445310443421122241443256354155234554\
-    53203244345343453433651236444646321442442132144455\
-    25453214236653345332535133666421564";
 /// The most iovecs that the kernel takes, and the most strings that are looked at.
 const MAX_VECTORS: u64 = 1024;
 const MAX_STRINGS: u64 = 1 << 20;
@@ -33,8 +22,8 @@ const UNKNOWN_BYTES: u64 = 256;
 const MAX_ROBUST_MUTEXES: usize = 2048;
 
 pub fn pin(address: u64) {
-    if let Some(pool) = pool::containing(address).filter(|pool| !pool.is_pinned()) {
-        engine::locked(|engine| engine.pin(pool.id));
+    if let Some(pool) = store::containing(address).filter(|pool| !pool.is_pinned()) {
+        engine::locked(|engine| engine.pin(pool));
     }
 }
 
@@ -67,7 +56,6 @@ fn pin_message(address: u64) {
 
 /// Looks for addresses in structures whose layout is not known here. The kernel may never read
 /// them, so a page is read only if it is populated: no other can have had an address written to it.
-#[derive(Default)]
 struct Search {
     pages: OnceCell<Option<Pages>>,
     /// The last page that was found to be populated.
@@ -75,10 +63,17 @@ struct Search {
 }
 
 impl Search {
+    fn new(call: &Call) -> Self {
+        Self {
+            pages: OnceCell::new(),
+            populated: Cell::new(sys::page_down(call.stack_pointer)),
+        }
+    }
+
     /// `None` if the kernel will not tell.
     fn is_populated(&self, address: u64) -> Option<bool> {
         let page = sys::page_down(address);
-        if page == self.populated.get() || pool::containing(address).is_some() {
+        if page == self.populated.get() || store::containing(address).is_some() {
             return Some(page != 0);
         }
         let is_populated = self
@@ -113,7 +108,9 @@ impl Search {
                 match self.is_populated(word) {
                     Some(true) => self.pin(word, None, false),
                     // What it leads to can be neither read nor trusted to hold no address.
-                    None if size.is_some() && sys::is_mapped(word) => give_up(Reason::SystemCall),
+                    None if size.is_some() && sys::is_mapped(word) => {
+                        engine::locked(|it| it.give_up(Reason::SystemCall))
+                    }
                     _ => {}
                 }
             }
@@ -127,7 +124,7 @@ fn could_be_address(word: u64) -> bool {
 }
 
 /// The kernel marks the robust mutexes that a thread still holds when it ends.
-fn pin_robust_list() {
+pub fn robust_list(_: &Call) {
     let (mut head, mut len) = (0u64, 0u64);
     // SAFETY: fills two locals.
     unsafe {
@@ -150,73 +147,83 @@ fn pin_robust_list() {
         .for_each(pin);
 }
 
-pub fn pin_all(number: c_long, arguments: [u64; 6]) {
-    use libc::*;
-    let [first, second, third, fourth, fifth, sixth] = arguments;
-    let count = match number {
-        // Only locks and owners are passed by address.
-        SYS_fcntl if !matches!(second as i32, F_GETLK..=F_SETLKW | 15..=17 | F_OFD_GETLK..=F_OFD_SETLKW | 1035..) => {
-            0
-        }
-        SYS_futex => match second as i32 & 0x7f {
-            FUTEX_WAKE | FUTEX_WAKE_BITSET | FUTEX_UNLOCK_PI | FUTEX_TRYLOCK_PI => 1,
-            FUTEX_WAIT | FUTEX_WAIT_BITSET | FUTEX_LOCK_PI => 4,
-            _ => 5,
-        },
-        SYS_mremap => 1,
-        SYS_clone3 | SYS_close_range | SYS_pidfd_open => 1,
-        SYS_faccessat2 | SYS_openat2 => 3,
-        _ => COUNTS
-            .get(number as usize)
-            .map_or(6, |count| usize::from(count - b'0')),
-    };
-    arguments[..count].iter().copied().for_each(pin);
-    let search = Search::default();
-    // Arguments are often in the caller's frame, just above this one.
-    search
-        .populated
-        .set(sys::page_down(sys::address_of(&search)));
-    match number {
-        SYS_readv | SYS_writev | SYS_preadv | SYS_pwritev | SYS_preadv2 | SYS_pwritev2
-        | SYS_vmsplice | SYS_process_madvise => pin_vectors(second, third),
-        SYS_process_vm_readv | SYS_process_vm_writev => {
-            pin_vectors(second, third);
-            pin_vectors(fourth, fifth);
-        }
-        SYS_sendmsg | SYS_recvmsg => pin_message(second),
-        SYS_sendmmsg | SYS_recvmmsg => (0..u64::from(third as u32).min(MAX_VECTORS))
-            .for_each(|position| pin_message(second + position * size_of::<mmsghdr>() as u64)),
-        SYS_execve => strings(second).chain(strings(third)).for_each(pin),
-        SYS_execveat => strings(third).chain(strings(fourth)).for_each(pin),
-        // The terminal's requests, which include FIONREAD, hold no pointers.
-        SYS_ioctl if second as u32 >> 8 == u32::from(b'T') => {}
-        SYS_ioctl => search.pin(
-            third,
-            Some((second >> 16) & 0x3fff).filter(|&size| size > 0),
-            true,
-        ),
-        SYS_setsockopt => search.pin(fourth, Some(u64::from(fifth as u32)), false),
-        SYS_getsockopt => {
-            let mut len = [0; 4];
-            pin(fifth);
-            _ = pool::access::read(fifth, &mut len);
-            search.pin(fourth, Some(u32::from_le_bytes(len).into()), false)
-        }
-        SYS_clone3 => words(first, second.min(sys::PAGE) / 8, 8).for_each(pin),
-        SYS_pselect6 => words(sixth, 1, 8).for_each(pin),
-        SYS_futex_waitv => {
-            words(first.wrapping_add(8), u64::from(second as u32).min(128), 24).for_each(pin)
-        }
-        SYS_move_pages => words(third, second, 8).for_each(pin),
-        SYS_bpf => search.pin(second, Some(u64::from(third as u32)), true),
-        SYS_ptrace | SYS_keyctl | SYS_mq_notify | SYS_perf_event_open => arguments[..count]
-            .iter()
-            .for_each(|&argument| search.pin(argument, None, false)),
-        SYS_exit => pin_robust_list(),
-        // Calls that are newer than this table.
-        453.. => arguments
-            .into_iter()
-            .for_each(|argument| search.pin(argument, None, false)),
-        _ => {}
+/// An array of iovecs in this argument, and their count in the next.
+pub fn vectors<const AT: usize>(call: &Call) {
+    pin_vectors(call.arguments[AT], call.arguments[AT + 1]);
+}
+
+pub fn local_and_remote_vectors(call: &Call) {
+    vectors::<1>(call);
+    vectors::<3>(call);
+}
+
+pub fn message(call: &Call) {
+    pin_message(call.arguments[1]);
+}
+
+pub fn messages(
+    &Call {
+        arguments: [_, array, count, ..],
+        ..
+    }: &Call,
+) {
+    let offsets = (0..u64::from(count as u32).min(MAX_VECTORS))
+        .map(|it| it * size_of::<libc::mmsghdr>() as u64);
+    offsets.for_each(|offset| pin_message(array.wrapping_add(offset)));
+}
+
+/// A program's arguments in this argument, and its environment in the next.
+pub fn program<const AT: usize>(call: &Call) {
+    strings(call.arguments[AT])
+        .chain(strings(call.arguments[AT + 1]))
+        .for_each(pin);
+}
+
+/// Each `struct futex_waitv` has an address in the second of its three words.
+pub fn waiters(
+    &Call {
+        arguments: [array, count, ..],
+        ..
+    }: &Call,
+) {
+    words(array.wrapping_add(8), u64::from(count as u32).min(128), 24).for_each(pin);
+}
+
+pub fn pages(call: &Call) {
+    words(call.arguments[2], call.arguments[1], 8).for_each(pin);
+}
+
+pub fn clone_arguments(call: &Call) {
+    words(call.arguments[0], call.arguments[1].min(sys::PAGE) / 8, 8).for_each(pin);
+}
+
+/// An `ioctl`, whose request may tell the size of its argument.
+pub fn request(call: &Call) {
+    let size = Some((call.arguments[1] >> 16) & 0x3fff).filter(|&size| size > 0);
+    Search::new(call).pin(call.arguments[2], size, true);
+}
+
+pub fn socket_option(call: &Call) {
+    let ([.., value, size, _], mut bytes) = (call.arguments, [0; 4]);
+    match call.number {
+        libc::SYS_getsockopt => _ = memory::read(size, &mut bytes),
+        _ => bytes = (size as u32).to_le_bytes(),
     }
+    Search::new(call).pin(value, Some(u32::from_le_bytes(bytes).into()), false);
+}
+
+pub fn attributes(call: &Call) {
+    Search::new(call).pin(
+        call.arguments[1],
+        Some(u64::from(call.arguments[2] as u32)),
+        true,
+    );
+}
+
+/// Any of the first arguments may point to a structure.
+pub fn unknown<const COUNT: usize>(call: &Call) {
+    let search = Search::new(call);
+    call.arguments[..COUNT]
+        .iter()
+        .for_each(|&argument| search.pin(argument, None, false));
 }

@@ -2,8 +2,10 @@
 
 use iced_x86::{Instruction, Register};
 
-use crate::code::{Code, Exit};
-use crate::{pool, thread};
+use crate::host::thread;
+use crate::jit::regions::Exit;
+use crate::jit::{Jit, returns};
+use crate::store::codec;
 
 /// Where each register is in the frame, in the order of their encoding.
 const PLACES: [usize; 16] = [13, 14, 12, 11, 15, 10, 9, 8, 0, 1, 2, 3, 4, 5, 6, 7];
@@ -26,47 +28,6 @@ pub struct Context {
     /// The kernel neither reads nor writes these.
     pub reserved: [u64; 8],
     pub mask: u64,
-}
-
-/// The part of `siginfo_t` that is the same for all faults, and the rest.
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub struct Info {
-    pub signal: i32,
-    error: i32,
-    pub code: i32,
-    padding: i32,
-    pub address: u64,
-    rest: [u64; 13],
-}
-
-impl Info {
-    pub fn is_dispatched_call(&self) -> bool {
-        (self.signal, self.code) == (libc::SIGSYS, super::dispatch::SYS_USER_DISPATCH)
-    }
-
-    /// How far past its instruction the kernel has left a thread for a synchronous signal.
-    pub fn overshoot(&self) -> u64 {
-        match (self.signal, self.code) {
-            (libc::SIGSYS, _) => 2,
-            (libc::SIGTRAP, libc::SI_KERNEL) => 1,
-            _ => 0,
-        }
-    }
-
-    /// The instruction that was running caused it, as opposed to `kill` or a timer.
-    pub fn is_synchronous(&self) -> bool {
-        self.code > 0
-            && matches!(
-                self.signal,
-                libc::SIGSEGV
-                    | libc::SIGBUS
-                    | libc::SIGFPE
-                    | libc::SIGILL
-                    | libc::SIGTRAP
-                    | libc::SIGSYS
-            )
-    }
 }
 
 impl Context {
@@ -105,9 +66,10 @@ impl Context {
     }
 
     /// Leaves no trace of emitted code on the stack of a context that is the original program's.
-    pub fn restore_returns(&mut self, code: &Code) {
+    pub fn restore_returns(&mut self, jit: &Jit) {
         let mut registers = self.registers();
-        code.restore_returns(self.instruction, &mut registers);
+        // SAFETY: the kernel has made this context for this thread.
+        unsafe { returns::restore(jit, self.instruction, &mut registers) };
         self.set_registers(registers);
     }
 
@@ -116,8 +78,12 @@ impl Context {
         let mut registers = self.registers();
         // SAFETY: this thread's own, which only its interrupted code uses.
         let scratch = unsafe { &*thread::scratch() };
-        exit.recovery()
-            .apply(&mut registers, &mut self.flags, scratch, pool::decode_index);
+        exit.recovery().apply(
+            &mut registers,
+            &mut self.flags,
+            scratch,
+            codec::decode_index,
+        );
         self.set_registers(registers);
         self.instruction = exit.original();
     }

@@ -11,13 +11,17 @@ use emitter::descriptors::Scratch;
 use iced_x86::Register;
 use libc::{SIGSEGV, SIGTRAP};
 
-use super::context::{Context, Info};
+use super::context::Context;
+use super::faults::Fault;
 use super::helper;
-use super::signals::{self, Action, Believed, KEPT, SS_AUTODISARM, bit};
-use crate::engine::{self, Engine, WATCHING};
-use crate::pool::access;
-use crate::sys::{self, address_of};
-use crate::thread::{self, Thread};
+use crate::engine::{self, Engine};
+use crate::host::signals::{
+    self, Action, Actions, Believed, Info, KEPT, SS_AUTODISARM, Stepping, bit,
+};
+use crate::host::thread::{self, Thread};
+use crate::os::phase::WATCHING;
+use crate::os::sys::{self, address_of};
+use crate::os::{guarded, ranges};
 
 const TRAP_FLAG: u64 = 1 << 8;
 const DIRECTION_FLAG: u64 = 1 << 10;
@@ -26,15 +30,6 @@ const RED_ZONE: u64 = 128;
 const SYNCHRONOUS: u64 = KEPT | bit(SIGTRAP) | bit(libc::SIGFPE) | bit(libc::SIGILL);
 /// Where an XSAVE area says how large it is: `struct _fpx_sw_bytes`.
 const EXTENDED_SIZE_AT: u64 = 468;
-
-/// A signal that waits for a boundary.
-#[derive(Clone, Copy)]
-pub struct Stepping {
-    info: Info,
-    mask: u64,
-    /// One that could not be blocked, and was sent meanwhile.
-    second: Option<Info>,
-}
 
 #[repr(C)]
 struct Frame {
@@ -75,35 +70,25 @@ pub fn plain_restorer() -> u64 {
     ptrpress_plain_restorer as *const () as u64
 }
 
-pub fn send_again(info: &Info) {
-    // SAFETY: the kernel only reads `info`.
-    unsafe {
-        sys::call(
-            libc::SYS_rt_tgsigqueueinfo,
-            [
-                sys::process_id(),
-                sys::thread_id(),
-                info.signal as u64,
-                address_of(info),
-            ],
-        )
-    };
-}
-
 /// Runs with every signal blocked.
 pub extern "C" fn handler(signal: i32, info: &Info, context: &mut Context) {
     let is_fault = signal == SIGSEGV && info.is_synchronous();
     let is_bad_access = is_fault || signal == libc::SIGBUS && info.is_synchronous();
-    if is_bad_access && let Some(failed) = access::recovery_for(context.instruction) {
+    if is_bad_access && let Some(failed) = guarded::recovery_for(context.instruction) {
         context.instruction = failed;
         return;
     }
     let (thread, due) = engine::locked_in_handler(|engine| {
-        let (thread, was_watching) = (engine.thread(), WATCHING.load(Relaxed));
-        let ours = is_fault && engine.fault(info, context, thread)
-            || info.is_dispatched_call() && engine.dispatched(info, context, thread);
+        let (thread, was_watching) = (engine.threads.current(), WATCHING.load(Relaxed));
+        let mut fault = Fault {
+            engine,
+            info,
+            context,
+            thread,
+        };
+        let ours = is_fault && fault.resolve() || info.is_dispatched_call() && fault.resolve_call();
         engine.restore_ballast();
-        let due = engine.due_signal((!ours).then_some(*info), context, thread);
+        let due = due_signal(engine, (!ours).then_some(*info), context, thread);
         match (was_watching, WATCHING.load(Relaxed)) {
             (true, true) => context.stack = thread.signal_stack(),
             (true, false) => {
@@ -129,97 +114,98 @@ struct Due {
     in_runtime: bool,
 }
 
-impl Engine {
-    /// The signal that the program gets now, if any, with `context` made the original's for it.
-    fn due_signal(
-        &mut self,
-        arrived: Option<Info>,
-        context: &mut Context,
-        thread: &Thread,
-    ) -> Option<Due> {
-        let stepping = thread.signals.stepping.take();
-        let arrived = arrived.filter(|info| {
-            !(stepping.is_some() && info.signal == SIGTRAP && info.is_synchronous())
-        });
-        let is_synchronous = arrived.is_some_and(|info| info.is_synchronous());
-        // A fault that arrives while stepping is dropped: its instruction runs again, after the handler.
-        let mut waiting = match stepping {
-            Some(stepping) => Stepping {
-                second: stepping.second.or(arrived.filter(|_| !is_synchronous)),
-                ..stepping
-            },
-            None => Stepping {
-                info: arrived?,
-                mask: context.mask,
-                second: None,
-            },
-        };
-        let emitted_at = context.instruction;
-        let is_in_runtime = |address| super::dispatch::runtime_image().contains(&address);
-        let wait = |context: &mut Context, trap_flag: u64| {
-            (context.flags, context.mask) = (context.flags & !TRAP_FLAG | trap_flag, !SYNCHRONOUS);
-            thread.signals.stepping.set(Some(waiting));
-            None
-        };
-        match self
-            .code
-            .exit_at(emitted_at)
-            .filter(|exit| exit.snapshot.boundary || is_synchronous)
-        {
-            Some(exit) => context.leave(&exit),
-            None if is_synchronous => {}
-            None if is_in_runtime(emitted_at) && helper::await_end() => return wait(context, 0),
-            None if self.code.is_emitted(emitted_at) || helper::is_in_passage(emitted_at) => {
-                return wait(context, TRAP_FLAG);
-            }
-            None => {}
-        }
-        helper::forget_state();
-        thread.run_watched();
-        if stepping.is_some() {
-            (context.flags, context.mask) = (context.flags & !TRAP_FLAG, waiting.mask);
-            waiting.second.inspect(send_again);
-        } else if is_synchronous && waiting.info.address == emitted_at {
-            waiting.info.address = context.instruction;
-        }
-        context.restore_returns(&self.code);
-        let in_runtime = is_in_runtime(context.instruction);
-        self.consume(&waiting.info, context, thread)
-            .map(|action| Due {
-                info: waiting.info,
-                action,
-                in_runtime,
-            })
-    }
-
-    /// The program's handler for a signal. Without one, does what the kernel would.
-    fn consume(&mut self, info: &Info, context: &mut Context, thread: &Thread) -> Option<Action> {
-        let (signal, forced) = (info.signal, info.is_synchronous());
-        let blocked = thread.believed(|believed| believed.blocked) & bit(signal) != 0;
-        let stored = self.action(thread, signal);
-        let action = *stored;
-        if blocked && !forced {
-            thread.believed(|believed| believed.hold(info));
-        } else if action.has_handler() && !blocked {
-            if action.has(libc::SA_RESETHAND) {
-                stored.handler = libc::SIG_DFL as u64;
-                stored.install_wrapped(signal);
-            }
-            return Some(action);
-        } else if sys::process_id() == 1 {
-            // The first process of a PID namespace dies only of what the kernel itself forces on it.
-            if forced {
-                Action::default().install(signal);
-                context.instruction -= info.overshoot();
-            }
-        } else if forced || !action.is_ignored() {
-            if signals::is_ours_too(signal) {
-                Action::default().install(signal);
-            }
-            send_again(info);
-        }
+/// The signal that the program gets now, if any, with `context` made the original's for it.
+fn due_signal(
+    engine: &mut Engine,
+    arrived: Option<Info>,
+    context: &mut Context,
+    thread: &Thread,
+) -> Option<Due> {
+    let stepping = thread.signals.stepping.take();
+    let arrived = arrived
+        .filter(|info| !(stepping.is_some() && info.signal == SIGTRAP && info.is_synchronous()));
+    let is_synchronous = arrived.is_some_and(|info| info.is_synchronous());
+    // A fault that arrives while stepping is dropped: its instruction runs again, after the handler.
+    let mut waiting = match stepping {
+        Some(stepping) => Stepping {
+            second: stepping.second.or(arrived.filter(|_| !is_synchronous)),
+            ..stepping
+        },
+        None => Stepping {
+            info: arrived?,
+            mask: context.mask,
+            second: None,
+        },
+    };
+    let emitted_at = context.instruction;
+    let is_in_runtime = |address| ranges::runtime_image().contains(&address);
+    let wait = |context: &mut Context, trap_flag: u64| {
+        (context.flags, context.mask) = (context.flags & !TRAP_FLAG | trap_flag, !SYNCHRONOUS);
+        thread.signals.stepping.set(Some(waiting));
         None
+    };
+    match engine
+        .jit
+        .exit_at(emitted_at)
+        .filter(|exit| exit.snapshot.boundary || is_synchronous)
+    {
+        Some(exit) => context.leave(&exit),
+        None if is_synchronous => {}
+        None if is_in_runtime(emitted_at) && helper::await_end() => return wait(context, 0),
+        None if engine.jit.is_emitted(emitted_at) || helper::is_in_passage(emitted_at) => {
+            return wait(context, TRAP_FLAG);
+        }
+        None => {}
     }
+    helper::forget_state();
+    thread.run_watched();
+    if stepping.is_some() {
+        (context.flags, context.mask) = (context.flags & !TRAP_FLAG, waiting.mask);
+        waiting.second.inspect(Info::send_again);
+    } else if is_synchronous && waiting.info.address == emitted_at {
+        waiting.info.address = context.instruction;
+    }
+    context.restore_returns(&engine.jit);
+    let in_runtime = is_in_runtime(context.instruction);
+    consume(&mut engine.actions, &waiting.info, context, thread).map(|action| Due {
+        info: waiting.info,
+        action,
+        in_runtime,
+    })
+}
+
+/// The program's handler for a signal. Without one, does what the kernel would.
+fn consume(
+    actions: &mut Actions,
+    info: &Info,
+    context: &mut Context,
+    thread: &Thread,
+) -> Option<Action> {
+    let (signal, forced) = (info.signal, info.is_synchronous());
+    let blocked = thread.believed(|believed| believed.blocked) & bit(signal) != 0;
+    let stored = actions.get(thread, signal);
+    let action = *stored;
+    if blocked && !forced {
+        thread.believed(|believed| believed.hold(info));
+    } else if action.has_handler() && !blocked {
+        if action.has(libc::SA_RESETHAND) {
+            stored.handler = libc::SIG_DFL as u64;
+            stored.install_wrapped(signal);
+        }
+        return Some(action);
+    } else if sys::process_id() == 1 {
+        // The first process of a PID namespace dies only of what the kernel itself forces on it.
+        if forced {
+            Action::default().install(signal);
+            context.instruction -= info.overshoot();
+        }
+    } else if forced || !action.is_ignored() {
+        if signals::is_ours_too(signal) {
+            Action::default().install(signal);
+        }
+        info.send_again();
+    }
+    None
 }
 
 /// Builds the program's frame, and makes the return from our handler the call of its own.
@@ -352,8 +338,11 @@ extern "C" fn returning(context: &mut Context) {
 
 /// Makes the program's `rt_sigreturn` for it. From emitted code, nothing would follow the call to
 /// have the next one dispatched.
-pub fn return_to(frame: u64) -> i64 {
-    // SAFETY: the program has asked the kernel to take a frame from there.
+///
+/// # Safety
+/// A signal's frame must be at `frame`.
+pub unsafe fn return_to(frame: u64) -> ! {
+    // SAFETY: the caller's.
     unsafe {
         adopt(&mut *(frame as *mut Context));
         std::arch::asm!("mov rsp, {}", "jmp {}", in(reg) frame, sym ptrpress_plain_restorer, options(noreturn))
@@ -363,13 +352,13 @@ pub fn return_to(frame: u64) -> i64 {
 /// Takes the mask and the stack that a frame is about to restore for the program's beliefs.
 fn adopt(context: &mut Context) {
     if WATCHING.load(Relaxed) {
-        let thread = thread::current();
+        let thread = engine::thread();
         thread.believed(|believed| {
             believed.blocked = context.mask & KEPT;
             // The kernel ignores a failure here too.
             let _ = believed.set_stack(context.stack, address_of(context));
         });
         (context.mask, context.stack) = (context.mask & !KEPT, thread.signal_stack());
-        signals::release_pending(thread);
+        thread.release_pending();
     }
 }

@@ -3,27 +3,25 @@
 
 use std::ffi::{CStr, CString};
 
-use libc::c_long;
-
 use super::arguments;
-use super::signals::{self, KEPT};
+use super::call::Call;
 use crate::config::{Config, PRELOAD};
-use crate::engine::{self, Engine};
-use crate::pool::access;
-use crate::sys::{self, address_of};
-use crate::thread::Thread;
-use crate::{program, startup};
-
-/// The next program's environment. It belongs to the thread, because a child of `vfork` that
-/// succeeds leaves it behind in its parent's memory.
-#[derive(Default)]
-pub struct Environment {
-    ours: Vec<CString>,
-    pointers: Vec<u64>,
-}
+use crate::engine::{self, Engine, memory};
+use crate::host::signals::{self, Action, KEPT};
+use crate::host::thread::Thread;
+use crate::os::file::{self, File};
+use crate::os::sys::{self, address_of};
+use crate::program;
 
 /// Returns only if the call fails.
-pub fn exec(thread: &Thread, number: c_long, mut arguments: [u64; 6]) -> i64 {
+pub fn exec(
+    &Call {
+        thread,
+        number,
+        mut arguments,
+        ..
+    }: &Call,
+) -> Option<i64> {
     let (path, environment) = if number == libc::SYS_execve {
         (0, 2)
     } else {
@@ -35,7 +33,7 @@ pub fn exec(thread: &Thread, number: c_long, mut arguments: [u64; 6]) -> i64 {
     let readable = |string: u64| {
         let mut byte = [1];
         (string..)
-            .map_while(|address| access::read(address, &mut byte).ok().map(|()| byte[0]))
+            .map_while(|address| memory::read(address, &mut byte).ok().map(|()| byte[0]))
             .any(|byte| byte == 0)
     };
     let (count, follows) = (
@@ -49,7 +47,8 @@ pub fn exec(thread: &Thread, number: c_long, mut arguments: [u64; 6]) -> i64 {
         .then(|| {
             // SAFETY: all of that has just been read.
             engine::locked(|engine| unsafe {
-                engine.follow(
+                follow(
+                    engine,
                     thread,
                     directory,
                     arguments[path],
@@ -60,12 +59,12 @@ pub fn exec(thread: &Thread, number: c_long, mut arguments: [u64; 6]) -> i64 {
         })
         .flatten();
     if image.is_none() {
-        startup::finish();
+        engine::finish();
     }
 
-    let ignored = |engine: &mut Engine, install: fn(&super::signals::Action, i32)| {
+    let ignored = |engine: &mut Engine, install: fn(&Action, i32)| {
         for signal in signals::ours_too() {
-            Some(*engine.action(thread, signal))
+            Some(*engine.actions.get(thread, signal))
                 .filter(|action| action.is_ignored())
                 .inspect(|action| install(action, signal));
         }
@@ -80,82 +79,70 @@ pub fn exec(thread: &Thread, number: c_long, mut arguments: [u64; 6]) -> i64 {
     sys::change_signal_mask(libc::SIG_UNBLOCK, KEPT);
     engine::locked(|engine| ignored(engine, |action, signal| action.install_wrapped(signal)));
     drop(image);
-    error
+    Some(error)
 }
 
-impl Engine {
-    /// Adds the launcher's two variables to `environment`, if the program at `path` can take the
-    /// runtime, and returns the file that they name.
-    ///
-    /// # Safety
-    /// `path` and the `count` strings of `environment` must be readable.
-    unsafe fn follow(
-        &mut self,
-        thread: &Thread,
-        directory: Option<i32>,
-        path: u64,
-        environment: &mut u64,
-        count: usize,
-    ) -> Option<crate::file::File> {
-        // SAFETY: the caller's.
-        let string = |address: u64| unsafe { CStr::from_ptr(address as *const _) }.to_bytes();
-        let prefix = directory
-            .filter(|_| !string(path).starts_with(b"/"))
-            .map(|directory| format!("/proc/self/fd/{directory}"));
-        let separator = if prefix.is_some() && !string(path).is_empty() {
-            "/"
-        } else {
-            ""
-        };
-        let prefix = prefix.unwrap_or_default();
-        let path =
-            CString::new([prefix.as_bytes(), separator.as_bytes(), string(path)].concat()).ok()?;
-        let elf = program::check(&path).ok()?;
+/// Adds the launcher's two variables to `environment`, if the program at `path` can take the
+/// runtime, and returns the file that they name.
+///
+/// # Safety
+/// `path` and the `count` strings of `environment` must be readable.
+unsafe fn follow(
+    engine: &mut Engine,
+    thread: &Thread,
+    directory: Option<i32>,
+    path: u64,
+    environment: &mut u64,
+    count: usize,
+) -> Option<File> {
+    // SAFETY: the caller's.
+    let string = |address: u64| unsafe { CStr::from_ptr(address as *const _) }.to_bytes();
+    let prefix = directory
+        .filter(|_| !string(path).starts_with(b"/"))
+        .map(|directory| format!("/proc/self/fd/{directory}"));
+    let separator = if prefix.is_some() && !string(path).is_empty() {
+        "/"
+    } else {
+        ""
+    };
+    let prefix = prefix.unwrap_or_default();
+    let path =
+        CString::new([prefix.as_bytes(), separator.as_bytes(), string(path)].concat()).ok()?;
+    let elf = program::check(&path).ok()?;
 
-        // SAFETY: the name is terminated.
-        let created = crate::file::File(
-            u64::try_from(unsafe {
-                sys::call(
-                    libc::SYS_memfd_create,
-                    [address_of(c"ptrpress"), libc::MFD_CLOEXEC.into()],
-                )
-            })
-            .ok()?,
-        );
-        let image = self.image.as_ref()?.bytes();
-        // Passing a limit on file sizes would raise SIGXFSZ.
-        (image.len() as u64 <= sys::soft_limit(libc::RLIMIT_FSIZE))
-            .then(|| crate::file::write_all(created.0, image))??;
-        let file = crate::file::File(program::move_high(created.0, libc::F_DUPFD)?);
+    let (name, flags) = (address_of(c"ptrpress"), libc::MFD_CLOEXEC.into());
+    // SAFETY: the name is terminated.
+    let created = File(unsafe { sys::attempt(libc::SYS_memfd_create, [name, flags]) }.ok()?);
+    let image = engine.image.as_ref()?.bytes();
+    // Passing a limit on file sizes would raise SIGXFSZ.
+    (image.len() as u64 <= sys::soft_limit(libc::RLIMIT_FSIZE))
+        .then(|| file::write_all(created.0, image).ok())??;
+    let file = File(program::move_high(created.0, libc::F_DUPFD)?);
 
-        // SAFETY: the caller's.
-        let mut pointers: Vec<u64> = (0..count)
-            .map(|position| unsafe { *(*environment as *const u64).add(position) })
-            .collect();
-        let preload = pointers
-            .iter()
-            .rev()
-            .find_map(|&entry| string(entry).strip_prefix(PRELOAD))
-            .unwrap_or_default();
-        let ours = Config {
-            image: file.0,
-            through_env: program::is_through_env(&path, &elf),
-            ..self.config.clone()
-        }
-        .environment(preload)
-        .to_vec();
-        pointers.extend(
-            ours.iter()
-                .map(|entry| address_of(entry.as_ptr()))
-                .chain([0]),
-        );
-        let kept = self
-            .threads
-            .environments
-            .entry(thread.id.get())
-            .or_default();
-        (kept.ours, kept.pointers) = (ours, pointers);
-        *environment = address_of(kept.pointers.as_ptr());
-        Some(file)
+    // SAFETY: the caller's.
+    let mut pointers: Vec<u64> = (0..count)
+        .map(|position| unsafe { *(*environment as *const u64).add(position) })
+        .collect();
+    let preload = pointers
+        .iter()
+        .rev()
+        .find_map(|&entry| string(entry).strip_prefix(PRELOAD))
+        .unwrap_or_default();
+    let ours = Config {
+        image: file.0,
+        through_env: program::is_through_env(&path, &elf),
+        ..engine.config.clone()
     }
+    .environment(preload);
+    pointers.extend(
+        ours.iter()
+            .map(|entry| address_of(entry.as_ptr()))
+            .chain([0]),
+    );
+    *environment = address_of(pointers.as_ptr());
+    engine
+        .threads
+        .environments
+        .insert(thread.id.get(), (ours, pointers));
+    Some(file)
 }

@@ -5,21 +5,24 @@ use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{locking, restrictions};
-use crate::engine::{self, Engine, POOLING};
-use crate::{heap, startup, sys};
+use crate::engine::{self, Engine};
+use crate::host::symbols::lookup;
+use crate::os::phase::POOLING;
+use crate::os::sys;
 
 static LIBC_SYSCALL: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
 
 /// Early, because a later `dlsym` would clear the program's `dlerror`.
 pub fn resolve() {
-    LIBC_SYSCALL.store(heap::underneath::lookup(c"syscall"), Relaxed);
+    LIBC_SYSCALL.store(lookup(c"syscall"), Relaxed);
 }
 
 /// `_exit`, which runs no destructor.
 pub extern "C" fn exit(status: c_int) -> ! {
-    startup::finish();
+    engine::finish();
     loop {
-        sys::call_by_value(libc::SYS_exit_group, [status as u64]);
+        // SAFETY: the program's own call.
+        unsafe { sys::call(libc::SYS_exit_group, [status as u64]) };
     }
 }
 

@@ -1,275 +1,268 @@
-//! Decides whether a SIGSEGV is ours, and makes progress if it is: by emitting code, by changing a
+//! Decides whether a fault is ours, and makes progress if it is: by emitting code, by changing a
 //! layout, or by expanding a pool.
 
 use std::sync::atomic::Ordering::Relaxed;
 
 use analysis::reason::Reason;
-use emitter::{Pass, Trap};
-use iced_x86::{Mnemonic, Register};
+use emitter::Trap;
+use iced_x86::{Code, Instruction, Register};
 
-use super::context::{Context, Info};
-use crate::code::is_plain_string;
-use crate::engine::{EPOCH, Engine, WATCHING};
-use crate::pool::{self, Handle};
-use crate::stress;
-use crate::thread::{self, Thread};
+use super::context::Context;
+use crate::engine::{Engine, stress};
+use crate::host::signals::Info;
+use crate::host::thread::{self, Thread};
+use crate::jit::is_plain_string;
+use crate::os::phase::WATCHING;
+use crate::os::ranges::RECORDS;
+use crate::policy::code::{PATCH_ATTEMPTS, affords_traps};
+use crate::store::{self, EPOCH, Handle};
 
 /// In a page fault's error code.
 const INSTRUCTION_FETCH: u64 = 1 << 4;
-/// Faults in current code that teach nothing, before their pool is expanded.
-const MAX_FRUITLESS: u32 = 8;
-/// Traps that could not be turned into jumps may take this many a second, at about 3 µs each.
-const TRAPS_A_SECOND: f64 = 60_000.0;
-
+/// A fault this near the stack pointer may be the stack's growth.
 const STACK_STEP: u64 = 1 << 20;
 
-fn is_on_stack(address: u64, context: &Context) -> bool {
-    address.abs_diff(context.get(Register::RSP)) < STACK_STEP
+pub struct Fault<'a> {
+    pub engine: &'a mut Engine,
+    pub info: &'a Info,
+    pub context: &'a mut Context,
+    pub thread: &'a Thread,
 }
 
 /// The region that a fault was in.
+#[derive(Clone, Copy)]
 struct Left {
     trap: Option<Trap>,
     retired: bool,
-    entries: Vec<u64>,
 }
 
-impl Engine {
-    /// Says whether the fault was ours. If not, `context` is as the original program would have it.
-    pub(super) fn fault(&mut self, info: &Info, context: &mut Context, thread: &Thread) -> bool {
-        let halted = info.code == libc::SI_KERNEL;
-        let left = self.code.exit_at(context.instruction).map(|exit| {
-            context.leave(&exit);
+impl Fault<'_> {
+    /// For a SIGSEGV. Says whether it was ours. If not, the context is as the original program would have it.
+    pub fn resolve(&mut self) -> bool {
+        let (halted, touched) = (self.info.code == libc::SI_KERNEL, self.info.address);
+        let (jit, mut also) = (&self.engine.jit, Vec::new());
+        let left = jit.exit_at(self.context.instruction).map(|exit| {
+            self.context.leave(&exit);
             if exit.ends_calls() {
-                context.restore_returns(&self.code);
+                self.context.restore_returns(jit);
             }
+            also.clone_from(&exit.loaded.entries);
             Left {
                 trap: exit.trap(),
                 retired: exit.loaded.retired,
-                entries: exit.loaded.entries.clone(),
             }
         });
-        let address = context.instruction;
-        let mut also = left
-            .as_ref()
-            .map(|left| left.entries.clone())
-            .unwrap_or_default();
+        let (address, patches) = (self.context.instruction, &jit.text.patches);
         match left {
             Some(Left {
                 trap: Some(trap),
                 retired,
-                ..
-            }) => self.trapped(trap, retired, context),
-            None if halted => match self.code.patches.trampoline_at(address) {
-                Some(patch) => context.instruction = patch,
-                None if self.code.patches.contains(address) => also = self.hit(address),
-                None => return self.is_first_try(info, context, thread),
+            }) => self.trapped(trap, retired),
+            None if halted => match patches.trampoline_at(address) {
+                Some(patch) => self.context.instruction = patch,
+                None if patches.contains(address) => also.extend(self.hit()),
+                None => return self.is_first_try(),
             },
-            _ if halted || context.error_code & INSTRUCTION_FETCH != 0 => return false,
-            Some(_) if pool::RECORDS.contains(&info.address) => self.missed(left, None, context),
-            _ => match pool::containing(info.address) {
-                Some(pool) if pool.generation().is_some() => self.missed(left, Some(pool), context),
-                Some(_) => return self.is_first_try(info, context, thread),
+            _ if halted || self.context.error_code & INSTRUCTION_FETCH != 0 => return false,
+            Some(_) if RECORDS.contains(&touched) => self.missed(left, None),
+            _ => match store::containing(touched) {
+                Some(pool) if pool.generation().is_some() => self.missed(left, Some(pool)),
+                Some(_) => return self.is_first_try(),
                 // The stack cannot grow into the room that the ballast holds.
-                None => return is_on_stack(info.address, context) && self.make_room(STACK_STEP),
+                None if touched.abs_diff(self.context.get(Register::RSP)) < STACK_STEP => {
+                    return self.engine.make_room(STACK_STEP);
+                }
+                None => return false,
             },
         }
-        *if halted {
-            &mut self.traps
-        } else {
-            &mut self.faults
-        } += 1;
+        self.engine.history.traps += u64::from(halted);
+        self.engine.history.faults += u64::from(!halted);
         if stress::is_due() {
-            self.stress(pool::containing(info.address).map(|pool| pool.id));
+            stress::strike(self.engine, store::containing(touched).map(|pool| pool.id));
         }
-        self.resume(context, &also);
+        self.resume(&also);
         true
     }
 
     /// The kernel has not made a system call, but sent SIGSYS. Says whether that was for us.
-    pub(super) fn dispatched(
-        &mut self,
-        info: &Info,
-        context: &mut Context,
-        thread: &Thread,
-    ) -> bool {
+    pub fn resolve_call(&mut self) -> bool {
         // A program that dispatches its own calls has made the runtime withdraw.
-        if !WATCHING.load(Relaxed) && !self.is_first_try(info, context, thread) {
+        if !WATCHING.load(Relaxed) && !self.is_first_try() {
             return false;
         }
-        context.instruction -= info.overshoot();
-        thread.run_watched();
-        self.traps += 1;
-        let also = match self.code.exit_at(context.instruction) {
+        self.context.instruction -= self.info.overshoot();
+        self.thread.run_watched();
+        self.engine.history.traps += 1;
+        let mut patched = None;
+        match self.engine.jit.exit_at(self.context.instruction) {
             // A signal's handler has run since the runtime allowed this call.
-            Some(exit) => {
-                context.leave(&exit);
-                Vec::new()
-            }
-            None if !WATCHING.load(Relaxed) => return true,
-            None => match self.code.trap_system_call(context.instruction) {
-                Ok(()) => self.hit(context.instruction),
-                Err(reason) => {
-                    self.withdraw(reason);
-                    return true;
-                }
+            Some(exit) => self.context.leave(&exit),
+            None if !WATCHING.load(Relaxed) => {}
+            None => match self
+                .engine
+                .jit
+                .text
+                .trap_system_call(self.context.instruction)
+            {
+                Ok(()) => patched = self.hit(),
+                Err(reason) => self.engine.withdraw(reason),
             },
-        };
-        self.resume(context, &also);
+        }
+        self.resume(patched.as_slice());
         true
+    }
+
+    fn instruction(&self) -> Instruction {
+        self.engine.jit.text.instruction(self.context.instruction)
     }
 
     /// What caused the fault may have gone while this thread waited for the lock: the pool is wide
     /// again, or the patch removed. It is the program's only if it happens again with no switch between.
-    fn is_first_try(&self, info: &Info, context: &Context, thread: &Thread) -> bool {
-        let fault = [context.instruction, info.address, EPOCH.load(Relaxed)];
-        let repeated = thread.signals.last_fault.replace(fault) == fault;
+    fn is_first_try(&self) -> bool {
+        let fault = [
+            self.context.instruction,
+            self.info.address,
+            EPOCH.load(Relaxed),
+        ];
+        let repeated = self.thread.signals.last_fault.replace(fault) == fault;
         if repeated {
-            thread.signals.last_fault.take();
+            self.thread.signals.last_fault.take();
         }
         !repeated
     }
 
     /// Goes on in current emitted code, where there is reason to.
-    fn resume(&mut self, context: &mut Context, also: &[u64]) {
-        let address = context.instruction;
-        if WATCHING.load(Relaxed) && emitter::can_emit(&self.code.instruction(address)) {
-            match self.entry(address, also) {
-                Some(code) => context.instruction = code,
-                None => {
-                    context.restore_returns(&self.code);
-                    self.retreat(Reason::OutOfSpace);
+    fn resume(&mut self, also: &[u64]) {
+        if WATCHING.load(Relaxed) && emitter::can_emit(&self.instruction()) {
+            match self.engine.entry(self.context.instruction, also) {
+                Ok(code) => self.context.instruction = code,
+                Err(_) => {
+                    self.context.restore_returns(&self.engine.jit);
+                    self.engine.retreat(Reason::OutOfSpace);
                 }
             }
         }
     }
 
-    fn trapped(&mut self, trap: Trap, retired: bool, context: &Context) {
+    fn trapped(&mut self, trap: Trap, retired: bool) {
+        // Retired code may be objecting to a layout that is gone; current code will say so again if not.
+        if retired {
+            return;
+        }
         // SAFETY: this thread's own, which only its interrupted code uses.
         let misfit = unsafe { (*thread::scratch()).misfit };
         let (Trap::Misfit { at, len } | Trap::Demand { at, len, .. }) = trap else {
-            let receiver = pool::containing(context.get(Register::RDI)).map(|pool| pool.id);
-            if !retired {
-                self.code.learn_destination(
-                    context.instruction,
-                    misfit,
-                    receiver,
-                    self.clock.seconds(),
-                );
-            }
+            let receiver = store::containing(self.context.get(Register::RDI)).map(|pool| pool.id);
+            let seconds = self.engine.clock.seconds();
+            return (self.engine.jit).learn_destination(
+                self.context.instruction,
+                misfit,
+                receiver,
+                seconds,
+            );
+        };
+        let address = self.context.effective_address(&self.instruction()) + u64::from(at);
+        let Some(pool) = store::containing(address) else {
             return;
         };
-        let address =
-            context.effective_address(&self.code.instruction(context.instruction)) + u64::from(at);
-        // Retired code may be objecting to a layout that is gone; current code will say so again if not.
-        let Some((pool, (_, offset))) = pool::containing(address)
-            .filter(|_| !retired)
-            .and_then(|pool| Some((pool, pool.locate(address)?)))
-        else {
-            return self.fruitless(pool::containing(address).filter(|_| !retired), context);
-        };
-        match trap {
-            Trap::Demand { demand, .. } => self.meet(pool.id, offset, len.into(), demand),
-            _ => self.admit(pool.id, offset, len.into(), misfit),
+        match (pool.locate(address), trap) {
+            (None, _) => self.fruitless(pool),
+            (Some((_, offset)), Trap::Demand { demand, .. }) => {
+                self.engine.meet(pool, offset, len.into(), demand)
+            }
+            (Some((_, offset)), _) => self.engine.admit(pool, offset, len.into(), misfit),
         }
     }
 
     /// The program has run into a patch that is only a trap. Returns what has been patched for it.
-    fn hit(&mut self, address: u64) -> Vec<u64> {
-        let hits = self.code.patches.count_hit(address) as usize;
-        let is_system_call = self.code.instruction(address).mnemonic() == Mnemonic::Syscall;
-        let candidates = if hits > 4 {
-            vec![]
-        } else if is_system_call {
-            self.code.ways_into(address)
-        } else {
-            vec![address]
-        };
-        let patched = candidates.into_iter().find(|&candidate| {
-            !self.code.patches.jumps_at(candidate) && self.code.patch(candidate).is_some()
+    fn hit(&mut self) -> Option<u64> {
+        let (address, is_system_call) = (
+            self.context.instruction,
+            self.instruction().code() == Code::Syscall,
+        );
+        let jit = &mut self.engine.jit;
+        let hits = jit.text.patches.count_hit(address);
+        let patched = jit.patch_any(match hits {
+            PATCH_ATTEMPTS.. => vec![],
+            _ if is_system_call => jit.text.ways_into(address),
+            _ => vec![address],
         });
-        if hits as f64 > TRAPS_A_SECOND * (0.1 + self.clock.seconds()) {
-            self.withdraw(Reason::SlowAccesses);
+        if !affords_traps(hits, self.engine.clock.seconds()) {
+            self.engine.withdraw(Reason::SlowAccesses);
         }
-        patched.into_iter().collect()
+        patched
     }
 
-    /// An instruction has touched the `hidden` view of a pool, or records that are not there.
-    fn missed(&mut self, left: Option<Left>, hidden: Option<Handle>, context: &Context) {
-        let at = context.instruction;
-        let instruction = self.code.instruction(at);
+    /// The pool that the instruction touches, where in an object, and its fact's extent.
+    fn access(&self, hidden: Option<Handle>) -> Option<(Handle, usize, i32)> {
+        let (instruction, context) = (self.instruction(), &self.context);
         let operand =
             emitter::operand_of(&instruction).map(|_| context.effective_address(&instruction));
         let pool = operand
-            .and_then(pool::containing)
+            .and_then(store::containing)
             .filter(|pool| pool.generation().is_some());
-        let (pool, offset, base_offset) = match (pool.zip(operand), hidden) {
-            (Some((pool, address)), _) if hidden.is_none_or(|hidden| hidden.id == pool.id) => {
-                // Outside every object it counts as crossing an object's end, which is the slow path.
-                let offset = pool.locate(address).map_or(pool.stride(), |place| place.1);
-                let base = context
-                    .get(instruction.memory_base())
-                    .wrapping_sub(address - offset as u64);
-                (
-                    pool,
-                    offset,
-                    i32::try_from(base as i64)
-                        .ok()
-                        .filter(|base| base.unsigned_abs() < 1 << 16)
-                        .unwrap_or(0),
-                )
-            }
-            (_, Some(hidden)) if is_plain_string(&instruction) => {
-                let offset = hidden
-                    .locate(context.get(Register::RDI))
-                    .map_or(0, |place| place.1);
-                let len = context
-                    .get(Register::RCX)
-                    .saturating_mul(instruction.memory_size().size() as u64);
-                (hidden, offset, i32::try_from(len).unwrap_or(0))
-            }
-            (_, Some(hidden)) => return self.expand(hidden.id, Reason::Instruction),
-            // A null index was followed, or the pool has been expanded: the original will tell.
-            (_, None) => return,
+        if let Some((pool, address)) = pool
+            .zip(operand)
+            .filter(|it| hidden.is_none_or(|pool| pool.id == it.0.id))
+        {
+            // Outside every object it counts as crossing an object's end, which is the slow path.
+            let offset = pool.locate(address).map_or(pool.stride(), |place| place.1);
+            let base = context
+                .get(instruction.memory_base())
+                .wrapping_sub(address - offset as u64);
+            let base = i32::try_from(base as i64)
+                .ok()
+                .filter(|base| base.unsigned_abs() < 1 << 16);
+            return Some((pool, offset, base.unwrap_or(0)));
+        }
+        let pool = hidden.filter(|_| is_plain_string(&instruction))?;
+        let offset = pool
+            .locate(context.get(Register::RDI))
+            .map_or(0, |place| place.1);
+        let len = context
+            .get(Register::RCX)
+            .saturating_mul(instruction.memory_size().size() as u64);
+        Some((pool, offset, i32::try_from(len).unwrap_or(0)))
+    }
+
+    /// An instruction has touched the `hidden` view of a pool, or records that are not there.
+    fn missed(&mut self, left: Option<Left>, hidden: Option<Handle>) {
+        let Some((pool, offset, extent)) = self.access(hidden) else {
+            // Otherwise a null index was followed, or the pool has been expanded: the original will tell.
+            hidden.inspect(|&pool| self.engine.expand(pool, Reason::Instruction));
+            return;
         };
-        let news = self.code.learn(at, pool.id, offset, base_offset);
-        let covered = news && self.code.retire_around(at);
-        let has = |pass| !self.config.disabled_passes.contains(&pass);
-        if news && has(Pass::Foresight) {
-            self.code.foresee(at, context.registers());
+        let (at, jit) = (self.context.instruction, &mut self.engine.jit);
+        let news = jit.facts.learn(at, pool.id, offset, extent);
+        let covered = news && jit.retire_around(at);
+        if news {
+            // SAFETY: the kernel has made this context for this thread.
+            unsafe { jit.generalise(at, self.context.registers()) };
         }
-        if news && has(Pass::IndirectCalls) {
-            self.code.notice_caller(at, context.registers());
-        }
-        if left.is_none() && has(Pass::Allocation) {
-            self.code.patch_allocation(at, pool.id);
+        if left.is_none() {
+            jit.patch_allocation(at, pool.id);
         }
         match left {
             Some(left) if news || left.retired => {}
             // Its region may predate the pool's compression.
             Some(_) => {
-                self.code.retire_around(at);
-                self.fruitless(Some(pool), context);
+                jit.retire_around(at);
+                self.fruitless(pool);
             }
             // A patch nearby may lead here once its region knows of this access, and save making another.
             None if covered => {}
-            None if self.code.patch(at).is_some() || self.code.patch_before(at).is_some() => {}
+            None if jit.patch(at).is_ok() || jit.patch_any(jit.text.ways_into(at)).is_some() => {}
             None => {
-                self.pools[usize::from(pool.id)].slow_faults += 1;
-                self.govern(pool.id);
+                self.engine.policy.count_slow_fault(pool.id);
+                self.engine.govern(pool);
             }
         }
     }
 
-    fn fruitless(&mut self, pool: Option<Handle>, context: &Context) {
-        let Some(pool) = pool else { return };
-        let (key, last) = (
-            [context.instruction, EPOCH.load(Relaxed)],
-            &mut self.pools[usize::from(pool.id)].fruitless,
-        );
-        *last = (key, if last.0 == key { last.1 + 1 } else { 1 });
-        if last.1 > MAX_FRUITLESS {
-            self.expand(pool.id, Reason::Instruction);
+    fn fruitless(&mut self, pool: Handle) {
+        let fault = [self.context.instruction, EPOCH.load(Relaxed)];
+        if let Err(reason) = self.engine.policy.count_fruitless(pool.id, fault) {
+            self.engine.expand(pool, reason);
         }
     }
 }

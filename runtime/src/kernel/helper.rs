@@ -9,8 +9,8 @@ use std::arch::{asm, global_asm};
 use emitter::descriptors::{HELPER_FRAME, Request, Scratch};
 
 use super::{calls, strings};
-use crate::pool::{self, access};
-use crate::thread;
+use crate::engine::memory::{self, count_slow_access};
+use crate::host::thread;
 
 /// The registers that a function may change, as [`entry`] pushes them, and the request.
 #[repr(C)]
@@ -92,7 +92,7 @@ impl Caller {
     }
 
     pub fn stack_pointer(&self) -> u64 {
-        crate::sys::address_of(&self.original) + HELPER_FRAME as u64
+        crate::os::sys::address_of(&self.original) + HELPER_FRAME as u64
     }
 }
 
@@ -147,8 +147,8 @@ extern "C" fn serve(caller: &mut Caller) {
             repeat,
         } => return strings::run(caller, operation, size.into(), repeat),
         Request::Fetch(size) => {
-            count(scratch.address);
-            access::read_around(scratch.address, &mut scratch.buffer[..size.into()]);
+            count_slow_access(scratch.address);
+            memory::read_around(scratch.address, &mut scratch.buffer[..size.into()]);
             scratch.fetched = scratch.buffer;
             return;
         }
@@ -160,36 +160,30 @@ extern "C" fn serve(caller: &mut Caller) {
             (size, Some(changed.map(|byte: usize| 1 << byte).sum()))
         }
     };
-    count(scratch.address);
+    count_slow_access(scratch.address);
     // SAFETY: the program's own store.
     until_done(|| unsafe {
-        access::write_masked(scratch.address, &scratch.buffer[..size.into()], mask)
+        memory::write_masked(scratch.address, &scratch.buffer[..size.into()], mask)
     });
 }
 
 /// Nothing was fetched, so the bytes between two runs of the mask must not reach any field.
 fn commit_runs(scratch: &Scratch, size: u8) {
-    count(scratch.address);
+    count_slow_access(scratch.address);
     let mut mask = scratch.mask & (!0 >> (64 - size));
     while mask != 0 {
         let start = mask.trailing_zeros() as usize;
         let end = start + (mask >> start).trailing_ones() as usize;
         let address = scratch.address + start as u64;
         // SAFETY: the program's own store.
-        until_done(|| unsafe { access::write(address, &scratch.buffer[start..end]) });
+        until_done(|| unsafe { memory::write(address, &scratch.buffer[start..end]) });
         mask &= (!0u64).checked_shl(end as u32).unwrap_or(0);
-    }
-}
-
-pub fn count(address: u64) {
-    if let Some(pool) = pool::containing(address) {
-        pool.count_slow_access();
     }
 }
 
 /// Where an access is bad, makes the fault that the program would have had. Its handler may mend
 /// the cause and return.
-pub fn until_done(mut attempt: impl FnMut() -> Result<(), access::BadAddress>) {
+pub fn until_done(mut attempt: impl FnMut() -> Result<(), memory::BadAddress>) {
     while let Err(bad) = attempt() {
         bad.raise();
     }

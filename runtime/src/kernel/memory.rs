@@ -7,10 +7,11 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use analysis::reason::Reason;
 
-use super::calls::Call;
-use crate::engine::{self, Engine, THREADED};
-use crate::pool::{self, access::read_word};
-use crate::{room, shortage, sys};
+use super::call::Call;
+use crate::alloc::sweep;
+use crate::engine::{self, Engine};
+use crate::os::phase::THREADED;
+use crate::os::{ranges, room, sys};
 
 /// The kernel could find room for a mapping this large only over a hidden view.
 const VAST: u64 = 4 << 40;
@@ -23,11 +24,7 @@ pub fn is_loading() -> bool {
     LOADING.load(Relaxed)
 }
 
-impl Call<'_> {
-    fn range(&self) -> Range<u64> {
-        self.arguments[0]..self.arguments[0].saturating_add(self.arguments[1])
-    }
-
+impl Call {
     /// Makes a call that may take room, though not the room that a switch has just released.
     fn make(&self, arguments: [u64; 6]) -> i64 {
         // SAFETY: the program's own call.
@@ -42,14 +39,14 @@ impl Call<'_> {
     /// Makes it again if it has been refused `bytes`, and the runtime can make way.
     fn insist(&self, arguments: [u64; 6], bytes: u64) -> Option<i64> {
         Some(match self.make(arguments) {
-            REFUSED if shortage::make_room(bytes) => self.make(arguments),
+            REFUSED if engine::make_room(bytes) => self.make(arguments),
             result => result,
         })
     }
 }
 
 fn withdraw_if_ours(range: Range<u64>) {
-    if pool::is_ours(range) {
+    if ranges::is_ours(range) {
         engine::locked(|engine| engine.withdraw(Reason::FixedMapping));
     }
 }
@@ -58,23 +55,23 @@ pub fn map(call: &Call) -> Option<i64> {
     let (mut arguments, range) = (call.arguments, call.range());
     let (len, protection, flags) = (arguments[1], arguments[2] as i32, arguments[3] as i32);
     let fixed = flags & (libc::MAP_FIXED | libc::MAP_FIXED_NOREPLACE) != 0;
-    let in_the_way = range.start != 0 && pool::is_ours(range.clone());
-    if fixed || len >= VAST || protection & libc::PROT_EXEC != 0 || pool::is_sweep_due() {
+    let in_the_way = range.start != 0 && ranges::is_ours(range.clone());
+    if fixed || len >= VAST || protection & libc::PROT_EXEC != 0 || sweep::is_due() {
         engine::locked(|engine| {
             if fixed && in_the_way || len >= VAST && protection == libc::PROT_NONE {
                 engine.withdraw(Reason::FixedMapping);
             } else if flags & libc::MAP_FIXED != 0 {
-                engine.code.unload(&range);
+                engine.jit.unload(&range);
             }
             if protection & libc::PROT_EXEC != 0 {
-                if engine.is_loader(call) {
+                if is_loader(engine, call) {
                     LOADING.store(true, Relaxed)
                 } else {
                     engine.give_up(Reason::GeneratedCode)
                 }
             }
-            if pool::is_sweep_due() && !pool::is_draining() {
-                engine.sweep();
+            if sweep::is_due() {
+                engine.sweep(false);
             }
         });
     }
@@ -88,8 +85,8 @@ pub fn map(call: &Call) -> Option<i64> {
 pub fn unmap(call: &Call) -> Option<i64> {
     // Code goes with the lock held, or another thread could list it again and then read it.
     let unloaded = engine::locked(|engine| {
-        let has_code = engine.has_code_in(&call.range());
-        engine.code.unload(&call.range());
+        let has_code = engine.jit.text.modules.has_code_in(&call.range());
+        engine.jit.unload(&call.range());
         // SAFETY: the program's own call.
         has_code.then(|| unsafe { sys::call(call.number, call.arguments) })
     });
@@ -109,9 +106,9 @@ pub fn protect(call: &Call) -> Option<i64> {
     let protection = call.arguments[2] as i32;
     if protection != libc::PROT_NONE {
         engine::locked(|engine| {
-            if engine.has_code_in(&call.range()) {
+            if engine.jit.text.modules.has_code_in(&call.range()) {
                 engine.withdraw(Reason::GeneratedCode);
-            } else if protection & libc::PROT_EXEC != 0 && !engine.is_loader(call) {
+            } else if protection & libc::PROT_EXEC != 0 && !is_loader(engine, call) {
                 engine.give_up(Reason::GeneratedCode);
             }
         });
@@ -125,7 +122,7 @@ pub fn protect(call: &Call) -> Option<i64> {
 pub fn move_break(call: &Call) -> Option<i64> {
     let result = call.make(call.arguments);
     let missing = call.arguments[0].saturating_sub(result as u64);
-    Some(if missing > 0 && shortage::make_room(missing) {
+    Some(if missing > 0 && engine::make_room(missing) {
         call.make(call.arguments)
     } else {
         result
@@ -138,40 +135,23 @@ pub fn attach(call: &Call) -> Option<i64> {
     call.insist(call.arguments, room::held())
 }
 
-pub fn set_limit(call: &Call) -> Option<i64> {
-    let (resource, new) = match call.arguments {
-        [resource, new, ..] if call.number == libc::SYS_setrlimit => (resource, new),
-        [0, resource, new, ..] => (resource, new),
-        [process, resource, new, ..] if process == sys::process_id() => (resource, new),
-        _ => return None,
-    };
-    let resource = resource as libc::__rlimit_resource_t;
-    (new != 0 && matches!(resource, libc::RLIMIT_AS | libc::RLIMIT_DATA)).then_some(())?;
-    let soft = read_word(new)?;
-    engine::locked(|engine| engine.prepare_for_limit(resource, soft));
-    None
-}
-
 /// None of a library's code runs before its file is closed, not even an ifunc's resolver.
 pub fn close(call: &Call) -> Option<i64> {
     engine::locked(|engine| {
-        if engine.is_loader(call) {
+        if is_loader(engine, call) {
             LOADING.store(false, Relaxed);
-            if let Err(reason) = engine.watch_new_code() {
-                engine.withdraw(reason);
-            }
+            engine.watch_new_code();
         }
     });
     None
 }
 
-impl Engine {
-    fn is_loader(&self, call: &Call) -> bool {
-        (self.code.modules.at(call.caller.original)).is_some_and(|module| module.is_loader)
-    }
+/// Through a ring, the kernel takes addresses without a system call.
+pub fn share_ring(_: &Call) -> Option<i64> {
+    engine::locked(|engine| engine.give_up(Reason::AsyncIo));
+    None
+}
 
-    fn has_code_in(&self, range: &Range<u64>) -> bool {
-        let mut modules = self.code.modules.all.iter();
-        modules.any(|module| module.text.start < range.end && range.start < module.text.end)
-    }
+fn is_loader(engine: &Engine, call: &Call) -> bool {
+    (engine.jit.text.modules.at(call.address)).is_some_and(|module| module.is_loader)
 }

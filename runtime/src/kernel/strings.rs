@@ -3,9 +3,10 @@
 use analysis::layout::low_bytes;
 use emitter::descriptors::{Repeat, StringOperation};
 
-use super::helper::{Caller, count, until_done};
-use crate::pool;
-use crate::pool::access::{self, CHUNK};
+use super::helper::{Caller, until_done};
+use crate::engine::{self, memory};
+use crate::policy::code::LEARN_CLEARING_EVERY;
+use crate::store::{self, access::CHUNK};
 
 const DIRECTION: u64 = 1 << 10;
 const ZERO: u64 = 1 << 6;
@@ -13,8 +14,8 @@ const ARITHMETIC: u64 = 0x8d5;
 
 pub fn run(caller: &mut Caller, operation: StringOperation, size: usize, repeat: Repeat) {
     use StringOperation::{Compare, Load, Move, Scan, Store};
-    count(
-        if matches!(operation, Load | Move | Compare) && pool::containing(caller.rsi).is_some() {
+    memory::count_slow_access(
+        if matches!(operation, Load | Move | Compare) && store::containing(caller.rsi).is_some() {
             caller.rsi
         } else {
             caller.rdi
@@ -54,7 +55,7 @@ pub fn run(caller: &mut Caller, operation: StringOperation, size: usize, repeat:
         let (source, target) = (start(caller.rsi), start(caller.rdi));
         let element = |address: u64| {
             let mut bytes = [0; 8];
-            until_done(|| access::read(address, &mut bytes[..size]));
+            until_done(|| memory::read(address, &mut bytes[..size]));
             u64::from_le_bytes(bytes)
         };
         match operation {
@@ -62,10 +63,10 @@ pub fn run(caller: &mut Caller, operation: StringOperation, size: usize, repeat:
                 let mut bytes: [u8; CHUNK] =
                     std::array::from_fn(|byte| (caller.rax >> (8 * (byte & (size - 1)))) as u8);
                 if operation == Move {
-                    until_done(|| access::read(source, &mut bytes[..len]));
+                    until_done(|| memory::read(source, &mut bytes[..len]));
                 }
                 // SAFETY: the program's own store.
-                until_done(|| unsafe { access::write(target, &bytes[..len]) });
+                until_done(|| unsafe { memory::write(target, &bytes[..len]) });
             }
             Load => {
                 caller.rax = element(source)
@@ -113,15 +114,17 @@ pub fn run(caller: &mut Caller, operation: StringOperation, size: usize, repeat:
 
 /// The slow path never faults, so it has to say itself what is worth emitting.
 fn learn_clearing(caller: &Caller, size: usize) {
-    const EVERY: u64 = 1024;
-    let pool =
-        pool::containing(caller.rdi).filter(|pool| pool.slow_accesses().is_multiple_of(EVERY));
+    let pool = store::containing(caller.rdi)
+        .filter(|pool| pool.slow_accesses().is_multiple_of(LEARN_CLEARING_EVERY));
     if let Some((pool, (_, offset))) = pool.and_then(|pool| Some((pool, pool.locate(caller.rdi)?)))
     {
         let len = i32::try_from(caller.rcx.saturating_mul(size as u64)).unwrap_or(0);
-        crate::engine::locked(|engine| {
-            engine.code.learn(caller.original, pool.id, offset, len)
-                && engine.code.retire_around(caller.original)
+        engine::locked(|engine| {
+            engine
+                .jit
+                .facts
+                .learn(caller.original, pool.id, offset, len)
+                && engine.jit.retire_around(caller.original)
         });
     }
 }

@@ -1,12 +1,12 @@
-//! The calls that start a thread or a process.
+//! The calls that start or end a thread or a process.
 
 use analysis::reason::Reason;
 use libc::{CLONE_SETTLS, CLONE_THREAD, CLONE_VFORK, CLONE_VM};
 
-use super::calls::Call;
+use super::call::Call;
 use crate::engine;
-use crate::pool::access::read_word;
-use crate::sys;
+use crate::engine::memory::read_word;
+use crate::os::sys;
 
 /// In `clone3`'s flags.
 const CLONE_CLEAR_SIGHAND: u64 = 1 << 32;
@@ -32,14 +32,16 @@ pub fn start(call: &Call) -> Option<i64> {
     let is_pthread = has(CLONE_SETTLS) && has(CLONE_THREAD) && is_own(0) && is_own(16);
     engine::locked(|engine| {
         match (has(CLONE_VM), has(CLONE_SETTLS)) {
-            (true, false) if has(CLONE_VFORK) => engine.prepare_vfork(thread, clears_handlers),
+            (true, false) if has(CLONE_VFORK) => {
+                engine.actions.prepare_vfork(thread, clears_handlers)
+            }
             (true, true) if is_pthread => engine.prepare_for_threads(),
             (false, false) if stack == 0 && !has(CLONE_VFORK) => {
                 // With the lock held, so that the child does not inherit half a switch.
                 // SAFETY: the child has a copy of everything, and goes on from here too.
                 let child = unsafe { sys::call(call.number, call.arguments) };
                 if child == 0 {
-                    engine.forked(thread, clears_handlers);
+                    engine.actions.forked(thread, clears_handlers);
                 }
                 return Some(child);
             }
@@ -47,4 +49,14 @@ pub fn start(call: &Call) -> Option<i64> {
         }
         None
     })
+}
+
+pub fn exit(_: &Call) -> Option<i64> {
+    engine::finish();
+    None
+}
+
+pub fn move_thread_pointer(_: &Call) -> Option<i64> {
+    engine::locked(|engine| engine.withdraw(Reason::ForeignThread));
+    None
 }

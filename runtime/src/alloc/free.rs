@@ -1,0 +1,205 @@
+//! Which objects are free, kept outside them: a link inside an object would fault and misfit.
+//!
+//! Objects come in groups of 64, with a bit each. A group is on its pool's stack exactly while it
+//! has bits set. A thread allocates by taking a whole group's bits, so only freeing and refilling
+//! are shared, and they are atomic only once the program has threads.
+
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
+
+use emitter::descriptors::{GROUP, Group, MAX_POOLS};
+
+use crate::os::phase::THREADED;
+use crate::os::ranges::GROUPS;
+use crate::os::sys::{self, Errno};
+use crate::store::Handle;
+
+const SLOT: u64 = (GROUPS.end - GROUPS.start) / MAX_POOLS as u64;
+
+/// The stack's top word holds one more than a group's number, under a count of changes that keeps
+/// a stale compare-and-swap from succeeding.
+fn next_top(top: u64, link: u32) -> u64 {
+    (top | u64::from(u32::MAX)).wrapping_add(1) | u64::from(link)
+}
+
+/// What a pool's objects come to in the wide view.
+#[derive(Default)]
+pub struct Usage {
+    pub bytes: u64,
+    pub free_bytes: u64,
+    pub free_objects: u64,
+}
+
+/// In place of a group's link, once the runtime has retreated: its objects are unmapped.
+pub(super) const GONE: u32 = u32::MAX;
+
+/// The wide size of all groups that are wholly free and still have memory. Counts may be lost in a
+/// race, which only moves the next sweep.
+pub(super) static EMPTIED: AtomicI64 = AtomicI64::new(0);
+
+#[repr(align(64))]
+pub(super) struct Stack {
+    /// The groups with free objects.
+    top: AtomicU64,
+    /// How many are wholly free and still have memory.
+    pub emptied: AtomicI64,
+    /// They have been looked over since the runtime retreated.
+    pub drained: AtomicBool,
+}
+
+static STACKS: [Stack; MAX_POOLS] = [const {
+    Stack {
+        top: AtomicU64::new(0),
+        emptied: AtomicI64::new(0),
+        drained: AtomicBool::new(false),
+    }
+}; _];
+
+/// A pool's free objects.
+#[derive(Clone, Copy)]
+pub struct FreeList(pub Handle);
+
+impl FreeList {
+    #[inline(always)]
+    pub(super) fn stack(self) -> &'static Stack {
+        &STACKS[usize::from(self.0.id) % MAX_POOLS]
+    }
+
+    /// Must come before the pool grows to `limit`.
+    pub fn extend_to(self, limit: u64) -> Result<(), Errno> {
+        let [start, end] =
+            [self.0.limit(), limit].map(|it| sys::page_up(self.group_address(it / GROUP)));
+        self.0
+            .descriptor()
+            .groups
+            .store(self.group_address(0), Relaxed);
+        sys::map_at(start, end - start, sys::READ_WRITE).map(drop)
+    }
+
+    #[inline]
+    fn count_emptied(self, groups: i64) {
+        let (emptied, bytes) = (
+            &self.stack().emptied,
+            groups * GROUP as i64 * self.0.stride() as i64,
+        );
+        emptied.store(emptied.load(Relaxed) + groups, Relaxed);
+        EMPTIED.store((EMPTIED.load(Relaxed) + bytes).max(0), Relaxed);
+    }
+
+    /// Without the lock, so other threads make it an estimate. `in_cursors` objects are free too.
+    pub fn usage(self, in_cursors: u64) -> Usage {
+        let groups = (0..self.0.groups_used()).map(|number| self.group(number));
+        let kept = groups.filter(|group| group.below.load(Relaxed) != GONE);
+        let (objects, free) = kept.fold((0, in_cursors), |(objects, free), group| {
+            (
+                objects + GROUP,
+                free + u64::from(group.free.load(Relaxed).count_ones()),
+            )
+        });
+        // Index 0 is null.
+        let (objects, stride) = (objects.saturating_sub(1), self.0.stride() as u64);
+        Usage {
+            bytes: objects * stride,
+            free_bytes: free.min(objects) * stride,
+            free_objects: free,
+        }
+    }
+
+    #[inline(always)]
+    fn group_address(self, number: u64) -> u64 {
+        GROUPS.start + u64::from(self.0.id) * SLOT + number * size_of::<Group>() as u64
+    }
+
+    #[inline(always)]
+    pub(super) fn group(self, number: u64) -> &'static Group {
+        // SAFETY: groups are mapped for ever before they are committed, and callers pass only those.
+        unsafe { &*(self.group_address(number) as *const Group) }
+    }
+
+    /// Frees the objects `bits` of a group, and says whether all were in use. `SHARED` is whether
+    /// the program has threads.
+    #[inline(always)]
+    pub fn free<const SHARED: bool>(self, number: u64, bits: u64) -> bool {
+        let group = self.group(number);
+        let before = if SHARED {
+            group.free.fetch_add(bits, AcqRel)
+        } else {
+            let before = group.free.load(Relaxed);
+            group.free.store(before | bits, Relaxed);
+            before
+        };
+        if before & bits != 0 {
+            return false;
+        }
+        if before | bits == !0 {
+            self.count_emptied(1);
+        }
+        if before == 0 && SHARED {
+            self.push(number, number);
+        } else if before == 0 {
+            group
+                .below
+                .store(self.stack().top.load(Relaxed) as u32, Relaxed);
+            self.stack().top.store(number + 1, Relaxed);
+        }
+        true
+    }
+
+    pub fn has_partial_group(self) -> bool {
+        self.stack().top.load(Relaxed) as u32 != 0
+    }
+
+    /// Pushes a chain of groups that is linked from `first` to `last`.
+    #[inline(always)]
+    pub(super) fn push(self, first: u64, last: u64) {
+        self.change_top(|link| {
+            self.group(last).below.store(link, Relaxed);
+            Some(first as u32 + 1)
+        });
+    }
+
+    /// Replaces the link at the top of the stack, and returns the old one.
+    #[inline(always)]
+    pub(super) fn change_top(self, mut change: impl FnMut(u32) -> Option<u32>) -> Option<u32> {
+        let top = &self.stack().top;
+        if THREADED.load(Relaxed) {
+            return top
+                .fetch_update(AcqRel, Acquire, |top| {
+                    Some(next_top(top, change(top as u32)?))
+                })
+                .ok()
+                .map(|top| top as u32);
+        }
+        let link = top.load(Relaxed) as u32;
+        top.store(change(link)?.into(), Release);
+        Some(link)
+    }
+
+    /// Takes a group's number and free objects: used ones first, as they are likely in the cache.
+    #[inline]
+    pub fn take_group(self) -> Option<(u64, u64)> {
+        let below = |link: u32| Some(self.group(link.checked_sub(1)?.into()).below.load(Relaxed));
+        let Some(link) = self.change_top(below) else {
+            // Index 0 is null.
+            return self
+                .0
+                .take_new_group()
+                .map(|number| (number, !u64::from(number == 0)));
+        };
+        let number = u64::from(link - 1);
+        let group = self.group(number);
+        let swept = group.swept.load(Relaxed);
+        group.swept.store(false, Relaxed);
+        let free = if THREADED.load(Relaxed) {
+            group.free.swap(0, AcqRel)
+        } else {
+            let free = group.free.load(Relaxed);
+            group.free.store(0, Relaxed);
+            free
+        };
+        if free == !0 && !swept {
+            self.count_emptied(-1);
+        }
+        Some((number, free))
+    }
+}

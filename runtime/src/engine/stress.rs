@@ -1,0 +1,45 @@
+//! Counts the moments at which `--stress` may switch a pool.
+
+use std::sync::atomic::AtomicI64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use analysis::reason::Reason;
+use emitter::PoolId;
+
+use super::Engine;
+use crate::policy::stress::{Blow, Stress};
+use crate::store;
+
+/// Moments until the next switch; negative for ever without `--stress`.
+static COUNTDOWN: AtomicI64 = AtomicI64::new(-1);
+
+pub fn start(seed: u64) -> Stress {
+    COUNTDOWN.store(1, Relaxed);
+    Stress::new(seed)
+}
+
+pub fn is_due() -> bool {
+    COUNTDOWN.load(Relaxed) >= 0 && COUNTDOWN.fetch_sub(1, Relaxed) == 0
+}
+
+/// `busy` is a pool that the program is using, if one is known.
+pub fn moment(busy: Option<PoolId>) {
+    if is_due() {
+        super::locked(|engine| strike(engine, busy));
+    }
+}
+
+pub fn strike(engine: &mut Engine, busy: Option<PoolId>) {
+    let blow = engine.stress.as_mut().and_then(|stress| {
+        COUNTDOWN.store(stress.next_gap(), Relaxed);
+        stress.blow(engine.store.count(), busy, |id| store::get(id).stride())
+    });
+    let Some(Blow { pool, store }) = blow else {
+        return;
+    };
+    match (store::get(pool), store) {
+        (pool, _) if pool.generation().is_none() => engine.compress(pool),
+        (pool, Some((offset, value))) => engine.admit(pool, offset, 8, value),
+        (pool, None) => engine.expand(pool, Reason::Stress),
+    }
+}

@@ -1,0 +1,174 @@
+//! What each thread has to itself.
+//!
+//! Static TLS comes out of every thread's stack, so it holds only the scratch area and a pointer.
+//! The rest is mapped, and passes to a new thread when its owner has gone.
+
+use std::arch::{asm, global_asm};
+use std::cell::Cell;
+use std::collections::VecDeque;
+use std::ffi::CString;
+use std::mem::offset_of;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicPtr, AtomicU8};
+
+use emitter::descriptors::{Cursor, Local, MAX_POOLS, Scratch};
+use rustc_hash::FxHashMap;
+
+use super::signals::ThreadSignals;
+use crate::os::{file, room, sys};
+
+/// Room for a signal frame with every vector register, and for the handler until it has the lock.
+const SIGNAL_STACK_BYTES: usize = 48 << 10;
+
+// `thread_local!` may allocate, and has no fixed offset for emitted code to use.
+global_asm!(
+    ".pushsection .tbss.ptrpress_local,\"awT\",@nobits",
+    ".globl ptrpress_local",
+    ".hidden ptrpress_local",
+    ".type ptrpress_local,@object",
+    ".balign {align}",
+    "ptrpress_local: .zero {size}",
+    ".popsection",
+    align = const align_of::<Local>(),
+    size = const size_of::<Local>(),
+);
+
+/// All zeros is a valid, new one.
+#[repr(C)]
+pub struct Thread {
+    /// First, so that [`Local::cursors`] leads to the whole block.
+    pub cursors: [Cursor; MAX_POOLS],
+    pub id: Cell<u64>,
+    /// The block that was made before this one.
+    older: Option<&'static Thread>,
+    /// Tells the kernel whether to dispatch this thread's system calls to the runtime.
+    pub selector: AtomicU8,
+    /// The allocator underneath has been called on this thread.
+    pub is_introduced: Cell<bool>,
+    pub signals: ThreadSignals,
+    signal_stack: [u8; SIGNAL_STACK_BYTES],
+}
+
+impl Thread {
+    pub fn signal_stack(&self) -> libc::stack_t {
+        libc::stack_t {
+            ss_sp: (&raw const self.signal_stack).cast_mut().cast(),
+            ss_flags: 0,
+            ss_size: SIGNAL_STACK_BYTES,
+        }
+    }
+}
+
+/// The offset of the scratch area from the thread pointer.
+#[inline(always)]
+pub fn scratch_offset() -> i64 {
+    let offset;
+    // SAFETY: reads a GOT entry that the loader has filled.
+    unsafe {
+        asm!("mov {}, qword ptr [rip + ptrpress_local@gottpoff]", out(reg) offset, options(pure, nomem, nostack, preserves_flags))
+    };
+    offset
+}
+
+fn local() -> *mut Local {
+    let thread_pointer: i64;
+    // SAFETY: the psABI keeps the thread pointer at fs:0.
+    unsafe {
+        asm!("mov {}, qword ptr fs:[0]", out(reg) thread_pointer, options(readonly, nostack, preserves_flags))
+    };
+    (thread_pointer + scratch_offset()) as *mut Local
+}
+
+pub fn scratch() -> *mut Scratch {
+    local().cast()
+}
+
+#[inline(always)]
+pub fn existing() -> Option<&'static Thread> {
+    let thread: *const Thread;
+    // SAFETY: reads this thread's `Local::cursors`, which is null or a block that is never unmapped.
+    unsafe {
+        asm!("mov {}, qword ptr fs:[{} + {}]", lateout(reg) thread, in(reg) scratch_offset(), const offset_of!(Local, cursors),
+            options(readonly, nostack, preserves_flags));
+        thread.as_ref()
+    }
+}
+
+static NEWEST: AtomicPtr<Thread> = AtomicPtr::new(std::ptr::null_mut());
+
+/// Every block, whether its thread still exists or not. This needs no lock.
+pub fn all() -> impl Iterator<Item = &'static Thread> {
+    // SAFETY: null, or a block that is never unmapped.
+    std::iter::successors(unsafe { NEWEST.load(Acquire).as_ref() }, |it| it.older)
+}
+
+pub fn count() -> Option<u64> {
+    // Each thread is a subdirectory, beside "." and "..".
+    file::status_of(c"/proc/self/task", 0)?
+        .st_nlink
+        .checked_sub(2)
+}
+
+/// Whether this task runs on another's thread block, as a child of `vfork` does. Patches that it
+/// made would reach its parent, and its signal handlers would not.
+pub fn is_borrowed() -> bool {
+    let mut clock = 0;
+    // SAFETY: only reads the thread's id from its block, and nothing is patched yet.
+    unsafe { libc::pthread_getcpuclockid(libc::pthread_self(), &raw mut clock) };
+    // The inverse of the kernel's MAKE_THREAD_CPUCLOCK.
+    !(clock >> 3) as u64 != sys::thread_id()
+}
+
+unsafe extern "C" {
+    /// Cleared by `pthread_create` before it allocates anything.
+    static __libc_single_threaded: u8;
+}
+
+#[inline]
+pub fn is_single() -> bool {
+    // SAFETY: only the one thread that there is changes it.
+    unsafe { (&raw const __libc_single_threaded).read_volatile() != 0 }
+}
+
+#[derive(Default)]
+pub struct Threads {
+    all: VecDeque<&'static Thread>,
+    /// By thread, the next program's environment: our two entries, and the whole array. A child of
+    /// `vfork` that succeeds leaves it behind in its parent's memory.
+    pub environments: FxHashMap<u64, ([CString; 2], Vec<u64>)>,
+}
+
+impl Threads {
+    pub fn current(&mut self) -> &'static Thread {
+        if let Some(thread) = existing() {
+            return thread;
+        }
+        let thread = self.abandoned().unwrap_or_else(|| {
+            // SAFETY: zeroed, aligned and never unmapped.
+            let thread = unsafe { &mut *(room::map(size_of::<Thread>() as u64) as *mut Thread) };
+            thread.older = all().next();
+            NEWEST.store(thread, Release);
+            self.all.push_back(thread);
+            &*thread
+        });
+        thread.id.set(sys::thread_id());
+        thread.signals.reset();
+        thread.is_introduced.set(false);
+        // SAFETY: this thread's own.
+        unsafe { (*local()).cursors = std::ptr::from_ref(thread).cast() };
+        thread
+    }
+
+    /// Looks at a few blocks in turn, so that a program with thousands of threads does not pay
+    /// for all of them at each new one.
+    fn abandoned(&mut self) -> Option<&'static Thread> {
+        // A child of `vfork` would see all of its parent's threads as gone.
+        let process = sys::process_id();
+        self.all.iter().find(|thread| thread.id.get() == process)?;
+        (0..self.all.len().min(8)).find_map(|_| {
+            self.all.rotate_left(1);
+            let thread = *self.all.back()?;
+            (sys::send(thread.id.get(), 0) == Err(sys::Errno(libc::ESRCH))).then_some(thread)
+        })
+    }
+}

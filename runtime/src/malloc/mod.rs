@@ -1,0 +1,252 @@
+//! The malloc family. Small objects go to pools by site, and the rest to the allocator underneath.
+
+pub mod inspection;
+mod slow;
+
+use std::ffi::{c_int, c_void};
+use std::sync::atomic::Ordering::Relaxed;
+
+use analysis::layout::MAX_OBJECT_BYTES;
+use emitter::PoolId;
+use emitter::descriptors::GROUP;
+
+use crate::alloc::cursor::{self, bad_free};
+use crate::alloc::free::FreeList;
+use crate::alloc::table::{self, Frame};
+use crate::alloc::{leftovers, underneath};
+use crate::engine::{self, memory};
+use crate::os::phase::THREADED;
+use crate::store::{self, Handle, Wide};
+use slow::{pooled, refill, unpooled};
+
+/// Alignments up to this come from a stride that is a multiple of them.
+const LARGEST_POOLED_ALIGNMENT: usize = 256;
+
+fn to_block(object: Wide) -> *mut c_void {
+    object.0 as *mut c_void
+}
+
+/// The common case alone, so that it needs no stack frame.
+///
+/// # Safety
+/// `frame` must be the caller's, here and in the other allocators.
+pub unsafe extern "C" fn malloc(size: usize, frame: Frame) -> *mut c_void {
+    if size.wrapping_sub(1) < MAX_OBJECT_BYTES
+        && let Some(pool) = table::known_at_once(size, frame)
+    {
+        return cursor::take(pool, size).map_or_else(|| allocate_in(pool, size), to_block);
+    }
+    allocate(size, frame)
+}
+
+/// After a garbage collection groups have few free objects each, and this is common.
+#[inline(never)]
+extern "C" fn allocate_in(pool: PoolId, size: usize) -> *mut c_void {
+    refill(pool).map_or_else(|| allocate_underneath(size), to_block)
+}
+
+#[inline(never)]
+extern "C" fn allocate(size: usize, frame: Frame) -> *mut c_void {
+    pooled(size, frame).map_or_else(|| allocate_underneath(size), |(object, _)| to_block(object))
+}
+
+fn allocate_underneath(size: usize) -> *mut c_void {
+    match unpooled(size, || underneath::malloc(size)) {
+        none if none.is_null() => leftovers::of_any_size(size)
+            .and_then(refill)
+            .map_or(none, to_block),
+        block => block,
+    }
+}
+
+/// # Safety
+/// See [`malloc`].
+pub unsafe extern "C" fn calloc(count: usize, size: usize, frame: Frame) -> *mut c_void {
+    let bytes = count.saturating_mul(size);
+    if bytes.wrapping_sub(1) < MAX_OBJECT_BYTES
+        && let Some(pool) = table::known_at_once(bytes, frame)
+        && let Some(object) = cursor::take(pool, bytes)
+    {
+        return zeroed(object, pool);
+    }
+    allocate_zeroed(count, size, frame)
+}
+
+#[inline(never)]
+extern "C" fn allocate_zeroed(count: usize, size: usize, frame: Frame) -> *mut c_void {
+    // The loader calls this for each thread's table of TLS modules, which may have any size.
+    engine::notice_threads();
+    let bytes = count.saturating_mul(size);
+    if let Some((object, pool)) = pooled(bytes, frame) {
+        return zeroed(object, pool);
+    }
+    match unpooled(bytes, || underneath::calloc(count, size)) {
+        none if none.is_null() => (leftovers::of_any_size(bytes))
+            .and_then(|pool| Some(zeroed(refill(pool)?, pool)))
+            .unwrap_or(none),
+        block => block,
+    }
+}
+
+#[inline(never)]
+extern "C" fn zeroed(object: Wide, pool: PoolId) -> *mut c_void {
+    // SAFETY: it has just been allocated.
+    unsafe { memory::zero(store::get(pool), object) };
+    to_block(object)
+}
+
+/// # Safety
+/// `block` must be null or allocated.
+pub unsafe extern "C" fn free(block: *mut c_void) {
+    match store::containing(block as u64) {
+        Some(pool) => release(pool, block),
+        // SAFETY: the caller's.
+        None => unsafe { underneath::free(block) },
+    }
+}
+
+/// # Safety
+/// As for [`free`].
+pub unsafe extern "C" fn free_sized(block: *mut c_void, size: usize) {
+    match (store::containing(block as u64), underneath::free_sized()) {
+        (Some(pool), Some(_)) => release(pool, block),
+        // SAFETY: here and below, the caller's.
+        (None, Some(next)) => unsafe { next(block, size) },
+        // SAFETY: see above. The first `free` may be the program's own, or a wrapper.
+        (_, None) => unsafe { libc::free(block) },
+    }
+}
+
+/// # Safety
+/// As for [`free`].
+pub unsafe extern "C" fn free_aligned_sized(block: *mut c_void, alignment: usize, size: usize) {
+    match (
+        store::containing(block as u64),
+        underneath::free_aligned_sized(),
+    ) {
+        (Some(pool), Some(_)) => release(pool, block),
+        // SAFETY: the caller's.
+        (None, Some(next)) => unsafe { next(block, alignment, size) },
+        // SAFETY: as in `free_sized`.
+        (_, None) => unsafe { libc::free(block) },
+    }
+}
+
+#[inline(always)]
+fn release(pool: Handle, block: *mut c_void) {
+    let Some(index) = pool.index_of(block as u64) else {
+        bad_free()
+    };
+    if THREADED.load(Relaxed) {
+        slow::release(pool.id, index);
+    } else if !FreeList(pool).free::<false>(index / GROUP, 1 << (index % GROUP)) {
+        bad_free();
+    }
+}
+
+/// For lookups that go straight to libc's symbol.
+#[unsafe(naked)]
+pub extern "C" fn realloc_entry() {
+    std::arch::naked_asm!(".cfi_startproc", "mov rdx, rsp", "mov rcx, rbp", "jmp {}", ".cfi_endproc", sym realloc)
+}
+
+/// # Safety
+/// See [`malloc`] and [`free`].
+pub unsafe extern "C" fn realloc(block: *mut c_void, size: usize, frame: Frame) -> *mut c_void {
+    if block.is_null() {
+        // SAFETY: the caller's.
+        return unsafe { malloc(size, frame) };
+    }
+    let Some(pool) = store::containing(block as u64) else {
+        // SAFETY: the caller's.
+        return unpooled(size, || unsafe { underneath::realloc(block, size) });
+    };
+    if size == 0 {
+        release(pool, block);
+        return std::ptr::null_mut();
+    }
+    // Programs count on shrinking in place, as glibc does, though C does not promise it.
+    if size <= pool.object_bytes() {
+        return block;
+    }
+    // SAFETY: the caller's.
+    let moved = unsafe { malloc(size, frame) };
+    if !moved.is_null() {
+        // SAFETY: the new block is larger, and ours to fill.
+        let _ = unsafe { memory::copy(moved as u64, block as u64, pool.object_bytes()) };
+        release(pool, block);
+    }
+    moved
+}
+
+/// As glibc's. Another allocator's would take a pool's object for one of its own.
+///
+/// # Safety
+/// See [`free`].
+pub unsafe extern "C" fn reallocarray(
+    block: *mut c_void,
+    count: usize,
+    size: usize,
+) -> *mut c_void {
+    // SAFETY: the caller's.
+    unsafe { libc::realloc(block, count.saturating_mul(size)) }
+}
+
+/// # Safety
+/// See [`free`].
+pub unsafe extern "C" fn malloc_usable_size(block: *mut c_void) -> usize {
+    // SAFETY: the caller's.
+    store::containing(block as u64).map_or_else(
+        || unsafe { underneath::usable_size(block) },
+        Handle::object_bytes,
+    )
+}
+
+fn aligned(alignment: usize, size: usize, frame: Frame) -> Option<*mut c_void> {
+    let supported =
+        alignment.is_power_of_two() && (8..=LARGEST_POOLED_ALIGNMENT).contains(&alignment);
+    let size = size
+        .max(1)
+        .checked_next_multiple_of(alignment)
+        .filter(|_| supported)?;
+    pooled(size, frame).map(|(object, _)| to_block(object))
+}
+
+/// # Safety
+/// See [`malloc`].
+pub unsafe extern "C" fn memalign(alignment: usize, size: usize, frame: Frame) -> *mut c_void {
+    aligned(alignment, size, frame)
+        .unwrap_or_else(|| unpooled(size, || underneath::memalign(alignment, size)))
+}
+
+/// # Safety
+/// See [`malloc`].
+pub unsafe extern "C" fn aligned_alloc(alignment: usize, size: usize, frame: Frame) -> *mut c_void {
+    aligned(alignment, size, frame)
+        .unwrap_or_else(|| unpooled(size, || underneath::aligned_alloc(alignment, size)))
+}
+
+/// # Safety
+/// See [`malloc`]. `result` must be writable.
+pub unsafe extern "C" fn posix_memalign(
+    result: *mut *mut c_void,
+    alignment: usize,
+    size: usize,
+    frame: Frame,
+) -> c_int {
+    let mut error = 0;
+    let block = aligned(alignment, size, frame).unwrap_or_else(|| {
+        unpooled(size, || {
+            let block;
+            (block, error) = underneath::posix_memalign(alignment, size);
+            block
+        })
+    });
+    // SAFETY: the caller's. It may well be a field of a compressed object.
+    if error == 0 && unsafe { memory::write(result as u64, &(block as u64).to_le_bytes()) }.is_err()
+    {
+        // SAFETY: this is the fault that the program has asked for.
+        unsafe { result.write_volatile(block) };
+    }
+    error
+}

@@ -1,0 +1,59 @@
+//! Loads and stores that may fault. The fault handler makes them return a failure instead.
+
+use std::arch::global_asm;
+
+#[repr(C)]
+pub struct Loaded {
+    pub value: u64,
+    pub ok: bool,
+}
+
+global_asm!(
+    ".macro ptrpress_routine name; .globl \\name; .hidden \\name; \\name:; .endm",
+    ".text",
+    ".cfi_startproc",
+    "ptrpress_routine ptrpress_load",
+    "mov rax, [rdi]; mov edx, 1; ret",
+    "ptrpress_routine ptrpress_store",
+    "mov eax, 1; cmp edx, 4; ja 8f; je 4f; cmp edx, 1; je 3f",
+    "mov [rdi], si; ret",
+    "3: mov [rdi], sil; ret",
+    "4: mov [rdi], esi; ret",
+    "8: mov [rdi], rsi; ret",
+    "ptrpress_routine ptrpress_zero",
+    "mov eax, 1; cmp rsi, 16; jb 3f; xorps xmm0, xmm0; lea rcx, [rdi + rsi - 16]",
+    "2: movups [rdi], xmm0; add rdi, 16; cmp rdi, rcx; jb 2b; movups [rcx], xmm0; ret",
+    "3: cmp esi, 4; jb 5f; lea rcx, [rdi + rsi - 4]",
+    "4: mov dword ptr [rdi], 0; add rdi, 4; cmp rdi, rcx; jb 4b; mov dword ptr [rcx], 0; ret",
+    "5: mov byte ptr [rdi + rsi - 1], 0; dec esi; jnz 5b; ret",
+    "ptrpress_routine ptrpress_copy",
+    "mov eax, 1; cmp rdx, 8; jb 4f",
+    "2: mov rcx, [rsi]; mov [rdi], rcx; add rsi, 8; add rdi, 8; sub rdx, 8; cmp rdx, 8; jae 2b",
+    "4: test edx, edx; jz 6f",
+    "5: mov cl, [rsi]; mov [rdi], cl; inc rsi; inc rdi; dec edx; jnz 5b",
+    "6: ret",
+    "ptrpress_routine ptrpress_access_failed",
+    "xor eax, eax; xor edx, edx; ret",
+    ".cfi_endproc",
+);
+
+unsafe extern "C" {
+    #[link_name = "ptrpress_load"]
+    pub fn load(address: u64) -> Loaded;
+    #[link_name = "ptrpress_store"]
+    pub fn store(address: u64, value: u64, size: usize) -> bool;
+    /// `len` is not 0.
+    #[link_name = "ptrpress_zero"]
+    pub fn zero(address: u64, len: usize) -> bool;
+    #[link_name = "ptrpress_copy"]
+    pub fn copy(to: u64, from: u64, len: usize) -> bool;
+    fn ptrpress_access_failed();
+}
+
+/// Where to go on from a fault at `instruction`, if that is in one of the routines above.
+pub fn recovery_for(instruction: u64) -> Option<u64> {
+    let failed = ptrpress_access_failed as *const () as u64;
+    (load as *const () as u64..failed)
+        .contains(&instruction)
+        .then_some(failed)
+}

@@ -1,0 +1,143 @@
+//! The policy against plain statements of its rules, with a made-up clock.
+
+use analysis::reason::Reason;
+use fastrand::Rng;
+
+use super::{Load, Policy};
+use crate::config::{Config, Mode};
+
+fn policy(mode: Mode, threshold: u64) -> Policy {
+    Policy::new(
+        &Config {
+            mode,
+            threshold,
+            planned_layouts: mode == Mode::Static,
+            ..Config::default()
+        },
+        false,
+    )
+}
+
+#[test]
+fn a_pool_is_compressed_exactly_when_nothing_stands_in_its_way() {
+    const REASONS: [Reason; 4] = [
+        Reason::Stress,
+        Reason::BelowThreshold,
+        Reason::SystemCall,
+        Reason::LittleSaved,
+    ];
+    let mut random = Rng::with_seed(1);
+    for _ in 0..300 {
+        let (mode, threshold) = (
+            [Mode::Dynamic, Mode::Static, Mode::Pool][random.usize(..3)],
+            4096 << random.u32(..12),
+        );
+        let (mut policy, mut told, mut planned) = (
+            policy(mode, threshold),
+            [const { Vec::new() }; 4],
+            [false; 4],
+        );
+        for _ in 0..40 {
+            let (id, wide_bytes) = (random.u16(..4), 1 << random.u32(..26));
+            let (told, planned) = (&mut told[usize::from(id)], &mut planned[usize::from(id)]);
+            match random.u32(..40) {
+                0 => policy.gave_up = Some(Reason::AsyncIo),
+                1..5 => (*planned, ()) = (true, policy.set_planned_layout(id)),
+                5..12 => {
+                    told.push(REASONS[random.usize(..4)]);
+                    policy.set_wide(id, told.last().copied());
+                }
+                _ => {}
+            }
+            let lasting = told.iter().copied().find(|it| REASONS[2..].contains(it));
+            let is_allowed = mode != Mode::Pool
+                && lasting.or(policy.gave_up).is_none()
+                && (*planned || mode != Mode::Static);
+            assert_eq!(policy.obstacle(id).is_none(), is_allowed);
+            assert_eq!(
+                policy.is_ripe(id, wide_bytes),
+                wide_bytes >= threshold || *planned && mode == Mode::Static
+            );
+            assert!(mode == Mode::Pool || lasting.is_none_or(|first| policy.why_wide(id) == first));
+        }
+    }
+}
+
+#[test]
+fn the_governor_expands_only_what_is_slow_for_the_run_and_for_its_saving() {
+    let (mut random, mut verdicts) = (Rng::with_seed(2), [0; 2]);
+    for _ in 0..5000 {
+        let (mut policy, mut magnitude) = (policy(Mode::Dynamic, 0), |bits: u32| {
+            random.u64(..1 << bits) >> random.u32(..bits / 2)
+        });
+        let (own, others, faults, saved_bytes, milliseconds) = (
+            magnitude(24),
+            magnitude(24),
+            magnitude(8),
+            magnitude(28),
+            magnitude(14),
+        );
+        (0..faults).for_each(|_| policy.count_slow_fault(7));
+        let load = Load {
+            all_slow_accesses: own + others,
+            slow_accesses: own,
+            saved_bytes,
+        };
+        // In nanoseconds: 80 for an access and 4000 for a fault, against 30 ms and a tenth of the
+        // run, and against 4 for each byte.
+        let cost = 80 * own + 4000 * faults;
+        let is_slow =
+            cost + 80 * others > 30_000_000 + 100_000 * milliseconds && cost > 4 * saved_bytes;
+        let verdict = policy.govern(7, load, milliseconds as f64 / 1000.0);
+        assert_eq!(
+            verdict,
+            if is_slow {
+                Err(Reason::SlowAccesses)
+            } else {
+                Ok(())
+            }
+        );
+        verdicts[usize::from(is_slow)] += 1;
+    }
+    assert!(verdicts.iter().all(|&count| count > 200), "{verdicts:?}");
+}
+
+#[test]
+fn faults_that_change_nothing_always_end_in_an_expansion() {
+    let (mut policy, mut random) = (policy(Mode::Dynamic, 4 << 20), Rng::with_seed(3));
+    let (mut widenings, mut faults) = ([[0; 4]; 3], [const { Vec::new() }; 3]);
+    for _ in 0..2000 {
+        let (id, word, fault) = (
+            random.u16(..3),
+            random.usize(..4),
+            [u64::from(random.u32(..8) == 0), 1],
+        );
+        let (widenings, faults) = (
+            &mut widenings[usize::from(id)][word],
+            &mut faults[usize::from(id)],
+        );
+        *widenings += 1;
+        assert_eq!(
+            policy.count_widening(id, 8 * word, 8 << 20).is_err(),
+            *widenings > 24
+        );
+        faults.push(fault);
+        let repeats = faults
+            .iter()
+            .rev()
+            .take_while(|&&other| other == fault)
+            .count();
+        assert_eq!(policy.count_fruitless(id, fault).is_err(), repeats > 8);
+    }
+}
+
+#[test]
+fn small_pools_wait_to_grow_once_a_low_threshold_has_had_its_widenings() {
+    let mut policy = policy(Mode::Dynamic, 0);
+    let allowed = (0..)
+        .take_while(|&id| policy.count_widening(id, 0, 4096).is_ok())
+        .count();
+    assert_eq!(allowed, 64);
+    assert!(!policy.is_ripe(0, 4096) && policy.is_ripe(0, 128 << 10));
+    assert_eq!(policy.count_widening(0, 0, 128 << 10), Ok(()));
+}

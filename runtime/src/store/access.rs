@@ -1,0 +1,283 @@
+//! Reads and writes the program's memory, in whichever view it is, without the lock.
+//!
+//! Any access here may fault: the pool may switch, or the address may be bad. It then stops,
+//! as it does for a store that the layout cannot take, and its caller finds out why.
+
+use std::mem::MaybeUninit;
+use std::sync::atomic::Ordering::Relaxed;
+
+use analysis::layout::{Demand, Field, low_bytes};
+
+use super::{Generation, Handle, Record, Wide, codec};
+use crate::os::guarded::{self, Loaded};
+use crate::os::phase::THREADED;
+
+/// The most that one step moves.
+pub const CHUNK: usize = 64;
+
+pub enum Stopped {
+    Fault,
+    /// The layout has to change first.
+    Misfit {
+        offset: usize,
+        len: usize,
+        value: u64,
+    },
+    Demand {
+        offset: usize,
+        len: usize,
+        demand: Demand,
+    },
+}
+
+fn succeeded(ok: bool) -> Result<(), Stopped> {
+    ok.then_some(()).ok_or(Stopped::Fault)
+}
+
+/// A part of an access that lies in one object of a compressed pool.
+#[derive(Clone, Copy)]
+struct Part {
+    generation: &'static Generation,
+    record: Record,
+    offset: usize,
+    len: usize,
+}
+
+impl Part {
+    fn fields(self) -> impl Iterator<Item = &'static Field> + Clone {
+        let fields = &self.generation.layout.fields()
+            [self.generation.first_fields[self.offset / 8].into()..];
+        fields
+            .iter()
+            .skip_while(move |field| field.end() <= self.offset)
+            .take_while(move |field| field.start() < self.offset + self.len)
+    }
+
+    fn load(self, field: &Field) -> Result<u64, Stopped> {
+        // SAFETY: reading cannot do harm, and a fault is caught.
+        let Loaded { value, ok } =
+            unsafe { guarded::load(self.record.0 + u64::from(field.record_offset)) };
+        succeeded(ok).map(|()| codec::decode(field, value))
+    }
+
+    /// With threads, what the CPU would do in one access has to be one access to the record.
+    fn check_single(self) -> Result<(), Stopped> {
+        let torn = THREADED.load(Relaxed)
+            && self.offset % 8 + self.len <= 8
+            && self.fields().filter(|field| field.bytes() > 0).count() > 1;
+        if torn {
+            Err(Stopped::Demand {
+                offset: self.offset,
+                len: self.len,
+                demand: Demand::Join,
+            })
+        } else {
+            Ok(())
+        }
+    }
+
+    fn read(self, bytes: &mut [u8]) -> Result<(), Stopped> {
+        self.check_single()?;
+        let mut words = [0u64; CHUNK / 8 + 1];
+        let mut touched = false;
+        for field in self.fields() {
+            let value = if field.bytes() == 0 && touched {
+                field.constant()
+            } else {
+                self.load(field)?
+            };
+            words[field.start() / 8 - self.offset / 8] |= value << (field.start() % 8 * 8);
+            touched = true;
+        }
+        bytes.copy_from_slice(
+            &words.map(u64::to_le_bytes).as_flattened()[self.offset % 8..][..self.len],
+        );
+        Ok(())
+    }
+
+    /// Stores whole words, as `realloc` and `memset` mostly do, and says whether it got through.
+    /// What it leaves half done is done again, which only another thread could notice.
+    #[inline(always)]
+    fn write_words(self, words: &[[u8; 8]]) -> bool {
+        let (fields, first) = (self.generation.layout.fields(), self.offset / 8);
+        let mut touched = false;
+        for field in &fields[self.generation.first_fields[first].into()..] {
+            let Some(&word) = words.get(field.start() / 8 - first) else {
+                break;
+            };
+            let value = u64::from_le_bytes(word) >> (field.start() % 8 * 8);
+            let Some(code) = codec::encode(field, value & low_bytes(field.size.into())) else {
+                return false;
+            };
+            if field.bytes() > 0 {
+                let place = self.record.0 + u64::from(field.record_offset);
+                // SAFETY: bytes of this record, and a fault is caught.
+                touched = unsafe { guarded::store(place, code, field.bytes()) };
+                if !touched {
+                    break;
+                }
+            }
+        }
+        touched
+    }
+
+    /// Stores the bytes whose bit is set in `mask`.
+    #[inline(always)]
+    fn write(self, bytes: &[u8], mask: u64) -> Result<(), Stopped> {
+        let whole = mask == !0 && (self.offset | self.len).is_multiple_of(8);
+        if whole && !THREADED.load(Relaxed) && self.write_words(bytes.as_chunks().0) {
+            return Ok(());
+        }
+        self.write_fields(bytes, mask)
+    }
+
+    /// Checks every field before it stores any.
+    #[inline(never)]
+    fn write_fields(self, bytes: &[u8], mask: u64) -> Result<(), Stopped> {
+        self.check_single()?;
+        // Each is a value, its offset in the record and its size. None is smaller than a byte.
+        let mut stores = [MaybeUninit::<(u64, u16, u8)>::uninit(); CHUNK];
+        let mut count = 0;
+        let mut plan = |value: u64, offset: usize, size: usize| {
+            stores[count].write((value, offset as u16, size as u8));
+            count += 1;
+        };
+        for field in self.fields() {
+            let start = field.start().max(self.offset);
+            let (at, skip, len) = (
+                start - self.offset,
+                start - field.start(),
+                field.end().min(self.offset + self.len) - start,
+            );
+            let changed = (mask >> at) & ((1 << len) - 1);
+            if changed == 0 {
+                continue;
+            }
+            let whole_field = changed + 1 == 1 << field.size;
+            if field.is_coded() && len < field.size.into() {
+                return Err(Stopped::Demand {
+                    offset: start,
+                    len,
+                    demand: Demand::Split,
+                });
+            }
+            let value = match bytes[at..].first_chunk() {
+                Some(&word) => u64::from_le_bytes(word) & low_bytes(len),
+                None => bytes[at..at + len]
+                    .iter()
+                    .rev()
+                    .fold(0, |value, &byte| value << 8 | u64::from(byte)),
+            };
+            let whole = field.constant() & !(low_bytes(len) << (8 * skip)) | value << (8 * skip);
+            let code = codec::encode(field, whole).ok_or(Stopped::Misfit {
+                offset: start,
+                len,
+                value,
+            })?;
+            let (place, stored) = (
+                usize::from(field.record_offset),
+                field.bytes().saturating_sub(skip).min(len),
+            );
+            if stored > 0 && (whole_field || field.is_coded()) {
+                plan(code, place, field.bytes());
+            } else if changed + 1 == 1 << len && stored.is_power_of_two() {
+                plan(value, place + skip, stored);
+            } else {
+                (0..stored)
+                    .filter(|byte| changed >> byte & 1 != 0)
+                    .for_each(|byte| plan(value >> (8 * byte), place + skip + byte, 1));
+            }
+        }
+        for store in &stores[..count] {
+            // SAFETY: `plan` has written it, and it names bytes of this record.
+            unsafe {
+                let (value, offset, size) = store.assume_init();
+                succeeded(guarded::store(
+                    self.record.0 + u64::from(offset),
+                    value,
+                    size.into(),
+                ))?;
+            }
+        }
+        if count == 0 {
+            // The constants that were matched may be a retired generation's.
+            self.load(&self.generation.layout.fields()[0])?;
+        }
+        Ok(())
+    }
+}
+
+/// How many of `len` bytes from `address` are alike, and their object if that is compressed.
+#[inline(always)]
+fn first_part(address: u64, len: usize) -> Result<(usize, Option<Part>), Stopped> {
+    let Some((pool, generation)) =
+        super::containing(address).and_then(|pool| Some((pool, pool.generation()?)))
+    else {
+        return Ok((len, None));
+    };
+    let (index, offset) = pool.locate(address).ok_or(Stopped::Fault)?;
+    let len = len.min(pool.stride() - offset).min(if len > CHUNK {
+        CHUNK - offset % 8
+    } else {
+        CHUNK
+    });
+    Ok((
+        len,
+        Some(Part {
+            generation,
+            record: generation.record(index),
+            offset,
+            len,
+        }),
+    ))
+}
+
+/// Reads the first of `bytes`, and says how many.
+#[inline(always)]
+pub fn read_some(address: u64, bytes: &mut [u8]) -> Result<usize, Stopped> {
+    let (len, part) = first_part(address, bytes.len())?;
+    match part {
+        Some(part) => part.read(&mut bytes[..len])?,
+        // SAFETY: writes only `bytes`.
+        None => succeeded(unsafe { guarded::copy(bytes.as_mut_ptr() as u64, address, len) })?,
+    }
+    Ok(len)
+}
+
+/// Writes the first of `bytes`, and says how many. A `mask` has a bit for each that is to be stored.
+///
+/// # Safety
+/// The program must be writing these bytes itself.
+#[inline(always)]
+pub unsafe fn write_some(address: u64, bytes: &[u8], mask: Option<u64>) -> Result<usize, Stopped> {
+    let (len, part) = first_part(address, bytes.len())?;
+    // SAFETY: the caller's.
+    unsafe {
+        match (part, mask) {
+            (Some(part), _) => part.write(&bytes[..len], mask.unwrap_or(!0)).map(|()| len),
+            (None, None) => {
+                succeeded(guarded::copy(address, bytes.as_ptr() as u64, len)).map(|()| len)
+            }
+            (None, Some(mask)) => {
+                succeeded(mask & 1 == 0 || guarded::store(address, bytes[0].into(), 1)).map(|()| 1)
+            }
+        }
+    }
+}
+
+impl Handle {
+    /// Clears an object in one go if it can, and says so.
+    ///
+    /// # Safety
+    /// The object must be the caller's.
+    #[inline]
+    pub unsafe fn zero(self, object: Wide) -> bool {
+        let range = match self.generation() {
+            None => Some((object.0, self.object_bytes())),
+            Some(generation) => (self.index_of(object.0).filter(|_| generation.keeps_zero))
+                .map(|index| (generation.record(index).0, generation.layout.record_bytes())),
+        };
+        // SAFETY: the caller's, and a fault is caught.
+        range.is_some_and(|(start, len)| unsafe { guarded::zero(start, len) })
+    }
+}

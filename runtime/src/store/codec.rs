@@ -1,0 +1,152 @@
+//! The encodings, as the runtime applies them, and the table of windows.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use analysis::layout::{Encoding, Field, WINDOW_BITS, low_bytes, sign_extend};
+use emitter::descriptors::{
+    GROUP, OUTLIER_BIT, WINDOW_ENTRIES, WINDOW_PROBES, WINDOWS, WindowEntry,
+};
+
+use super::table;
+
+const OUTLIER: u64 = 1 << OUTLIER_BIT;
+
+/// `code` may have other bytes of the record above it.
+#[inline(always)]
+pub fn decode(field: &Field, code: u64) -> u64 {
+    let code = code & low_bytes(field.bytes());
+    match field.encoding {
+        Encoding::Constant { value } => value,
+        Encoding::Narrow {
+            bytes,
+            signed: true,
+        } => sign_extend(code, bytes.into()) as u64 & low_bytes(field.size.into()),
+        Encoding::Narrow { .. } | Encoding::Raw => code,
+        Encoding::Index { .. } if code == 0 => 0,
+        Encoding::Index { target, .. } => decode_index(target, code),
+        Encoding::Window => decode_window(code),
+    }
+}
+
+/// An index field's code, which is not null.
+#[inline(always)]
+pub fn decode_index(target: emitter::PoolId, code: u64) -> u64 {
+    if code < OUTLIER {
+        super::get(target).address(code).0
+    } else {
+        decode_window(code - OUTLIER)
+    }
+}
+
+/// `None` for a misfit.
+#[inline(always)]
+pub fn encode(field: &Field, value: u64) -> Option<u64> {
+    let code = value & low_bytes(field.bytes());
+    match field.encoding {
+        Encoding::Index { .. } if value == 0 => Some(0),
+        Encoding::Index {
+            target,
+            bytes,
+            outliers,
+        } => match super::get(target).index_of(value) {
+            Some(index) => Some(index).filter(|&index| index <= low_bytes(bytes.into())),
+            None if outliers => encode_window(value)
+                .filter(|&code| code < OUTLIER)
+                .map(|code| code + OUTLIER),
+            None => None,
+        },
+        Encoding::Window => encode_window(value),
+        _ => (decode(field, code) == value).then_some(code),
+    }
+}
+
+/// Adds one field to the `words` of some objects, from the `code` in each row.
+#[inline(always)]
+pub fn decode_column(field: &Field, code: impl Fn(u64) -> u64, words: &mut [u64]) {
+    let (rows, shift) = ((0..).zip(words), field.start() % 8 * 8);
+    match field.encoding {
+        Encoding::Raw if field.size == 8 => rows.for_each(|(row, word)| *word = code(row)),
+        _ => rows.for_each(|(row, word)| *word |= decode(field, code(row)) << shift),
+    }
+}
+
+/// [`encode`] for one field of a group's words. The common encodings get loops whose branches do not
+/// depend on the values.
+pub fn encode_column(field: &Field, words: &[u64]) -> Option<[u64; GROUP as usize]> {
+    let mut codes = [0; GROUP as usize];
+    let (shift, mask) = (field.start() % 8 * 8, low_bytes(field.size.into()));
+    let values = words.iter().map(|word| word >> shift & mask);
+    let (most, mut unusual) = (low_bytes(field.bytes()), false);
+    match field.encoding {
+        Encoding::Raw | Encoding::Narrow { signed: false, .. } => {
+            for (code, value) in codes.iter_mut().zip(values.clone()) {
+                (*code, unusual) = (value, unusual | (value > most));
+            }
+        }
+        Encoding::Index { target, .. } => {
+            let target = super::get(target);
+            for (code, value) in codes.iter_mut().zip(values.clone()) {
+                *code = target.index_of(value).unwrap_or(0);
+                unusual |= (*code == 0) & (value != 0) | (*code > most);
+            }
+        }
+        _ => unusual = true,
+    }
+    for (code, value) in codes.iter_mut().zip(values).filter(|_| unusual) {
+        *code = encode(field, value)?;
+    }
+    Some(codes)
+}
+
+#[inline(always)]
+fn decode_window(code: u64) -> u64 {
+    code.wrapping_add(table().window_deltas[(code >> WINDOW_BITS) as usize % WINDOWS].load(Relaxed))
+}
+
+fn probes(value: u64) -> impl Iterator<Item = (usize, &'static WindowEntry)> {
+    let places = WINDOW_PROBES
+        .into_iter()
+        .map(move |probe| ((value >> WINDOW_BITS) as usize + probe) % WINDOW_ENTRIES);
+    places.map(|place| (place, &table().window_entries[place]))
+}
+
+#[inline(always)]
+pub fn encode_window(value: u64) -> Option<u64> {
+    probes(value).find_map(|(_, entry)| {
+        let offset = value.wrapping_sub(entry.start.load(Acquire));
+        (offset >> WINDOW_BITS == 0).then(|| offset + entry.first_code.load(Relaxed))
+    })
+}
+
+/// Hands out windows. One table serves all fields, and a window is never taken back.
+#[derive(Default)]
+pub struct Windows {
+    used: u64,
+}
+
+impl Windows {
+    pub fn remaining(&self) -> u64 {
+        WINDOWS as u64 - 1 - self.used
+    }
+
+    /// The code of `value`, in a new window if it needs one.
+    pub fn cover(&mut self, value: u64) -> Option<u64> {
+        if let Some(code) = encode_window(value) {
+            return Some(code);
+        }
+        let unused =
+            |(place, entry): &(usize, &WindowEntry)| *place != 0 && entry.start.load(Relaxed) == 0;
+        let (_, entry) = probes(value)
+            .find(unused)
+            .filter(|_| self.remaining() > 0)?;
+        self.used += 1;
+        let (start, first_code) = (
+            value >> WINDOW_BITS << WINDOW_BITS,
+            self.used << WINDOW_BITS,
+        );
+        table().window_deltas[self.used as usize].store(start.wrapping_sub(first_code), Relaxed);
+        entry.first_code.store(first_code, Relaxed);
+        entry.start.store(start, Release);
+        encode_window(value)
+    }
+}

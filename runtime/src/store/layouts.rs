@@ -1,0 +1,301 @@
+//! Chooses a pool's fields: from its objects at first, and a word at a time when a store does not fit.
+
+use analysis::layout::{Census, Demand, Encoding, Field, Heap, Layout, WINDOW_BITS, low_bytes};
+use emitter::PoolId;
+use emitter::descriptors::{GROUP, OUTLIER_BIT};
+
+use super::growth::Word;
+use super::{Frozen, Handle, Store, codec};
+use crate::os::sys;
+use crate::policy::Policy;
+
+/// What a compressed pool needs before an instruction can go on.
+pub enum Change {
+    Nothing,
+    Widen(Widening),
+    /// These fields, in which the two words at this offset are a pair.
+    Pair(Vec<Field>, usize),
+    /// No layout will do.
+    Expand,
+}
+
+/// The word at `offset`, and a part of it with a value that it must hold: (offset, length, value).
+pub struct Widening {
+    pub offset: usize,
+    stored: Option<(usize, usize, u64)>,
+}
+
+struct LiveHeap {
+    short_indices: bool,
+    /// Pools are large by the time that they are compressed.
+    mature: bool,
+}
+
+impl Heap for LiveHeap {
+    fn pool_at(&self, address: u64) -> Option<u16> {
+        super::containing(address)
+            .filter(|pool| pool.index_of(address).is_some())
+            .map(|pool| pool.id)
+    }
+
+    fn index_bytes(&self, pool: u16) -> u8 {
+        let pool = super::get(pool);
+        match pool.limit() {
+            // Such as the document that every node belongs to. It would have grown by now.
+            ..=0x100 if self.mature && pool.groups_used() <= 1 => 1,
+            ..=0x10000 if self.short_indices => 2,
+            _ => 4,
+        }
+    }
+
+    fn is_large(&self, pool: u16) -> bool {
+        Policy::is_large(super::get(pool).wide_bytes())
+    }
+
+    fn is_mapped(&self, address: u64) -> bool {
+        super::containing(address).map_or_else(
+            || sys::is_mapped(address),
+            |pool| (pool.base()..=pool.address(pool.limit()).0).contains(&address),
+        )
+    }
+}
+
+impl Handle {
+    /// Judges a wide pool by a sample. An empty one gets the benefit of the doubt.
+    ///
+    /// # Safety
+    /// As for [`super::Wide::word`].
+    pub unsafe fn is_text(self) -> bool {
+        let words = self.wide_bytes() as usize / 8;
+        let sample = (0..words).step_by((words / 4096) | 1);
+        // SAFETY: the caller's.
+        let values = sample
+            .clone()
+            .map(|position| unsafe { self.address(0).word(8 * position) });
+        Policy::is_text(values.filter_map(super::containing).count(), sample.count())
+    }
+}
+
+impl Store {
+    fn heap(&self) -> LiveHeap {
+        LiveHeap {
+            short_indices: self.short_indices,
+            mature: self.mature,
+        }
+    }
+
+    fn word(&mut self, pool: Handle, offset: usize) -> &mut Word {
+        let words = &mut self.state(pool).words;
+        words.resize(pool.stride() / 8, Word::default());
+        &mut words[offset / 8]
+    }
+
+    pub fn layout(&mut self, pool: Handle, fields: &[Field]) -> Layout {
+        let layout = Layout::new(pool.stride(), fields, super::packing());
+        layout
+            .expect("a census gives valid fields")
+            .with_pairs(&self.state(pool).pairs)
+    }
+
+    /// A census of each word of a wide pool. A group at a time, so that it is read from memory once.
+    fn take_census(
+        &self,
+        Frozen { pool, live }: &Frozen,
+    ) -> impl Iterator<Item = (usize, Census)> + use<> {
+        let (mut censuses, heap) = (vec![Census::default(); pool.stride() / 8], self.heap());
+        for (number, &live) in (0..).zip(live) {
+            let (first, stride) = (pool.address(number * GROUP).0, pool.stride() as u64);
+            for (word, census) in (first..).step_by(8).zip(&mut censuses) {
+                let (mut values, mut count) = ([0; GROUP as usize], 0);
+                for object in (0..GROUP).filter(|object| live >> object & 1 != 0) {
+                    // SAFETY: the wide view is frozen, and readable.
+                    values[count] = unsafe { *((word + object * stride) as *const u64) };
+                    count += 1;
+                }
+                census.add_all(&values[..count], &heap);
+            }
+        }
+        (0..).step_by(8).zip(censuses)
+    }
+
+    /// The fields that a wide pool's objects call for.
+    pub fn fields_for(&mut self, frozen: &Frozen) -> Vec<Field> {
+        (self.take_census(frozen))
+            .flat_map(|(offset, census)| self.choose(frozen.pool, offset, &census, None))
+            .collect()
+    }
+
+    /// The same for each word, without taking any windows.
+    pub fn estimate_fields(&mut self, frozen: &Frozen) -> Vec<Vec<Field>> {
+        let heap = self.heap();
+        (self.take_census(frozen))
+            .map(|(offset, it)| it.choose(offset, self.word(frozen.pool, offset).hints, &heap))
+            .collect()
+    }
+
+    /// Whether `field` can hold every object's value in a wide pool, with new windows where it takes them.
+    pub fn holds_all(&mut self, Frozen { pool, live }: &Frozen, field: &Field) -> bool {
+        let takes_windows = matches!(
+            field.encoding,
+            Encoding::Window | Encoding::Index { outliers: true, .. }
+        );
+        let is_live = |index: &u64| live[(index / GROUP) as usize] >> (index % GROUP) & 1 != 0;
+        (0..live.len() as u64 * GROUP).filter(is_live).all(|index| {
+            // SAFETY: the wide view is frozen, and readable.
+            let word = unsafe { pool.address(index).word(field.start() / 8 * 8) };
+            let value = (word >> (field.start() % 8 * 8)) & low_bytes(field.size.into());
+            codec::encode(field, value).is_some()
+                || takes_windows
+                    && (super::containing(value).is_some() || sys::is_mapped(value))
+                    && self.windows.cover(value).is_some()
+                    && codec::encode(field, value).is_some()
+        })
+    }
+
+    /// The fields for a word, with the windows that they need in place. `indexed` is the pool that
+    /// the word has held indices into.
+    fn choose(
+        &mut self,
+        pool: Handle,
+        offset: usize,
+        census: &Census,
+        indexed: Option<PoolId>,
+    ) -> Vec<Field> {
+        loop {
+            let fields = census.choose(offset, self.word(pool, offset).hints, &self.heap());
+            let mut values = census.window_examples().to_vec();
+            let reach = match fields[0].encoding {
+                Encoding::Index { outliers: true, .. } => 1 << OUTLIER_BIT,
+                Encoding::Window => {
+                    let whole = indexed.map(super::get).map_or(0..0, |pool| {
+                        pool.base() >> WINDOW_BITS
+                            ..(pool.address(pool.limit()).0 >> WINDOW_BITS) + 1
+                    });
+                    values.extend(whole.map(|window| window << WINDOW_BITS));
+                    u64::MAX
+                }
+                _ => return fields,
+            };
+            let windows = &mut self.windows;
+            values.retain(|&value| codec::encode_window(value).is_none_or(|code| code >= reach));
+            if values.len() as u64 <= windows.remaining()
+                && values
+                    .iter()
+                    .all(|&value| windows.cover(value).is_some_and(|code| code < reach))
+            {
+                return fields;
+            }
+            let hints = &mut self.word(pool, offset).hints;
+            if fields[0].encoding == Encoding::Window {
+                hints.no_window = true
+            } else {
+                hints.no_index = true
+            }
+        }
+    }
+
+    /// For `value` in the `len` bytes at `offset`, which lie in one word.
+    pub fn admit(
+        &mut self,
+        pool: Handle,
+        layout: &Layout,
+        offset: usize,
+        len: usize,
+        value: u64,
+    ) -> Change {
+        let heap = self.heap();
+        if let [field] = layout.overlapping(offset, len)
+            && len == usize::from(field.size)
+        {
+            if codec::encode(field, value).is_some() {
+                return Change::Nothing;
+            }
+            let takes_windows = match field.encoding {
+                Encoding::Index { outliers, .. } => {
+                    outliers && !heap.pool_at(value).is_some_and(|pool| heap.is_large(pool))
+                }
+                encoding => encoding == Encoding::Window,
+            };
+            if takes_windows {
+                let word = self.word(pool, offset);
+                word.strays += u8::from(!heap.is_mapped(value));
+                let is_affordable = Policy::affords_strays(word.strays);
+                if is_affordable
+                    && self.windows.cover(value).is_some()
+                    && codec::encode(field, value).is_some()
+                {
+                    return Change::Nothing;
+                }
+                let hints = &mut self.word(pool, offset).hints;
+                hints.no_index = true;
+                hints.no_window |= !is_affordable;
+            }
+        }
+        let stored = Some((offset % 8, len, value));
+        Change::Widen(Widening {
+            offset: offset & !7,
+            stored,
+        })
+    }
+
+    /// For an instruction that needs something of the `len` bytes at `offset`.
+    pub fn meet(
+        &mut self,
+        pool: Handle,
+        layout: &Layout,
+        offset: usize,
+        len: usize,
+        demand: Demand,
+    ) -> Change {
+        if (demand, len) == (Demand::Raw, 16) && offset.is_multiple_of(16) {
+            let mut fields = layout.fields().to_vec();
+            fields.retain(|field| field.start() & !15 != offset);
+            for word in [offset, offset + 8] {
+                self.word(pool, word).hints.demand(Demand::Raw, 0, 8);
+                fields.push(Field::new(word, 8, Encoding::Raw));
+            }
+            self.state(pool).pairs.push(offset);
+            let is_new = self.layout(pool, &fields) != *layout;
+            return if is_new {
+                Change::Pair(fields, offset)
+            } else {
+                Change::Expand
+            };
+        }
+        if offset % 8 + len > 8 || demand == Demand::Raw && !offset.is_multiple_of(len) {
+            return Change::Expand;
+        }
+        self.word(pool, offset)
+            .hints
+            .demand(demand, offset % 8, len);
+        Change::Widen(Widening {
+            offset: offset & !7,
+            stored: None,
+        })
+    }
+
+    /// The extremes of the old encoding stand in for the pool's contents, so this takes no census.
+    pub fn widened_fields(
+        &mut self,
+        pool: Handle,
+        layout: &Layout,
+        Widening { offset, stored }: Widening,
+    ) -> Vec<Field> {
+        self.word(pool, offset).hints.count_widening();
+        let old = layout.overlapping(offset, 8);
+        let mut census = Census::of_fields(old, &self.heap());
+        stored.inspect(|&(at, len, value)| census.add_part(at, len, value, &self.heap()));
+        let indexed = match old[0].encoding {
+            Encoding::Index { target, .. } => Some(target),
+            _ => None,
+        };
+        let mut fields = self.choose(pool, offset, &census, indexed);
+        fields.extend(
+            layout
+                .fields()
+                .iter()
+                .filter(|field| field.start() & !7 != offset),
+        );
+        fields
+    }
+}

@@ -1,0 +1,292 @@
+//! Pools: objects of one size, in one of two views. It knows nothing of malloc or of code.
+//!
+//! Each pool owns a slot of the arena. Only what is in use is mapped: a hidden or retired view is
+//! not, and the runtime lets nothing else be mapped there.
+//!
+//! A [`Handle`] is what threads use without the lock, and the [`Store`] has the rest.
+
+pub mod access;
+pub mod codec;
+mod convert;
+mod growth;
+mod layouts;
+mod switch;
+mod view;
+
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU16, AtomicU64};
+
+use analysis::layout::{Layout, Packing};
+use emitter::PoolId;
+use emitter::descriptors::{ARENA_START, GROUP, MAX_POOLS, PoolDescriptor, SLOT_BITS, Table};
+
+pub use growth::Store;
+pub use layouts::Change;
+pub use switch::Frozen;
+
+use crate::os::phase::THREADED;
+use crate::os::ranges::TABLE;
+use crate::os::sys::{self, Errno};
+
+/// Counts switches, so that code which faulted can tell whether one was the cause.
+pub static EPOCH: AtomicU64 = AtomicU64::new(0);
+
+/// An address in a wide view: the only kind that the program sees.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Wide(pub u64);
+
+/// The address of a record, which only the runtime and emitted code see.
+#[derive(Clone, Copy)]
+pub struct Record(pub u64);
+
+impl Wide {
+    /// # Safety
+    /// The pool must be wide, and stay so while the caller holds the lock.
+    pub unsafe fn word(self, offset: usize) -> u64 {
+        // SAFETY: the caller's. Other threads may be writing to it.
+        unsafe { ((self.0 + offset as u64) as *const u64).read_volatile() }
+    }
+}
+
+/// Alignment matters only for atomicity, so a program pays for it once it has threads.
+pub fn packing() -> Packing {
+    if THREADED.load(Relaxed) {
+        Packing::Aligned
+    } else {
+        Packing::Tight
+    }
+}
+
+pub fn map_table() -> Result<u64, Errno> {
+    sys::map_at(TABLE.start, TABLE.end - TABLE.start, sys::READ_WRITE)
+}
+
+#[inline(always)]
+pub fn table() -> &'static Table {
+    // SAFETY: mapped for ever before the first pool exists, and all zeros is a valid table.
+    unsafe { &*(TABLE.start as *const Table) }
+}
+
+/// One layout of one pool. Never freed, so that threads can use it without the lock.
+pub struct Generation {
+    pub number: u32,
+    pub layout: Layout,
+    /// Where record 0 would be.
+    pub pool_base: u64,
+    /// The indices that its part of the range for records has room for.
+    pub capacity: u64,
+    /// For each word, the position of its first field.
+    first_fields: Vec<u16>,
+    /// A record of zeros is an object of zeros.
+    keeps_zero: bool,
+}
+
+impl Generation {
+    fn record(&self, index: u64) -> Record {
+        Record(self.pool_base + index * self.layout.record_bytes() as u64)
+    }
+}
+
+/// Set in a pool's count of used groups once no more may be.
+const CLOSED: u64 = 1 << 63;
+
+#[repr(align(64))]
+struct Pool {
+    object_bytes: AtomicU16,
+    stride: AtomicU16,
+    /// Its address has reached the kernel.
+    pinned: AtomicBool,
+    /// Null while the pool is wide.
+    generation: AtomicPtr<Generation>,
+    /// Groups that have ever been handed out, with [`CLOSED`], and groups that have memory.
+    used: AtomicU64,
+    committed: AtomicU64,
+    slow_accesses: AtomicU64,
+}
+
+static POOLS: [Pool; MAX_POOLS] = [const {
+    Pool {
+        object_bytes: AtomicU16::new(0),
+        stride: AtomicU16::new(0),
+        pinned: AtomicBool::new(false),
+        generation: AtomicPtr::new(std::ptr::null_mut()),
+        used: AtomicU64::new(0),
+        committed: AtomicU64::new(0),
+        slow_accesses: AtomicU64::new(0),
+    }
+}; MAX_POOLS];
+
+/// A pool and its number.
+#[derive(Clone, Copy)]
+pub struct Handle {
+    pub id: PoolId,
+    pool: &'static Pool,
+}
+
+#[inline(always)]
+pub fn get(id: PoolId) -> Handle {
+    Handle {
+        id,
+        pool: &POOLS[usize::from(id) % MAX_POOLS],
+    }
+}
+
+/// Every pool that has been made. This needs no lock.
+pub fn all() -> impl Iterator<Item = Handle> {
+    (0..MAX_POOLS as PoolId)
+        .map(get)
+        .take_while(|pool| pool.stride() != 0)
+}
+
+/// The pool in whose slot `address` is.
+#[inline(always)]
+pub fn containing(address: u64) -> Option<Handle> {
+    let slot = (address >> SLOT_BITS).wrapping_sub(ARENA_START >> SLOT_BITS);
+    (slot < MAX_POOLS as u64)
+        .then(|| get(slot as PoolId))
+        .filter(|pool| pool.stride() != 0)
+}
+
+impl Handle {
+    #[inline(always)]
+    pub fn descriptor(self) -> &'static PoolDescriptor {
+        &table().pools[usize::from(self.id) % MAX_POOLS]
+    }
+
+    #[inline(always)]
+    pub fn base(self) -> u64 {
+        self.descriptor().base.load(Relaxed)
+    }
+
+    #[inline(always)]
+    pub fn stride(self) -> usize {
+        self.pool.stride.load(Relaxed).into()
+    }
+
+    #[inline(always)]
+    pub fn object_bytes(self) -> usize {
+        self.pool.object_bytes.load(Relaxed).into()
+    }
+
+    #[inline(always)]
+    pub fn generation(self) -> Option<&'static Generation> {
+        // SAFETY: null, or leaked and complete before it was published.
+        unsafe { self.pool.generation.load(Acquire).as_ref() }
+    }
+
+    pub fn is_pinned(self) -> bool {
+        self.pool.pinned.load(Acquire)
+    }
+
+    pub fn slow_accesses(self) -> u64 {
+        self.pool.slow_accesses.load(Relaxed)
+    }
+
+    /// Returns the new count. One may be lost in a race.
+    pub fn count_slow_access(self) -> u64 {
+        let count = self.slow_accesses() + 1;
+        self.pool.slow_accesses.store(count, Relaxed);
+        count
+    }
+
+    /// Must follow its expansion, and come before the kernel gets an address in it.
+    pub fn pin(self) {
+        self.pool.pinned.store(true, SeqCst);
+    }
+
+    #[inline(always)]
+    pub fn address(self, index: u64) -> Wide {
+        Wide(self.base() + index * self.stride() as u64)
+    }
+
+    /// The index of the object that starts at `address`.
+    #[inline(always)]
+    pub fn index_of(self, address: u64) -> Option<u64> {
+        let descriptor = self.descriptor();
+        let distance = address
+            .wrapping_sub(self.base())
+            .wrapping_mul(descriptor.inverse.load(Relaxed));
+        let index = distance.rotate_right(self.stride().trailing_zeros());
+        (index.wrapping_sub(1) < descriptor.reach.load(Relaxed)).then_some(index)
+    }
+
+    /// The index of the object that `address` is in, and the offset into it.
+    #[inline]
+    pub fn locate(self, address: u64) -> Option<(u64, usize)> {
+        let (distance, stride) = (address.checked_sub(self.base())?, self.stride() as u64);
+        Some((distance / stride, (distance % stride) as usize))
+            .filter(|place| (1..self.limit()).contains(&place.0))
+    }
+
+    /// One more than the highest index that has memory.
+    pub fn limit(self) -> u64 {
+        self.pool.committed.load(Acquire) * GROUP
+    }
+
+    pub fn groups_used(self) -> u64 {
+        self.pool.used.load(SeqCst) & !CLOSED
+    }
+
+    /// What the objects that have ever been handed out take in the wide view.
+    pub fn wide_bytes(self) -> u64 {
+        self.objects() * self.stride() as u64
+    }
+
+    /// How many objects have ever been handed out, with the null one.
+    pub fn objects(self) -> u64 {
+        self.groups_used() * GROUP
+    }
+
+    /// What those take in the current view.
+    pub fn bytes_in_use(self) -> u64 {
+        self.place_of(self.objects()) - self.place_of(0)
+    }
+
+    /// Where an object is in the current view, for work on whole pages.
+    pub fn place_of(self, index: u64) -> u64 {
+        self.generation()
+            .map_or(self.address(index).0, |it| it.record(index).0)
+    }
+
+    pub fn has_new_group(self) -> bool {
+        self.groups_used() < self.pool.committed.load(Relaxed)
+    }
+
+    /// The number of a group that has memory, and has never been handed out.
+    pub fn take_new_group(self) -> Option<u64> {
+        let committed = self.pool.committed.load(Acquire);
+        (self.pool.used.fetch_update(AcqRel, Relaxed, |used| {
+            (used < committed).then_some(used + 1)
+        }))
+        .ok()
+    }
+}
+
+#[cfg(test)]
+pub mod fixture {
+    use std::sync::{LazyLock, Mutex, MutexGuard};
+
+    use super::*;
+
+    /// Pools have fixed addresses, so a process has one store, which stands in for the lock too.
+    pub fn store() -> MutexGuard<'static, Store> {
+        static STORE: LazyLock<Mutex<Store>> = LazyLock::new(|| {
+            map_table().expect("the table's place is free");
+            Mutex::new(Store::new(false, false))
+        });
+        STORE
+            .lock()
+            .unwrap_or_else(|poisoned| poisoned.into_inner())
+    }
+
+    /// A pool that has memory for `groups` groups.
+    pub fn pool(store: &mut Store, size: usize, groups: u64) -> Handle {
+        let pool = get(store.new_pool(size).expect("a number is free"));
+        store.commit(pool, groups * GROUP).expect("there is memory");
+        pool
+    }
+}
+
+#[cfg(test)]
+mod tests;

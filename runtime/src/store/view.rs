@@ -1,0 +1,116 @@
+//! The memory of a view, which grows at its end and is given up from its start.
+
+use crate::os::sys::{self, Errno, HUGE_PAGE};
+use crate::policy::memory::{HUGE_FROM, POPULATE_FROM};
+
+#[derive(Clone, Copy)]
+pub struct View {
+    pub start: u64,
+    pub end: u64,
+}
+
+impl View {
+    pub fn empty(start: u64) -> Self {
+        Self { start, end: start }
+    }
+
+    pub fn len(self) -> u64 {
+        self.end - self.start
+    }
+
+    /// Maps at least up to `end`.
+    pub fn grow_to(&mut self, end: u64) -> Result<(), Errno> {
+        let added = Self {
+            start: self.end,
+            end: sys::page_up(end).max(self.end),
+        };
+        sys::map_at(added.start, added.len(), sys::READ_WRITE)?;
+        self.end = added.end;
+        if self.len() >= HUGE_FROM || added.len() >= HUGE_PAGE {
+            added.advise(libc::MADV_HUGEPAGE);
+        }
+        if self.len() >= HUGE_FROM && (1..HUGE_FROM).contains(&(added.start - self.start)) {
+            // The oldest objects are often the hottest: they are the top of the tree. With the
+            // same advice the two parts become one mapping, and a huge page can span their seam.
+            self.advise(libc::MADV_HUGEPAGE);
+            Self {
+                start: self.start,
+                end: added.start.next_multiple_of(HUGE_PAGE).min(self.end),
+            }
+            .advise(libc::MADV_COLLAPSE);
+        }
+        Ok(())
+    }
+
+    /// Like [`Self::grow_to`], for memory that is about to be used.
+    pub fn grow_eagerly_to(&mut self, end: u64) -> Result<(), Errno> {
+        let start = self.end;
+        self.grow_to(end)?;
+        let added = Self {
+            start,
+            end: self.end,
+        };
+        if self.len() >= POPULATE_FROM && added.len() < HUGE_PAGE {
+            added.advise(libc::MADV_POPULATE_WRITE);
+        }
+        Ok(())
+    }
+
+    fn advise(self, advice: libc::c_int) {
+        // SAFETY: no advice that is given here discards anything.
+        unsafe { sys::advise(self.start, self.len(), advice) };
+    }
+
+    pub fn protect(self, protection: libc::c_int) {
+        // SAFETY: a fault on a view waits for the switch and tries again.
+        if self.len() > 0 && unsafe { sys::protect(self.start, self.len(), protection) }.is_err() {
+            sys::die("cannot change the protection of a pool");
+        }
+    }
+
+    /// Gives `other` this view's pages without copying them. Older kernels refuse once a view
+    /// consists of several mappings.
+    pub fn move_into(&mut self, other: Self) -> Result<(), Errno> {
+        let (len, flags) = (
+            self.len().min(other.len()),
+            (libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED) as u64,
+        );
+        // SAFETY: `other` is not in use yet, and a fault on this view waits for the switch.
+        let moved =
+            unsafe { sys::attempt(libc::SYS_mremap, [self.start, len, len, flags, other.start]) };
+        // The target may have been unmapped before the source was refused.
+        moved.inspect_err(|_| _ = sys::map_at(other.start, len, sys::READ_WRITE))?;
+        self.start += len;
+        other.protect(sys::READ_WRITE);
+        Ok(())
+    }
+
+    /// Like [`Self::grow_to`], for a view that has to stay one mapping.
+    pub fn stretch_to(&mut self, end: u64) -> Result<(), Errno> {
+        if self.len() == 0 || end <= self.end {
+            return self.grow_to(end);
+        }
+        let len = sys::page_up(end) - self.start;
+        // SAFETY: the mapping stays where it is, and replaces nothing.
+        unsafe { sys::attempt(libc::SYS_mremap, [self.start, self.len(), len, 0]) }?;
+        self.end = self.start + len;
+        Ok(())
+    }
+
+    /// Unmaps the whole pages above `address`.
+    pub fn drop_above(&mut self, address: u64) {
+        let start = sys::page_up(address).clamp(self.start, self.end);
+        Self { start, ..*self }.drop_below(self.end);
+        self.end = start;
+    }
+
+    /// Unmaps the whole pages below `address`.
+    pub fn drop_below(&mut self, address: u64) {
+        let end = sys::page_down(address).clamp(self.start, self.end);
+        if end > self.start {
+            // SAFETY: as for `protect`.
+            unsafe { sys::unmap(self.start, end - self.start) };
+        }
+        self.start = end;
+    }
+}
