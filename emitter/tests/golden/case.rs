@@ -24,13 +24,11 @@ use ptrpress_emitter::{
     Compressed, Destination, Destinations, Fact, Options, Pass, PoolId, Program, foresee,
 };
 
-const BASE: u64 = 0x1000;
-const SCRATCH: i32 = -0x400;
-
 #[derive(Clone, Default)]
 pub struct Case {
     pub entries: Vec<u64>,
     pub options: Options,
+    base: u64,
     code: Vec<u8>,
     labels: BTreeMap<String, u64>,
     layouts: Vec<Layout>,
@@ -74,10 +72,11 @@ fn encoding(words: &[&str]) -> Encoding {
 }
 
 impl Case {
-    pub fn new(settings: &str, assembly: &str) -> Self {
-        let mut case = Self::assemble(assembly);
+    /// The program is at `base`, and its scratch area is `scratch` from the thread pointer.
+    pub fn new(settings: &str, assembly: &str, base: u64, scratch: i32) -> Self {
+        let mut case = Self::assemble(assembly, base);
         case.entries = vec![case.labels["start"]];
-        case.options.scratch = SCRATCH;
+        case.options.scratch = scratch;
         let mut pools: Vec<(usize, Vec<Field>)> = Vec::new();
         for line in settings.lines().filter(|line| !line.starts_with('#')) {
             match line.split_whitespace().collect::<Vec<_>>()[..] {
@@ -99,7 +98,7 @@ impl Case {
         case
     }
 
-    fn assemble(assembly: &str) -> Self {
+    fn assemble(assembly: &str, base: u64) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let [source, output] = ["case.s", "case.o"].map(|name| folder.path().join(name));
         fs::write(&source, format!(".intel_syntax noprefix\n{assembly}")).unwrap();
@@ -115,8 +114,9 @@ impl Case {
         assert_eq!(text.relocations().count(), 0, "a label is missing");
         let labels = file.symbols().filter(|it| it.is_definition());
         Self {
+            base,
             code: text.data().unwrap().to_vec(),
-            labels: (labels.map(|it| (it.name().unwrap().into(), BASE + it.address()))).collect(),
+            labels: (labels.map(|it| (it.name().unwrap().into(), base + it.address()))).collect(),
             ..Self::default()
         }
     }
@@ -180,7 +180,7 @@ impl Case {
 
 impl Program for Case {
     fn code(&self, address: u64, bytes: &mut [u8; 15]) -> usize {
-        let code = self.code.get(address.wrapping_sub(BASE) as usize..);
+        let code = self.code.get(address.wrapping_sub(self.base) as usize..);
         let code = code.map_or(&[][..], |code| &code[..code.len().min(bytes.len())]);
         bytes[..code.len()].copy_from_slice(code);
         code.len()

@@ -5,15 +5,18 @@
 
 mod case;
 
+use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::fs;
 use std::path::Path;
 
 use libtest_mimic::{Arguments, Failed, Trial};
-use ptrpress_emitter::{Options, Pass, Region, emit, listing};
+use ptrpress_emitter::{Emitted, Options, Pass, Region, Relocation, Target, emit_movable, listing};
 
 use case::Case;
 
+const BASE: u64 = 0x1000;
+const SCRATCH: i32 = -0x400;
 const ORIGIN: u64 = 0x2000;
 const ASSEMBLY: &str = "--- assembly\n";
 const LISTING: &str = "--- listing\n";
@@ -42,7 +45,8 @@ fn check(path: &Path) -> Result<(), Failed> {
     let text = fs::read_to_string(path)?;
     let (input, expected) = text.split_once(LISTING).unwrap_or((&text, ""));
     let (settings, assembly) = input.split_once(ASSEMBLY).ok_or("no assembly")?;
-    let case = Case::new(settings, assembly);
+    let case = Case::new(settings, assembly, BASE, SCRATCH);
+    check_moving(&case, settings, assembly);
     let found = describe(&case, &case.options);
 
     // A pass's case must be one that the pass changes.
@@ -64,10 +68,48 @@ fn check(path: &Path) -> Result<(), Failed> {
     Ok(())
 }
 
-fn describe(case: &Case, options: &Options) -> String {
+/// A region's links and relocations must be all that differs when everything is somewhere else.
+fn check_moving(case: &Case, settings: &str, assembly: &str) {
+    let (bias, origin, scratch) = (0x5512_3456_7000, 0x5512_3498_7650, -0x12_3440);
+    let other = Case::new(settings, assembly, BASE + bias, scratch);
+    let mut moved = emit(case, ORIGIN, &case.options);
+    let code = &mut moved.region.code;
+    for link in &mut moved.links {
+        if let Target::Exit(address) | Target::Data(address) = &mut link.target {
+            *address += bias;
+        }
+        link.aim(code, |offset| origin + offset as u64).unwrap();
+    }
+    for &(at, relocation) in &moved.relocations {
+        let (value, size) = match relocation {
+            Relocation::Address(address) => (address + bias, 8),
+            Relocation::Low(address) => (address + bias, 4),
+            Relocation::High(address) => ((address + bias) >> 32, 4),
+            Relocation::Scratch(offset) => ((scratch + offset) as u64, 4),
+        };
+        code[at..][..size].copy_from_slice(&value.to_le_bytes()[..size]);
+    }
+    let fresh = emit(&other, origin, &other.options).region.code;
+    assert!(*code == fresh, "a link or a relocation is missing");
+}
+
+fn emit(case: &Case, origin: u64, options: &Options) -> Emitted {
     let case = case.with_foresight(options);
-    let region = emit(&case, &case.entries, ORIGIN, options).expect("everything is near");
-    listing(&region, ORIGIN, |address| case.name_of(address)) + &tables(&region)
+    emit_movable(&case, &case.entries, origin, options).expect("everything is near")
+}
+
+fn describe(case: &Case, options: &Options) -> String {
+    let (emitted, name) = (emit(case, ORIGIN, options), |at| case.name_of(at));
+    let mut text = listing(&emitted.region, ORIGIN, name) + &tables(&emitted.region);
+    for link in &emitted.links {
+        if let Target::Exit(address) = link.target {
+            writeln!(text, "exit to {}", name(address)).unwrap();
+        }
+    }
+    for (address, why) in BTreeSet::from_iter(emitted.declined) {
+        writeln!(text, "declined {}: {why:?}", name(address)).unwrap();
+    }
+    text
 }
 
 fn tables(region: &Region) -> String {
