@@ -3,8 +3,8 @@
 //! The runtime asks this on a site's first allocation, so it looks at a few dozen instructions
 //! and needs no graph. A wrong answer only groups objects into pools less well.
 
-use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind, Register};
-use lifter::x86::{CALLEE_SAVED, Regs, bit};
+use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic, OpKind, Register};
+use lifter::x86::{CALLEE_SAVED, Control, Regs, bit};
 
 /// Wrappers do little after the call: a null test and some accounting.
 const BUDGET: usize = 96;
@@ -20,10 +20,7 @@ fn chooses_size(before: &[u8]) -> bool {
     let mut constant = [false; 2];
     let mut at_last_call = constant;
     for instruction in Decoder::new(64, before, DecoderOptions::NONE) {
-        if matches!(
-            instruction.flow_control(),
-            FlowControl::Call | FlowControl::IndirectCall
-        ) {
+        if let Control::Call | Control::SystemCall = Control::of(&instruction) {
             at_last_call = std::mem::take(&mut constant);
         }
         let written = instruction.op0_register().full_register();
@@ -104,13 +101,11 @@ fn returns_untouched(code: &[u8], return_offset: usize) -> bool {
             return false;
         }
         let (next, target) = (instruction.next_ip(), instruction.near_branch_target());
-        match instruction.flow_control() {
-            FlowControl::Return if holders.has(Register::RAX) => return true,
-            FlowControl::Next | FlowControl::Call | FlowControl::IndirectCall => {
-                paths.push_back((next, holders))
-            }
-            FlowControl::UnconditionalBranch => paths.push_back((target, holders)),
-            FlowControl::ConditionalBranch => paths.extend([(next, holders), (target, holders)]),
+        match Control::of(&instruction) {
+            Control::Return if holders.has(Register::RAX) => return true,
+            Control::Next | Control::Call | Control::SystemCall => paths.push_back((next, holders)),
+            Control::Jump => paths.push_back((target, holders)),
+            Control::Branch => paths.extend([(next, holders), (target, holders)]),
             _ => {}
         }
     }

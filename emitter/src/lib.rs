@@ -26,7 +26,7 @@ mod program;
 mod version;
 
 use iced_x86::{Instruction, InstructionInfoFactory};
-use lifter::x86::{self, Control, Effects};
+use lifter::x86::{self, Effects};
 
 #[doc(hidden)]
 pub use declined::Declined;
@@ -71,7 +71,7 @@ pub fn decode(program: &dyn Program, address: u64) -> (Instruction, [u8; 15]) {
 
 /// Whether a region can run `instruction`, so that its original may be overwritten.
 pub fn can_emit(instruction: &Instruction) -> bool {
-    Control::of(instruction) != Control::Stop
+    x86::is_movable(instruction)
 }
 
 /// The operand of `instruction` that emitted code could redirect to a record.

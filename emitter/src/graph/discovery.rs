@@ -63,11 +63,9 @@ struct Explorer<'a> {
 
 impl Explorer<'_> {
     fn run(mut self, entries: &[u64]) -> (Flow, bool) {
-        let entries = entries
-            .iter()
-            .map(|&it| self.walk.later(it, None))
-            .collect();
-        let mut nodes = Vec::new();
+        let start = |&entry| self.walk.later(entry, None);
+        let entries = entries.iter().map(start).collect();
+        let mut nodes = Vec::with_capacity(BUDGET / 4);
         while let Some((step, clone)) = self.walk.step(self.program) {
             nodes.push(self.node(nodes.len(), step, clone));
         }
@@ -109,11 +107,8 @@ impl Explorer<'_> {
     }
 
     fn node(&mut self, id: NodeId, step: Step, clone: Option<CloneId>) -> Node {
-        let (instruction, mut effects) = (step.instruction, step.effects);
-        let (address, room) = (
-            instruction.ip(),
-            &mut self.room[usize::from(clone.is_some())],
-        );
+        let (address, instruction) = (step.instruction.ip(), step.instruction);
+        let (mut effects, room) = (step.effects, &mut self.room[usize::from(clone.is_some())]);
         let mut declined = (effects.control == Control::Stop).then_some(Declined::Immovable);
         if *room == 0 && !self.program.is_patched(address) {
             (effects.control, effects.operand) = (Control::Stop, None);
@@ -204,7 +199,10 @@ impl Explorer<'_> {
         node.declined = match &callee {
             Callee::Open(why) => Some(*why),
             Callee::DeadEnd => Some(Declined::OpenImport),
-            Callee::Allocates(_) => inlined.is_none().then_some(Declined::UnknownSite),
+            Callee::Allocates(_) if self.options.has(Pass::Allocation) => {
+                inlined.is_none().then_some(Declined::UnknownSite)
+            }
+            Callee::Allocates(_) => Some(Declined::PassDisabled),
             _ if !self.options.has(Pass::Clones) => Some(Declined::PassDisabled),
             Callee::Closed(callee) if !in_clone && !self.is_worth_cloning(callee) => {
                 Some(Declined::NotWorthCloning)

@@ -4,7 +4,7 @@
 //! rely on any register that its callee happens to leave alone.
 
 use lifter::x86::{
-    ALL_FLAGS, ARGUMENTS, CALLEE_SAVED, Control, FIRST_ARGUMENT, RESULT, RSP, Regs, bit, forms,
+    ALL_FLAGS, ARGUMENTS, CALLEE_SAVED, Control, FIRST_ARGUMENT, RESULT, RSP, Regs, bit, forms, has,
 };
 
 use super::{CloneId, Flow, Inlined, Live, Node, NodeId};
@@ -67,10 +67,8 @@ impl Flow {
             let to = node.next.or(node.target);
             Some(&self.nodes[to.filter(|_| node.effects.control != Control::Call)?])
         });
-        let first_use = following
-            .take(PEEK)
-            .find(|node| node.effects.uses() & (1 << RESULT) != 0);
-        first_use.is_some_and(|node| node.effects.inputs() & (1 << RESULT) != 0)
+        let first_use = (following.take(PEEK)).find(|node| has(node.effects.uses(), RESULT));
+        first_use.is_some_and(|node| has(node.effects.inputs(), RESULT))
     }
 
     /// `returned` is what is live after any call to each clone.
@@ -100,9 +98,7 @@ impl Flow {
                 };
                 let callee = callee.or(node.inlined.map(Inlined::needs)).unwrap_or(leaf);
                 let saved = |regs: Regs| regs & CALLEE_SAVED;
-                let near = node
-                    .inlined
-                    .map_or(0, |it| it.needs().bases | saved(next.near));
+                let near = (node.inlined).map_or(0, |it| it.needs().bases | saved(next.near));
                 let live = callee.join(Live {
                     regs: saved(next.regs),
                     read: saved(next.read),
@@ -155,9 +151,7 @@ impl Flow {
         while std::mem::take(&mut changed) {
             for &id in order {
                 let node = &self.nodes[id];
-                let jump = node
-                    .target
-                    .filter(|_| node.effects.control != Control::Call);
+                let jump = (node.target).filter(|_| node.effects.control != Control::Call);
                 let ways = [node.next, jump].into_iter().flatten();
                 let stays = ways.map(|way| endless[way]).min().unwrap_or(false);
                 changed |= std::mem::replace(&mut endless[id], stays) != stays;
@@ -172,16 +166,12 @@ fn bases_before(node: &Node, after: Regs) -> Regs {
     if node.effects.operand.is_some() {
         bases |= bit(node.instruction.memory_base());
     }
-    if let Some(to) =
-        forms::conditional_move(&node.instruction).filter(|&to| after & (1 << to) != 0)
-    {
+    if let Some(to) = forms::conditional_move(&node.instruction).filter(|&to| has(after, to)) {
         bases |= 1 << to | bit(node.instruction.op1_register());
     }
-    if let Some((to, from)) =
-        forms::copy(&node.instruction).or_else(|| node.pointer_step().map(|step| (step.0, step.1)))
-        && after & (1 << to) != 0
-    {
-        bases |= 1 << from;
+    let step = || node.pointer_step().map(|step| (step.0, step.1));
+    if let Some((to, from)) = forms::copy(&node.instruction).or_else(step) {
+        bases |= (after >> to & 1) << from;
     }
     bases
 }

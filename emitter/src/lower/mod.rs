@@ -25,7 +25,7 @@ use crate::graph::{Flow, Node, NodeId};
 use crate::options::Options;
 use crate::output::{Emitted, OutOfReach};
 use crate::program::Program;
-use crate::version::{Choice, Trail};
+use crate::version::Choice;
 use control::{branches, checked, clones, requests};
 use inputs::Inputs;
 use machine::{Machine, Path};
@@ -69,7 +69,7 @@ pub fn lower(
 fn walk(m: &mut Machine) {
     for &entry in &m.inputs.flow.entries {
         m.out.start_entry();
-        (m.state, m.trail) = (Default::default(), Trail::default());
+        (m.state, m.trail) = Default::default();
         follow(m, Path::Goes(entry));
     }
     m.out.start_cold();

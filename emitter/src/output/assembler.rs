@@ -37,7 +37,7 @@ pub struct Assembler {
     /// The links to labels, by their position among all links.
     labelled: Vec<(usize, DynamicLabel)>,
     /// The jumps to versions: where each ends, whether it is unconditional, and its link.
-    jumps: Vec<((usize, bool), usize)>,
+    jumps: Vec<(usize, bool, usize)>,
     tables: Vec<(DynamicLabel, Table)>,
     recoveries: FxHashMap<Recovery, u16>,
 }
@@ -226,12 +226,8 @@ impl Assembler {
             ConditionCode::le => asm!(self; jle =>version),
             ConditionCode::g => asm!(self; jg =>version),
         }
-        let is_unconditional = condition == ConditionCode::None;
-        let jump = (
-            (self.offset(), is_unconditional),
-            self.emitted.links.len() - 1,
-        );
-        self.jumps.push(jump);
+        let link = self.emitted.links.len() - 1;
+        (self.jumps).push((self.offset(), condition == ConditionCode::None, link));
     }
 
     /// Records that the code can be left here for the start of the instruction with this position.
@@ -278,12 +274,12 @@ impl Assembler {
             let offset = self.labels.resolve_dynamic(label);
             links[link].target = Target::Own(offset.expect("every label is placed").0);
         }
-        for &(_, link) in &self.jumps {
+        for &(.., link) in &self.jumps {
             if let Target::Own(offset) = links[link].target
                 && let wanted = (offset + JUMP_BYTES, true)
-                && let Ok(onward) = self.jumps.binary_search_by_key(&wanted, |jump| jump.0)
+                && let Ok(onward) = self.jumps.binary_search_by_key(&wanted, |it| (it.0, it.1))
             {
-                links[link].target = links[self.jumps[onward].1].target;
+                links[link].target = links[self.jumps[onward].2].target;
             }
         }
         if self.out_of_reach {

@@ -4,7 +4,7 @@
 //! forwards through copies, stack slots, vectors, index fields and direct calls, along the first path that
 //! reaches each instruction. A wrong guess costs a test that fails.
 
-use analysis::layout::{Encoding, Field};
+use analysis::layout::Encoding;
 use iced_x86::{Code, ConditionCode, Register};
 use lifter::x86::{ARGUMENTS, CALLEE_SAVED, Control, Regs, Step, Walk, each, forms, has, number};
 
@@ -64,14 +64,7 @@ impl Pointers {
         let indexed = instruction.memory_index() != Register::None;
         let is_slot = matches!(base, Register::RSP | Register::RBP) && self.of(base).is_none();
         let slot = (is_slot && !indexed).then_some((base, displacement));
-        let loaded = (access.as_ref()).and_then(|it| {
-            link(
-                program
-                    .compressed(it.pool)?
-                    .layout
-                    .overlapping(it.offset, 8),
-            )
-        });
+        let loaded = access.as_ref().and_then(|it| link(program, it));
         let in_slot = self.slots.iter().find(|held| Some(held.0) == slot);
         let stored = self.of(instruction.op1_register());
         let source = stored.or(loaded).or(in_slot.map(|held| held.1));
@@ -100,8 +93,9 @@ impl Pointers {
     }
 }
 
-/// What a word with these fields points to.
-fn link(word: &[Field]) -> Option<Pointer> {
+/// What the word that `access` starts at points to, if it is an index.
+fn link(program: &dyn Program, access: &Foreseen) -> Option<Pointer> {
+    let word = (program.compressed(access.pool)?.layout).overlapping(access.offset, 8);
     match word.first()?.encoding {
         Encoding::Index { target, .. } if word.len() == 1 => Some((target, 0)),
         _ => None,

@@ -6,12 +6,12 @@
 
 use std::ops::Range;
 
-use iced_x86::{Code, FlowControl, Instruction, Mnemonic, Register};
+use iced_x86::{Code, Instruction, Mnemonic, Register};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Program;
 use crate::model;
-use crate::x86::jump_table;
+use crate::x86::{Control, jump_table};
 
 /// Where a call goes, after looking through the PLT and the GOT.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -168,22 +168,20 @@ impl<'p, 'a> Search<'p, 'a> {
     ) -> Option<(Exit<'a>, Vec<Label>)> {
         let target = instruction.near_branch_target();
         let stop = Some((Exit::Stop, Vec::new()));
-        match instruction.flow_control() {
-            FlowControl::Call | FlowControl::IndirectCall
-                if instruction.mnemonic() == Mnemonic::Call =>
-            {
+        match Control::of(instruction) {
+            Control::Call => {
                 let callee = self.program.callee(instruction);
                 if self.note_call(callee) && !self.exits_with_status(callee, previous) {
                     return None;
                 }
                 stop
             }
-            FlowControl::UnconditionalBranch => Some((Exit::Jump, vec![self.label(target)])),
-            FlowControl::ConditionalBranch | FlowControl::XbeginXabortXend if target != 0 => {
+            Control::Jump => Some((Exit::Jump, vec![self.label(target)])),
+            Control::Branch => {
                 let labels = vec![self.label(target), self.label(instruction.next_ip())];
                 Some((Exit::Branch, labels))
             }
-            FlowControl::IndirectBranch => {
+            Control::IndirectJump => {
                 let callee = self.program.callee(instruction);
                 if callee == Callee::Indirect
                     && let Some(table) = self.find_table(instruction, previous)
@@ -193,13 +191,12 @@ impl<'p, 'a> Search<'p, 'a> {
                 self.returns |= self.note_call(callee);
                 Some((Exit::TailCall(callee), Vec::new()))
             }
-            FlowControl::Return => {
+            Control::Return => {
                 self.returns = true;
                 Some((Exit::Return, Vec::new()))
             }
-            FlowControl::Exception => stop,
-            _ if matches!(instruction.code(), Code::Hlt | Code::Int3) => stop,
-            _ => None,
+            Control::Stop => stop,
+            Control::Next | Control::SystemCall => None,
         }
     }
 
@@ -216,7 +213,7 @@ impl<'p, 'a> Search<'p, 'a> {
     fn exits_with_status(&self, callee: Callee, previous: Option<u64>) -> bool {
         (self.program.name(callee)).is_some_and(model::exits_on_status)
             && (self.path_back(previous).take(12))
-                .take_while(|it| it.flow_control() == FlowControl::Next)
+                .take_while(|it| Control::of(it) == Control::Next)
                 .find(|it| it.op0_register().full_register() == Register::RDI)
                 .is_some_and(|it| it.code() == Code::Mov_r32_imm32 && it.immediate32() != 0)
     }

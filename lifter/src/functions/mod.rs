@@ -11,7 +11,7 @@ use std::ops::Range;
 
 use iced_x86::{
     Decoder, DecoderOptions, Formatter, Instruction, InstructionInfoFactory,
-    InstructionInfoOptions, Mnemonic, OpAccess, OpKind,
+    InstructionInfoOptions, Mnemonic, OpKind,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -377,7 +377,7 @@ impl<'a> Program<'a> {
                 }
                 let options = InstructionInfoOptions::NO_MEMORY_USAGE;
                 for used in factory.info_options(&instruction, options).used_registers() {
-                    if !matches!(used.access(), OpAccess::Read | OpAccess::CondRead) {
+                    if x86::may_write(used.access()) {
                         written |= any_bit(used.register()) & CALLER_SAVED;
                     }
                 }

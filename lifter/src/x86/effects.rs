@@ -23,26 +23,52 @@ pub enum Control {
     Return,
     IndirectJump,
     SystemCall,
-    /// Runs only where it is: traps, transactions, short loops and invalid code.
+    /// A trap, or invalid code.
     Stop,
 }
 
 impl Control {
     pub fn of(instruction: &Instruction) -> Self {
-        match instruction.flow_control() {
-            _ if instruction.mnemonic() == Mnemonic::Syscall => Self::SystemCall,
-            _ if instruction.is_privileged() => Self::Stop,
-            // It would store the trap flag, which a tracer may have set.
-            _ if matches!(instruction.mnemonic(), Mnemonic::Pushf | Mnemonic::Pushfq) => Self::Stop,
-            FlowControl::Next => Self::Next,
-            _ if instruction.is_jmp_short_or_near() => Self::Jump,
-            _ if instruction.is_jcc_short_or_near() => Self::Branch,
-            _ if instruction.is_call_near() || instruction.is_call_near_indirect() => Self::Call,
-            _ if instruction.is_jmp_near_indirect() => Self::IndirectJump,
-            _ if instruction.mnemonic() == Mnemonic::Ret => Self::Return,
-            _ => Self::Stop,
+        use FlowControl as Flow;
+        match (instruction.flow_control(), instruction.mnemonic()) {
+            (_, Mnemonic::Syscall) => Self::SystemCall,
+            (_, Mnemonic::Call) => Self::Call,
+            (Flow::Exception, _) | (_, Mnemonic::Hlt | Mnemonic::Int3) => Self::Stop,
+            (Flow::ConditionalBranch, _) | (_, Mnemonic::Xbegin) => Self::Branch,
+            (Flow::UnconditionalBranch, _) => Self::Jump,
+            (Flow::IndirectBranch, _) => Self::IndirectJump,
+            (Flow::Return, _) => Self::Return,
+            _ => Self::Next,
         }
     }
+}
+
+/// Whether it can run at another address. Traps, transactions, short loops and far transfers cannot.
+pub fn is_movable(it: &Instruction) -> bool {
+    match it.mnemonic() {
+        Mnemonic::Syscall | Mnemonic::Ret => true,
+        // It would store the trap flag, which is set to step through moved code.
+        Mnemonic::Pushf | Mnemonic::Pushfq => false,
+        Mnemonic::Call => it.is_call_near() || it.is_call_near_indirect(),
+        Mnemonic::Jmp => it.is_jmp_short_or_near() || it.is_jmp_near_indirect(),
+        _ => {
+            it.is_jcc_short_or_near()
+                || it.flow_control() == FlowControl::Next && !it.is_privileged()
+        }
+    }
+}
+
+/// A write that may not happen needs the old value too.
+pub(crate) fn needs_value(access: OpAccess) -> bool {
+    !matches!(
+        access,
+        OpAccess::Write | OpAccess::NoMemAccess | OpAccess::None
+    )
+}
+
+pub(crate) fn may_write(access: OpAccess) -> bool {
+    use OpAccess::{CondWrite, ReadCondWrite, ReadWrite, Write};
+    matches!(access, Write | CondWrite | ReadWrite | ReadCondWrite)
 }
 
 /// An explicit memory operand that could be in the heap, and could be given another address.
@@ -59,6 +85,7 @@ pub struct Operand {
 
 #[derive(Clone, Debug)]
 pub struct Effects {
+    /// [`Control::Stop`] for any instruction that is not movable.
     pub control: Control,
     pub operand: Option<Operand>,
     /// Registers whose value it needs, other than to address `operand`.
@@ -95,7 +122,7 @@ fn operand(instruction: &Instruction, access: impl Fn(u32) -> OpAccess) -> Optio
         position,
         size,
         reads: !matches!(access, OpAccess::Write | OpAccess::CondWrite),
-        writes: !matches!(access, OpAccess::Read | OpAccess::CondRead),
+        writes: may_write(access),
         masked: matches!(access, OpAccess::CondWrite | OpAccess::ReadCondWrite)
             || instruction.has_op_mask()
             || matches!(mnemonic, Vmaskmovps | Vmaskmovpd | Vpmaskmovd | Vpmaskmovq),
@@ -106,7 +133,8 @@ fn operand(instruction: &Instruction, access: impl Fn(u32) -> OpAccess) -> Optio
 impl Effects {
     pub fn of(instruction: &Instruction, factory: &mut InstructionInfoFactory) -> Self {
         let info = factory.info_options(instruction, InstructionInfoOptions::NO_MEMORY_USAGE);
-        let control = Control::of(instruction);
+        let control = is_movable(instruction).then(|| Control::of(instruction));
+        let control = control.unwrap_or(Control::Stop);
         let operand = operand(instruction, |position| info.op_access(position))
             .filter(|_| control != Control::Stop);
         // iced lists a register once for each use, so one use of each goes to the address.
@@ -118,7 +146,7 @@ impl Effects {
         let (mut reads, mut writes) = (0, 0);
         for used in info.used_registers() {
             let register = used.register();
-            let only_read = matches!(used.access(), OpAccess::Read | OpAccess::CondRead);
+            let only_read = !may_write(used.access());
             if only_read && let Some(part) = addressing.iter_mut().find(|part| **part == register) {
                 *part = Register::None;
                 continue;
@@ -126,7 +154,7 @@ impl Effects {
             if !only_read {
                 writes |= bit(register);
             }
-            if used.access() != OpAccess::Write || register.size() < 4 {
+            if needs_value(used.access()) || register.size() < 4 {
                 reads |= bit(register);
             }
         }

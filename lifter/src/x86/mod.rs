@@ -11,7 +11,8 @@ mod walk;
 
 use iced_x86::{Formatter, IntelFormatter};
 
-pub use effects::{ALL_FLAGS, Control, Effects, Operand};
+pub use effects::{ALL_FLAGS, Control, Effects, Operand, is_movable};
+pub(crate) use effects::{may_write, needs_value};
 pub use registers::*;
 pub use stack::Stack;
 pub use walk::{Step, Text, Walk, decode};

@@ -12,6 +12,8 @@ use crate::descriptors::{Request, Scratch};
 use crate::lower::control::{self, requests};
 use crate::lower::machine::{Machine, Path};
 
+const MASK: usize = offset_of!(Scratch, mask);
+
 pub fn access(m: &mut Machine, why: Declined) -> Path {
     m.out.decline(m.node.address(), why);
     m.restore(m.node.effects.address);
@@ -30,16 +32,11 @@ pub fn access(m: &mut Machine, why: Declined) -> Path {
 
 fn through_buffer(m: &mut Machine) -> Path {
     let (instruction, operand) = (Access::of(m).unlocked(), m.node.operand());
-    let (size, byte_mask) = (
-        operand.size as u8,
-        forms::is_byte_masked_store(&instruction),
-    );
+    let size = operand.size as u8;
+    let byte_mask = forms::is_byte_masked_store(&instruction);
     if byte_mask {
         // Such a store needs nothing fetched.
-        let (to, mask) = (
-            m.out.scratch(offset_of!(Scratch, mask)),
-            instruction.op_mask(),
-        );
+        let (to, mask) = (m.out.scratch(MASK), instruction.op_mask());
         (m.out).encode(Instruction::with2(Code::VEX_Kmovq_m64_kr, to, mask));
     } else if operand.reads || operand.masked {
         requests::request(m, Request::Fetch(size), instruction.ip());

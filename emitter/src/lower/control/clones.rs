@@ -58,11 +58,8 @@ fn receive_index(m: &mut Machine, pool: PoolId, outliers: bool) {
 
 /// Emits a clone's return, if its result is an index that its callers expect.
 pub fn return_index(m: &mut Machine) -> bool {
-    let is_wanted = |&clone: &usize| m.inputs.flow.clones[clone].result_is_used;
-    let clone = m
-        .node
-        .clone
-        .filter(|it| is_wanted(it) && m.has(Pass::Indices));
+    let is_used = |&clone: &usize| m.inputs.flow.clones[clone].result_is_used;
+    let clone = (m.node.clone.filter(is_used)).filter(|_| m.has(Pass::Indices));
     let Some((clone, pool)) = clone.zip(m.state.index_in(RESULT)) else {
         return false;
     };

@@ -47,10 +47,8 @@ fn accesses(len: usize) -> impl Iterator<Item = (usize, usize)> {
 
 /// Whether the piece's part of `value` is known to fit, and to be its own code.
 fn fits(piece: &Piece, value: u64) -> bool {
-    let (value, len) = (
-        (value >> (8 * piece.at)) & low_bytes(piece.len),
-        piece.stored(),
-    );
+    let value = (value >> (8 * piece.at)) & low_bytes(piece.len);
+    let len = piece.stored();
     match piece.field.encoding {
         Encoding::Index { .. } => value == 0,
         Encoding::Window => value >> WINDOW_BITS == 0,
@@ -78,10 +76,7 @@ pub fn pieces(m: &mut Machine, pieces: &[Piece], source: Source, record: Record)
     } else {
         m.free_flags();
         let code = *spare.insert(m.temporary());
-        for piece in pieces
-            .iter()
-            .filter(|it| it.field.encoding != Encoding::Raw)
-        {
+        for piece in (pieces.iter()).filter(|it| it.field.encoding != Encoding::Raw) {
             check(m, code, *piece, source);
             if piece.field.is_pointer() && pieces.len() > 1 {
                 m.out.store(m.out.buffer(piece.at), code, 8);

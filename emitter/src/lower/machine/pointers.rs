@@ -14,10 +14,8 @@ use crate::version::Holds;
 impl Machine<'_> {
     /// Computes the operand's address, plus `adjustment`.
     pub fn effective_address(&mut self, to: Reg, adjustment: i64) {
-        let (it, distance) = (
-            &self.node.instruction,
-            self.node.displacement() + adjustment,
-        );
+        let it = &self.node.instruction;
+        let distance = self.node.displacement() + adjustment;
         if let (Some(base), None, 0) = (self.node.base(), self.node.index(), distance) {
             return self.out.add_constant(to, base, 0);
         }

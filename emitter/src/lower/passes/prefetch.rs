@@ -41,15 +41,8 @@ fn links(inputs: &Inputs, pool: PoolId) -> Vec<Link> {
         }),
         _ => None,
     };
-    match inputs.options.has(Pass::Prefetch) {
-        true => inputs
-            .layout(pool)
-            .fields()
-            .iter()
-            .filter_map(link)
-            .collect(),
-        false => Vec::new(),
-    }
+    let fields = (inputs.options.has(Pass::Prefetch)).then(|| inputs.layout(pool).fields());
+    fields.into_iter().flatten().filter_map(link).collect()
 }
 
 /// The array of links that `node` loads from `offset`, if a loop goes through it.

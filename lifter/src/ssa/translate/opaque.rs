@@ -4,22 +4,11 @@ use iced_x86::{Instruction, InstructionInfoFactory, MemorySize, OpAccess, OpKind
 
 use super::Translator;
 use crate::ssa::{Class, Op, Variable};
+use crate::x86::{may_write, needs_value};
 
 impl Translator<'_, '_> {
     pub fn opaque(&mut self, instruction: &Instruction, factory: &mut InstructionInfoFactory) {
         let info = factory.info(instruction);
-        let reads = |access| {
-            !matches!(
-                access,
-                OpAccess::Write | OpAccess::NoMemAccess | OpAccess::None
-            )
-        };
-        let writes = |access| {
-            !matches!(
-                access,
-                OpAccess::Read | OpAccess::CondRead | OpAccess::NoMemAccess | OpAccess::None
-            )
-        };
         let float = is_float(instruction.memory_size());
         let class = match instruction.memory_size() {
             _ if float => Class::Float,
@@ -37,7 +26,7 @@ impl Translator<'_, '_> {
         };
 
         let mut inputs = Vec::new();
-        if reads(memory) {
+        if needs_value(memory) {
             let place = self.place(instruction);
             inputs.extend(lanes().map(|(offset, size)| self.load(place, offset, size, class)));
         }
@@ -45,7 +34,11 @@ impl Translator<'_, '_> {
             (0..instruction.op_count()).any(|it| instruction.op_register(it) == register)
         };
         let addresses = [instruction.memory_base(), instruction.memory_index()];
-        for used in info.used_registers().iter().filter(|it| reads(it.access())) {
+        for used in info
+            .used_registers()
+            .iter()
+            .filter(|it| needs_value(it.access()))
+        {
             let register = used.register();
             if register.is_gpr() && (is_operand(register) || !addresses.contains(&register)) {
                 inputs.push(self.read_register(register));
@@ -63,20 +56,20 @@ impl Translator<'_, '_> {
             inputs.push(self.ssa.read(Variable::Flags));
         }
         // A store's address is computed before the operation, as a load's is.
-        if writes(memory) {
+        if may_write(memory) {
             self.place(instruction);
         }
 
         let mnemonic = instruction.mnemonic();
         let result = self.ssa.push(Op::Opaque { mnemonic, float }, 8, &inputs);
-        if writes(memory) {
+        if may_write(memory) {
             let place = self.place(instruction);
             lanes().for_each(|(offset, size)| self.store(place, offset, size, class, result));
         }
         for used in info
             .used_registers()
             .iter()
-            .filter(|it| writes(it.access()))
+            .filter(|it| may_write(it.access()))
         {
             let register = used.register();
             if register.is_gpr() {
