@@ -4,7 +4,8 @@
 //! rely on any register that its callee happens to leave alone.
 
 use lifter::x86::{
-    ALL_FLAGS, ARGUMENTS, CALLEE_SAVED, Control, FIRST_ARGUMENT, RESULT, RSP, Regs, bit, forms, has,
+    ALL_FLAGS, ARGUMENTS, CALLEE_SAVED, Control, FIRST_ARGUMENT, RESULT, RSP, Reg, Regs, bit,
+    forms, has,
 };
 
 use super::{CloneId, Flow, Inlined, Live, Node, NodeId};
@@ -35,6 +36,7 @@ impl Flow {
         let mut order: Vec<NodeId> = (0..self.nodes.len()).collect();
         order.sort_unstable_by_key(|&id| std::cmp::Reverse(self.nodes[id].address()));
         let endless = self.find_endless(&order);
+        let flows: Vec<_> = self.nodes.iter().map(pointer_flow).collect();
         let calls =
             (self.nodes.iter()).flat_map(|node| node.callees().zip(std::iter::repeat(node.next)));
         let returns: Vec<(CloneId, NodeId)> = calls
@@ -48,7 +50,7 @@ impl Flow {
             }
             for &id in &order {
                 let after = self.live_after(&self.nodes[id], &returned);
-                let mut before = live_before(&self.nodes[id], after);
+                let mut before = live_before(&self.nodes[id], flows[id], after);
                 before.regs |= if endless[id] { !0 } else { 0 };
                 changed |= before != self.nodes[id].before;
                 (self.nodes[id].before, self.nodes[id].flags_after) = (before, after.flags);
@@ -161,22 +163,16 @@ impl Flow {
     }
 }
 
-fn bases_before(node: &Node, after: Regs) -> Regs {
-    let mut bases = after & !node.effects.writes;
-    if node.effects.operand.is_some() {
-        bases |= bit(node.instruction.memory_base());
-    }
-    if let Some(to) = forms::conditional_move(&node.instruction).filter(|&to| has(after, to)) {
-        bases |= 1 << to | bit(node.instruction.op1_register());
-    }
-    let step = || node.pointer_step().map(|step| (step.0, step.1));
-    if let Some((to, from)) = forms::copy(&node.instruction).or_else(step) {
-        bases |= (after >> to & 1) << from;
-    }
-    bases
+/// The register that `node` may give a pointer to, and those that the pointer may come from.
+fn pointer_flow(node: &Node) -> Option<(Reg, Regs)> {
+    let instruction = &node.instruction;
+    let picked = |to: Reg| (to, 1 << to | bit(instruction.op1_register()));
+    (forms::copy(instruction).map(|(to, from)| (to, 1 << from)))
+        .or_else(|| forms::conditional_move(instruction).map(picked))
+        .or_else(|| node.pointer_step().map(|(to, from, _)| (to, 1 << from)))
 }
 
-fn live_before(node: &Node, after: Live) -> Live {
+fn live_before(node: &Node, flow: Option<(Reg, Regs)>, after: Live) -> Live {
     let effects = &node.effects;
     if matches!(effects.control, Control::Stop | Control::SystemCall) {
         return Live {
@@ -191,14 +187,19 @@ fn live_before(node: &Node, after: Live) -> Live {
     if let Some((to, from)) = forms::copy(&node.instruction) {
         passed |= (after.passed >> to & 1) << from;
     }
+    let base = (effects.operand).map_or(0, |_| bit(node.instruction.memory_base()));
+    let bases = |after: Regs| {
+        let sources = flow.filter(|it| has(after, it.0)).map_or(0, |it| it.1);
+        after & !effects.writes | base | sources
+    };
     let subscript = node.index().filter(|_| node.touches);
     Live {
         passed,
         regs: after.regs & !effects.writes | effects.inputs(),
         read: after.read & !effects.writes | effects.inputs(),
         flags: after.flags & !effects.flags_killed | effects.flags_read,
-        bases: bases_before(node, after.bases),
-        near: bases_before(node, after.near),
+        bases: bases(after.bases),
+        near: bases(after.near),
         subscripts: after.subscripts & !effects.writes | subscript.map_or(0, |index| 1 << index),
         used: after.used | effects.uses(),
         touches: after.touches || node.touches,

@@ -28,6 +28,7 @@ pub enum Control {
 }
 
 impl Control {
+    #[inline]
     pub fn of(instruction: &Instruction) -> Self {
         use FlowControl as Flow;
         match (instruction.flow_control(), instruction.mnemonic()) {
@@ -44,6 +45,7 @@ impl Control {
 }
 
 /// Whether it can run at another address. Traps, transactions, short loops and far transfers cannot.
+#[inline]
 pub fn is_movable(it: &Instruction) -> bool {
     match it.mnemonic() {
         Mnemonic::Syscall | Mnemonic::Ret => true,
