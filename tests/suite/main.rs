@@ -8,6 +8,7 @@ mod cases;
 mod debian;
 mod harness;
 mod random;
+mod released;
 mod rewrite;
 mod run;
 mod samples;
@@ -21,6 +22,7 @@ fn main() -> std::process::ExitCode {
         debian::tests(),
         random::tests(),
         rewrite::tests(),
+        released::tests(),
     ];
     let arguments = libtest_mimic::Arguments::from_args();
     libtest_mimic::run(&arguments, tests.into_iter().flatten().collect()).exit_code()
