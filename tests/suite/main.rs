@@ -7,6 +7,7 @@
 mod cases;
 mod debian;
 mod harness;
+mod planted;
 mod random;
 mod released;
 mod rewrite;
@@ -23,7 +24,12 @@ fn main() -> std::process::ExitCode {
         random::tests(),
         rewrite::tests(),
         released::tests(),
+        planted::tests(),
     ];
     let arguments = libtest_mimic::Arguments::from_args();
-    libtest_mimic::run(&arguments, tests.into_iter().flatten().collect()).exit_code()
+    let conclusion = libtest_mimic::run(&arguments, tests.into_iter().flatten().collect());
+    if let Some(totals) = checker::totals() {
+        eprintln!("{totals}");
+    }
+    conclusion.exit_code()
 }

@@ -1,0 +1,339 @@
+//! Faults that are planted in sound regions, one at a time, to show that the checker finds them.
+
+use crate::decode::Operand::{Gpr, Immediate, Memory};
+use crate::decode::{Instruction, RSP, decode_all};
+use crate::dumped::{Dump, each_dump};
+use crate::shared::Shared;
+use crate::walk;
+use anyhow::Result;
+use emitter::{Recovery, Region, Snapshot, Trap};
+use std::collections::BTreeMap;
+use std::path::Path;
+
+/// Each fault takes a check of its whole region, so large regions get only the kinds that are rare.
+const LARGE_REGION_BYTES: usize = 6000;
+const RARE: usize = 8;
+const MAX_PER_REGION: usize = 3;
+const MAX_PER_KIND: usize = 40;
+
+/// What has become of one kind of fault.
+#[derive(Debug, Default)]
+pub struct Tally {
+    pub planted: usize,
+    /// Where those were that the checker passed.
+    pub missed: Vec<u64>,
+}
+
+/// An emitted instruction, with its surroundings.
+#[derive(Clone, Copy)]
+struct Site<'a> {
+    offset: usize,
+    instruction: &'a Instruction,
+    shared: Option<Shared>,
+    snapshot: Option<(usize, Snapshot, Recovery)>,
+    before: Option<&'a Site<'a>>,
+    /// What a jump from here comes to without a further choice.
+    ending: Option<Ending>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Ending {
+    Exit,
+    Call,
+    Return,
+    Request,
+    Misfit,
+}
+
+#[derive(Clone, Copy)]
+enum Change {
+    Erase,
+    /// Adds to the byte at this distance from the instruction's end.
+    Add(usize, u8),
+    Flip(usize),
+    Recover(Recovery),
+    RemoveSnapshot,
+    MoveSnapshot,
+    Trap,
+}
+
+type Kind = (&'static str, fn(&Site) -> Option<Change>);
+
+const KINDS: &[Kind] = &[
+    ("an index reaches an exit", |it| {
+        it.unconverted(Ending::Exit)
+    }),
+    ("an index reaches a call", |it| it.unconverted(Ending::Call)),
+    ("an index reaches a return", |it| {
+        it.unconverted(Ending::Return)
+    }),
+    ("an index reaches a request", |it| {
+        it.unconverted(Ending::Request)
+    }),
+    ("an index reaches the next instruction", |it| {
+        (it.is("add") && matches!(it.shared, Some(Shared::Base(_))) && it.ending.is_none())
+            .then_some(Change::Erase)
+    }),
+    ("null becomes the pool's base", |it| {
+        (it.is("cmove") && it.shared == Some(Shared::Zero)).then_some(Change::Erase)
+    }),
+    ("an outlier is taken for an index", |it| {
+        (it.is("js")
+            && it.snapshot.is_none()
+            && it.before?.is("test")
+            && it.before?.instruction.operands[0].size() == 4)
+            .then_some(Change::Erase)
+    }),
+    ("a result is an index unannounced", |it| {
+        (it.is("mov") && it.shared == Some(Shared::ReturnedIndex)).then_some(Change::Erase)
+    }),
+    ("a register is borrowed unsaved", |it| {
+        (matches!(it.shared, Some(Shared::Spill(_))) && it.instruction.memory()?.0 == 0)
+            .then_some(Change::Erase)
+    }),
+    ("a register is not given back", |it| {
+        (matches!(it.shared, Some(Shared::Spill(_))) && it.instruction.memory()?.0 == 1)
+            .then_some(Change::Erase)
+    }),
+    ("the flags are not saved", |it| {
+        it.is("lahf").then_some(Change::Erase)
+    }),
+    ("the flags are not restored", |it| {
+        it.is("sahf").then_some(Change::Erase)
+    }),
+    ("a pointer is not tested", |it| {
+        (it.is("jae") && matches!(it.before?.shared, Some(Shared::Limit(_))))
+            .then_some(Change::Erase)
+    }),
+    ("a store is not checked", |it| {
+        (it.is("jne") && it.ending == Some(Ending::Misfit)).then_some(Change::Erase)
+    }),
+    ("a pointer's store is not checked", |it| {
+        (it.is("jae")
+            && matches!(it.before?.shared, Some(Shared::Reach(_)))
+            && it.ending == Some(Ending::Misfit))
+        .then_some(Change::Erase)
+    }),
+    ("a trap follows a store", |it| {
+        (it.stores() && it.before?.stores() && !it.snapshot?.1.boundary).then_some(Change::Trap)
+    }),
+    ("a store is left out", |it| {
+        it.stores().then_some(Change::Erase)
+    }),
+    ("a record's offset is wrong", |it| {
+        let [Gpr(..), Memory(from)] = it.instruction.operands[..] else {
+            return None;
+        };
+        let follows_record =
+            matches!(it.before?.shared, Some(Shared::PoolBase(_))) && it.before?.is("add");
+        (it.is("mov") && follows_record && (1..100).contains(&from.displacement))
+            .then_some(Change::Add(1, 1))
+    }),
+    ("a branch is inverted", |it| {
+        (it.instruction.is_conditional_jump() && it.snapshot?.1.boundary).then_some(Change::Flip(5))
+    }),
+    ("an exit goes astray", |it| {
+        (it.is("jmp") && it.instruction.target().is_some() && it.ending == Some(Ending::Exit))
+            .then_some(Change::Add(4, 1))
+    }),
+    ("a recovery forgets an index", |it| {
+        it.with_index(|_| Recovery::NO_INDEX)
+    }),
+    ("a recovery names another pool", |it| {
+        it.with_index(|pool| pool + 1)
+    }),
+    ("a recovery forgets a borrowed register", |it| {
+        let recovery = it.snapshot?.2;
+        (recovery.borrowed != 0 && it.shared.is_none()).then_some(Change::Recover(Recovery {
+            borrowed: 0,
+            ..recovery
+        }))
+    }),
+    ("a recovery forgets the flags", |it| {
+        let recovery = it.snapshot?.2;
+        recovery.flags_saved.then_some(Change::Recover(Recovery {
+            flags_saved: false,
+            ..recovery
+        }))
+    }),
+    ("a snapshot is missing", |it| {
+        (!it.snapshot?.1.boundary
+            && it.is("mov")
+            && it.instruction.memory().is_some()
+            && it.shared.is_none())
+        .then_some(Change::RemoveSnapshot)
+    }),
+    ("a snapshot is another instruction's", |it| {
+        (!it.snapshot?.1.boundary).then_some(Change::MoveSnapshot)
+    }),
+];
+
+impl Site<'_> {
+    fn is(&self, name: &str) -> bool {
+        self.instruction.name == name
+    }
+
+    /// Whether it is a store to a record, whose snapshot tells it from the allocator's.
+    fn stores(&self) -> bool {
+        let is_ours = self.snapshot.is_some_and(|it| !it.1.boundary) && self.shared.is_none();
+        matches!(self.instruction.operands[..], [Memory(to), Gpr(..) | Immediate(_)] if to.base != Some(RSP))
+            && self.is("mov")
+            && is_ours
+    }
+
+    fn unconverted(&self, ending: Ending) -> Option<Change> {
+        let converts = self.is("add") && matches!(self.shared, Some(Shared::Base(_)));
+        (converts && self.ending == Some(ending)).then_some(Change::Erase)
+    }
+
+    fn with_index(&self, change: fn(u16) -> u16) -> Option<Change> {
+        let mut recovery = self.snapshot?.2;
+        let pool = recovery
+            .indices
+            .iter_mut()
+            .find(|it| **it != Recovery::NO_INDEX)?;
+        *pool = change(*pool);
+        Some(Change::Recover(recovery))
+    }
+}
+
+impl Change {
+    fn apply(self, region: &mut Region, site: &Site) {
+        const NOP: u8 = 0x90;
+        const HLT: u8 = 0xf4;
+        let len = (site.instruction.end - site.instruction.address) as usize;
+        let (bytes, position) = (
+            &mut region.code[site.offset..][..len],
+            site.snapshot.map_or(0, |it| it.0),
+        );
+        match self {
+            Self::Erase => bytes.fill(NOP),
+            Self::Add(back, addend) => bytes[len - back] = bytes[len - back].wrapping_add(addend),
+            Self::Flip(back) => bytes[len.saturating_sub(back)] ^= 1,
+            Self::Recover(recovery) => {
+                region.snapshots[position].recovery = region.recoveries.len() as u16;
+                region.recoveries.push(recovery);
+            }
+            Self::RemoveSnapshot => _ = region.snapshots.remove(position),
+            Self::MoveSnapshot => {
+                let address = region.addresses[usize::from(region.snapshots[position].address)];
+                region.snapshots[position].address = region.addresses.len() as u16;
+                region.addresses.push(address + 1);
+            }
+            Self::Trap => {
+                bytes.fill(HLT);
+                region
+                    .traps
+                    .push((site.offset as u32, Trap::Misfit { at: 0, len: 0 }));
+            }
+        }
+    }
+}
+
+/// Where the code from `position` ends, if it has no boundary and takes no conditional jump but its first.
+fn ending(dump: &Dump, code: &[Instruction], position: usize) -> Option<Ending> {
+    let (subject, first) = (dump.subject(), &code[position]);
+    let start = match first.target().filter(|_| first.is_conditional_jump()) {
+        Some(target) => code.binary_search_by_key(&target, |it| it.address).ok()?,
+        None => position,
+    };
+    for instruction in &code[start..] {
+        let offset = (instruction.address - dump.origin) as u32;
+        let snapshots = &dump.region.snapshots;
+        let snapshot = snapshots.binary_search_by_key(&offset, |it| it.offset).ok();
+        let shared = instruction
+            .memory()
+            .and_then(|it| Shared::at(&it.1, &subject));
+        return match instruction.name {
+            _ if instruction.address != first.address
+                && snapshot.is_some_and(|it| snapshots[it].boundary) =>
+            {
+                None
+            }
+            "jmp" => instruction
+                .target()
+                .filter(|&it| !subject.has_code_at(it))
+                .map(|_| Ending::Exit),
+            "call" if shared == Some(Shared::Helper) => Some(Ending::Request),
+            "call" => Some(Ending::Call),
+            "ret" => Some(Ending::Return),
+            "hlt" => {
+                let is_misfit =
+                    |it: &(u32, Trap)| it.0 == offset && matches!(it.1, Trap::Misfit { .. });
+                dump.region
+                    .traps
+                    .iter()
+                    .any(is_misfit)
+                    .then_some(Ending::Misfit)
+            }
+            _ => continue,
+        };
+    }
+    None
+}
+
+/// Plants faults of every kind in the regions that `--dump-code` has written to `directory`.
+pub fn plant_faults(directory: &Path, tallies: &mut BTreeMap<&'static str, Tally>) -> Result<()> {
+    let plant_in = |dump: &mut Dump| {
+        let most = if dump.region.code.len() > LARGE_REGION_BYTES {
+            RARE
+        } else {
+            MAX_PER_KIND
+        };
+        let code: Vec<_> =
+            decode_all(&dump.region.code[..dump.region.tables], dump.origin).collect();
+        let sites: Vec<Site> = (0..code.len())
+            .map(|position| site(dump, &code, position))
+            .collect();
+        walk::check(&dump.subject())?;
+        let sound = postcard::to_allocvec(&dump.region)?;
+        for (name, choose) in KINDS {
+            let tally = tallies.entry(name).or_default();
+            let chosen = sites.windows(2).filter_map(|pair| {
+                let site = Site {
+                    before: Some(&pair[0]),
+                    ..pair[1]
+                };
+                Some((site, choose(&site)?))
+            });
+            for (site, change) in
+                chosen.take(MAX_PER_REGION.min(most.saturating_sub(tally.planted)))
+            {
+                change.apply(&mut dump.region, &site);
+                tally.planted += 1;
+                if walk::check(&dump.subject()).is_ok() {
+                    tally.missed.push(site.instruction.address);
+                }
+                dump.region = postcard::from_bytes(&sound)?;
+            }
+        }
+        Ok(())
+    };
+    each_dump(directory, plant_in).map(drop)
+}
+
+fn site<'a>(dump: &Dump, code: &'a [Instruction], position: usize) -> Site<'a> {
+    let (instruction, region) = (&code[position], &dump.region);
+    let offset = (instruction.address - dump.origin) as usize;
+    let snapshot = region
+        .snapshots
+        .binary_search_by_key(&offset, |it| it.offset as usize)
+        .ok();
+    Site {
+        offset,
+        instruction,
+        shared: instruction
+            .memory()
+            .and_then(|it| Shared::at(&it.1, &dump.subject())),
+        snapshot: snapshot.map(|at| {
+            let snapshot = region.snapshots[at];
+            (
+                at,
+                snapshot,
+                region.recoveries[usize::from(snapshot.recovery)],
+            )
+        }),
+        before: None,
+        ending: ending(dump, code, position),
+    }
+}

@@ -1,0 +1,49 @@
+//! Tests the checker: it must find the faults that are planted in real regions.
+
+use crate::harness::check::{Fate, check};
+use crate::harness::compile::{Build, stem};
+use crate::harness::launch::Job;
+use crate::harness::{repository, tests, words};
+use anyhow::{Result, ensure};
+use libtest_mimic::Trial;
+use std::collections::BTreeMap;
+use std::path::Path;
+
+/// Between them, their code has a place for every kind of fault.
+const PROGRAMS: [&str; 10] = [
+    "cases/access/clearing.c",
+    "cases/access/field_pointers.c",
+    "cases/access/live_registers.c",
+    "cases/access/spanning_two_objects.c",
+    "cases/access/sse_moves.c",
+    "cases/allocator/in_line.c",
+    "cases/control/returned_index.c",
+    "cases/layout/outliers.c",
+    "cases/values/growing_integers.c",
+    "suite/checker/walk_and_call.c",
+];
+
+pub fn tests() -> Vec<Trial> {
+    tests!("checker", finds_planted_faults)
+}
+
+fn finds_planted_faults(directory: &Path) -> Result<()> {
+    let mut tallies = BTreeMap::new();
+    for program in PROGRAMS {
+        let source = repository().join("tests").join(program);
+        let name = &stem(&source);
+        let job = Job::new(Build::USUAL.cached(&source, &[], name)?, "");
+        let options = words("--threshold 64K --dump-code code");
+        let outcome = check(&directory.join(name), &job, &options, &Fate::AnyPool.into())?;
+        checker::plant_faults(&outcome.directory.join("code"), &mut tallies)?;
+    }
+    for (kind, tally) in &tallies {
+        ensure!(tally.planted > 0, "no region had a place where {kind}");
+        // A fault in something that is dead is none, and the emitter keeps a little more than is live.
+        ensure!(
+            tally.missed.len() * 10 <= tally.planted,
+            "the checker passed code in which {kind}: {tally:x?}"
+        );
+    }
+    Ok(())
+}
