@@ -133,6 +133,8 @@ fn fixed(m: &mut Machine, pool: PoolId, offset: usize, rest: &Chain) -> Path {
         && m.has(Pass::Indices)
     {
         asm!(m.out; mov Rd(base), Rd(holder));
+        // It may have been known as the end of the object before, whose record is another.
+        m.state.keep_records(!(1 << base));
         m.state.set_index(base, pool, false);
         m.state.non_null |= 1 << base;
         m.unpin();
