@@ -42,12 +42,12 @@ pub fn listing(region: &Region, origin: u64, name: impl Fn(u64) -> String) -> St
 fn describe(recovery: &Recovery) -> String {
     let mut text = String::new();
     for reg in each(!0) {
-        let name = format!("{:?}", sized(reg, 8)).to_lowercase();
+        let name = || format!("{:?}", sized(reg, 8)).to_lowercase();
         let pool = recovery.indices[usize::from(reg)];
         if has(recovery.borrowed, reg) {
-            let _ = write!(text, " {name}:borrowed");
+            let _ = write!(text, " {}:borrowed", name());
         } else if pool != Recovery::NO_INDEX {
-            let _ = write!(text, " {name}:index({pool})");
+            let _ = write!(text, " {}:index({pool})", name());
         }
     }
     if recovery.flags_saved {
