@@ -1,4 +1,5 @@
-//! The one judgement: a job behaves under ptrpress as it does natively, and its pools met their fate.
+//! The one judgement: a job behaves under ptrpress as it does natively, its pools met their fate,
+//! and the checker finds no flaw in its emitted code.
 
 use super::Skip;
 use super::launch::{Job, Outcome, STATS_FILE};
@@ -9,6 +10,8 @@ use std::path::Path;
 
 /// The status of a native run that lacks a feature: see `REQUIRE` in `witness.h`.
 const UNSUPPORTED: i32 = 77;
+
+const DUMP_CODE: &str = "--dump-code";
 
 /// What must become of the pools with the most objects.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -76,8 +79,14 @@ pub fn check(
         native.describe()
     );
 
-    let ours = job.under_ptrpress(&directory.join("ptrpress"), options)?;
+    let mut options = options.to_vec();
+    if !job.rewritten && !options.iter().any(|option| option == DUMP_CODE) {
+        // Beside the working directory, which the program may list.
+        options.extend([DUMP_CODE.into(), "../code".into()]);
+    }
+    let ours = job.under_ptrpress(&directory.join("ptrpress"), &options)?;
     check_behaviour(&native, &ours, expected.fate)?;
+    check_code(job, &options, &ours)?;
     if !options.iter().any(|option| option == "--stress") {
         check_compression(&native, &ours, expected)
             .map_err(|error| anyhow!("{error:#}\nreplay: {}", ours.replay))?;
@@ -114,6 +123,23 @@ fn check_behaviour(native: &Outcome, ours: &Outcome, fate: Fate) -> Result<(), D
         "{difference}\nunder ptrpress: {}",
         ours.describe()
     )))
+}
+
+fn check_code(job: &Job, options: &[String], ours: &Outcome) -> Result<()> {
+    if job.rewritten {
+        let name = job.program.file_name().context("a program has no name")?;
+        return checker::check_rewritten(&ours.directory.join("rewritten").join(name));
+    }
+    let mut dumps = options.iter().skip_while(|option| *option != DUMP_CODE);
+    let dumps = ours
+        .directory
+        .join(dumps.nth(1).context("no code was dumped")?);
+    let (checked, emitted) = (
+        checker::check_dumps(&dumps)?,
+        stats_of(ours).map_or(0, |stats| stats.functions_emitted),
+    );
+    ensure!(checked > 0 || emitted == 0, "no region reached the checker");
+    Ok(())
 }
 
 fn check_compression(native: &Outcome, ours: &Outcome, expected: &Expectation) -> Result<()> {
