@@ -14,7 +14,7 @@ use crate::host::thread;
 use crate::jit::Jit;
 use crate::jit::regions::Loaded;
 use crate::os::phase::THREADED;
-use crate::os::sys;
+use crate::os::{file, sys};
 
 /// How many instructions of a callee are written: enough to show a PLT entry, or flags being passed.
 const CALLEE_START: usize = 8;
@@ -125,9 +125,9 @@ impl Reporter {
             let data = serde_json::to_vec(&Dump::of(jit, loaded));
             for (extension, bytes) in [(".s", listing), (".json", data.expect("plain data"))] {
                 let path = with_suffix(directory, &format!("{stem}{extension}"));
-                // The program may have no descriptor to spare or another root, and its stderr is its own.
-                if write(&path, libc::O_TRUNC | libc::O_NOFOLLOW, &bytes).is_err() && config.verbose
-                {
+                let save = || write(&path, libc::O_TRUNC | libc::O_NOFOLLOW, &bytes);
+                // The program may have changed its root or its user, and its stderr is its own.
+                if file::with_descriptor(save).is_err() && config.verbose {
                     self.say(&format!("ptrpress: cannot write {path:?}\n"));
                 }
             }

@@ -269,11 +269,18 @@ pub mod fixture {
 
     use super::*;
 
+    /// Addresses that are in windows from the start.
+    pub const WINDOWS: [u64; 2] = [0x7f12_3456_7000, 0x5555_0000_0000];
+
     /// Pools have fixed addresses, so a process has one store, which stands in for the lock too.
     pub fn store() -> MutexGuard<'static, Store> {
         static STORE: LazyLock<Mutex<Store>> = LazyLock::new(|| {
             map_table().expect("the table's place is free");
-            Mutex::new(Store::new(false, false))
+            let mut store = Store::new(false, false);
+            for address in WINDOWS {
+                store.windows.cover(address).expect("a window is free");
+            }
+            Mutex::new(store)
         });
         STORE
             .lock()

@@ -1,7 +1,9 @@
 //! The codec against a model of what each encoding holds, and a whole pool against plain bytes.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use analysis::layout::{Encoding, Field, WINDOW_BITS, low_bytes};
-use emitter::descriptors::GROUP;
+use emitter::descriptors::{GROUP, WINDOWS};
 use fastrand::Rng;
 
 use super::access::{self, Stopped};
@@ -28,13 +30,13 @@ fn an_encoding_holds_exactly_its_values_and_gives_them_back() {
     let objects: Vec<u64> = (1..pool.limit())
         .map(|index| pool.address(index).0)
         .collect();
-    let windows = [0x7f12_3456_7000, 0x5555_0000_0000].map(|it| it >> WINDOW_BITS);
-    for window in windows {
-        store
-            .windows
-            .cover(window << WINDOW_BITS)
-            .expect("a window is free");
-    }
+    // Other tests take windows from the same table. Only the first have room for outliers.
+    let windows = fixture::WINDOWS.map(|it| it >> WINDOW_BITS);
+    let taken: Vec<u64> = (super::table().window_deltas.iter().zip(0..))
+        .map(|(delta, number)| (delta.load(Relaxed) >> WINDOW_BITS).wrapping_add(number))
+        .map(|window| window & (!0 >> WINDOW_BITS))
+        .take(WINDOWS - store.windows.remaining() as usize)
+        .collect();
     for _ in 0..20_000 {
         let (size, signed, target) = (1usize << random.u32(1..4), random.bool(), pool.id);
         let bytes = 1u8 << random.u32(..size.ilog2());
@@ -76,7 +78,7 @@ fn an_encoding_holds_exactly_its_values_and_gives_them_back() {
             value(&mut random, pool)
         };
         let (size, value) = (u32::from(field.size), value & low_bytes(field.size.into()));
-        let in_window = value >> WINDOW_BITS == 0 || windows.contains(&(value >> WINDOW_BITS));
+        let window = taken.iter().position(|&it| it == value >> WINDOW_BITS);
         let half = 1i128 << (8 * field.bytes().max(1) - 1);
         let fits = match field.encoding {
             Encoding::Raw => true,
@@ -87,9 +89,9 @@ fn an_encoding_holds_exactly_its_values_and_gives_them_back() {
             }
             Encoding::Index { outliers, .. } => match objects.binary_search(&value) {
                 Ok(position) => (position as i128 + 1) < 2 * half,
-                Err(_) => value == 0 || outliers && in_window,
+                Err(_) => value == 0 || outliers && window.is_some_and(|it| it < WINDOWS / 2),
             },
-            Encoding::Window => in_window,
+            Encoding::Window => window.is_some(),
         };
         let code = codec::encode(&field, value);
         assert_eq!(code.is_some(), fits, "{value:#x} in {field:?}");

@@ -58,7 +58,7 @@ impl From<Fate> for Expectation {
 pub struct Differs(String);
 
 /// Returns the run under ptrpress. `--stress` decides the pools' fate itself, so with that option
-/// only the behaviour is checked.
+/// they only have to have switched.
 pub fn check(
     directory: &Path,
     job: &Job,
@@ -87,10 +87,12 @@ pub fn check(
     let ours = job.under_ptrpress(&directory.join("ptrpress"), &options)?;
     check_behaviour(&native, &ours, expected.fate)?;
     check_code(job, &options, &ours)?;
-    if !options.iter().any(|option| option == "--stress") {
+    if options.iter().any(|option| option == "--stress") {
+        check_stress(&ours, expected.fate)
+    } else {
         check_compression(&native, &ours, expected)
-            .map_err(|error| anyhow!("{error:#}\nreplay: {}", ours.replay))?;
     }
+    .map_err(|error| anyhow!("{error:#}\nreplay: {}", ours.replay))?;
     Ok(ours)
 }
 
@@ -139,6 +141,17 @@ fn check_code(job: &Job, options: &[String], ours: &Outcome) -> Result<()> {
         stats_of(ours).map_or(0, |stats| stats.functions_emitted),
     );
     ensure!(checked > 0 || emitted == 0, "no region reached the checker");
+    Ok(())
+}
+
+/// Only `--stress` compresses a pool a second time, or expands one for its own sake.
+fn check_stress(ours: &Outcome, fate: Fate) -> Result<()> {
+    if !matches!(fate, Fate::Untouched | Fate::NoStats) {
+        let stats = stats_of(ours)?;
+        let is_struck =
+            |pool: &Pool| pool.compressions > 1 || pool.reason.as_deref() == Some("stress");
+        ensure!(stats.pools.iter().any(is_struck), "no blow fell: {stats:?}");
+    }
     Ok(())
 }
 

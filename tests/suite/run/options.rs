@@ -177,16 +177,23 @@ fn exclude(directory: &Path) -> Result<()> {
 
 /// `--mode static` fills the cache at once, and a later run groups its sites by what is there.
 fn cached_graph(directory: &Path) -> Result<()> {
-    let (mut job, cache) = (tree()?, directory.join("cache"));
+    let source = repository().join("tests/suite/run/two_sites.c");
+    let mut job = Job::new(Build::USUAL.cached(&source, &[], "two_sites")?, "");
+    let cache = directory.join("cache");
     job.environment
         .push(format!("XDG_CACHE_HOME={}", cache.display()));
     job.under_ptrpress(&directory.join("first"), &words("--mode static"))?;
     let entries: Vec<_> = fs::read_dir(cache.join("ptrpress"))?.collect::<Result<_, _>>()?;
     ensure!(entries.len() == 1, "the cache has {entries:?}");
-    let expected = Fate::Compressed.into();
-    check(&directory.join("intact"), &job, &words(OPTIONS), &expected)?;
+    let sites_in_one_pool = |name: &str| -> Result<usize> {
+        let expected = Fate::Compressed.into();
+        let outcome = check(&directory.join(name), &job, &words(OPTIONS), &expected)?;
+        Ok(stats_of(&outcome)?.largest()?.sites.len())
+    };
+    ensure!(sites_in_one_pool("intact")? == 2, "the graph was not used");
     fs::write(entries[0].path(), "{\"version\":")?;
-    check(&directory.join("damaged"), &job, &words(OPTIONS), &expected).map(drop)
+    ensure!(sites_in_one_pool("damaged")? == 1, "it is not needed");
+    Ok(())
 }
 
 /// The XDG specification takes an empty variable for an unset one.
