@@ -9,8 +9,8 @@
 //! |---|---|
 //! | `program` | what is known before a region is: code, facts, layouts and callees |
 //! | `graph` | the region's instructions, what is live at each, and its loops |
-//! | `version` | register states, the versions of each instruction, and the paths still to emit |
-//! | `lower` | the registers of one path: an instruction goes in, and its code comes out |
+//! | `version` | register states, and the versions of each instruction |
+//! | `lower` | one path's registers, and the paths still to emit: an instruction goes in, and its code comes out |
 //! | `output` | that code, with its snapshots, exits and relocations |
 //!
 //! The emitter does no I/O. It takes code addresses as the [`Program`] gives them, and emitted code
@@ -20,6 +20,7 @@ mod declined;
 pub mod descriptors;
 mod graph;
 mod lower;
+mod malfunction;
 mod options;
 mod output;
 mod program;
@@ -35,8 +36,8 @@ pub use descriptors::PoolId;
 pub use lifter::x86::Operand;
 pub use options::{Options, Pass};
 #[doc(hidden)]
-pub use output::{Emitted, Link, Relocation, Target};
-pub use output::{OutOfReach, Recovery, Region, Snapshot, Trap, listing};
+pub use output::{Emitted, Link, Target};
+pub use output::{OutOfReach, Recovery, Region, Relocation, Snapshot, Trap, listing};
 pub use program::callees::Callees;
 pub use program::fact::Fact;
 pub use program::foresight::{Foreseen, foresee};
@@ -61,7 +62,11 @@ pub fn emit_movable(
     options: &Options,
 ) -> Result<Emitted, OutOfReach> {
     let flow = graph::discover(program, entries, options);
-    lower::lower(program, &flow, origin, options)
+    let mut emitted = lower::lower(program, &flow, origin, options)?;
+    if options.wrong_offset {
+        malfunction::plant_wrong_offset(&mut emitted.region, program);
+    }
+    Ok(emitted)
 }
 
 /// The original instruction at `address`, and its bytes.

@@ -87,8 +87,7 @@ impl<'a> Access<'a> {
         let aligned = layout.record_bytes().is_multiple_of(size)
             && (first + pieces[0].skip).is_multiple_of(size);
         let method = self.method(&pieces, offset % 8 + size <= 8, aligned)?;
-        let planted = usize::from(self.inputs.options.wrong_offset && first > 0 && !operand.writes);
-        Ok((Shape { pieces, method }, first - planted))
+        Ok((Shape { pieces, method }, first))
     }
 
     /// Like [`Self::shape_at`] for an instruction that may go to the neighbouring fields too. It
