@@ -270,18 +270,10 @@ impl Offline<'_> {
             ..Options::default()
         };
         let program = Offline { asked, ..self };
-        let emitted = emitter::emit_movable(&program, entries, self.input.end(), &options)?;
-        let relocations = emitted.relocations.iter().filter_map(|&(offset, it)| {
-            use emitter::Relocation::{Address, High, Low, Scratch};
-            let relocation = match it {
-                Scratch(place) => Relocation::Scratch(place),
-                _ if !self.input.is_position_independent() => return None,
-                Address(address) => Relocation::Address(address),
-                Low(address) => Relocation::Low(address),
-                High(address) => Relocation::High(address),
-            };
-            Some((offset, relocation))
-        });
+        let mut emitted = emitter::emit_movable(&program, entries, self.input.end(), &options)?;
+        if !self.input.is_position_independent() {
+            (emitted.relocations).retain(|it| matches!(it.1, Relocation::Scratch(_)));
+        }
         let Asked { read, unpatched } = asked.take();
         let mut read: Vec<_> = read.into_iter().map(|at| at..at + 15).collect();
         read.dedup_by(|next, range| {
@@ -290,7 +282,7 @@ impl Offline<'_> {
             joins
         });
         let stored = Stored {
-            relocations: relocations.collect(),
+            relocations: emitted.relocations,
             region: emitted.region,
             entries: entries.to_vec(),
             threaded: self.threaded,

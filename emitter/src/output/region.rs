@@ -82,7 +82,7 @@ impl Link {
 }
 
 /// An absolute number in a region's code.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Relocation {
     /// One of the program's addresses, and its two halves.
     Address(u64),
@@ -90,6 +90,18 @@ pub enum Relocation {
     High(u64),
     /// An offset in the scratch area, plus [`crate::Options::scratch`].
     Scratch(i32),
+}
+
+impl Relocation {
+    pub fn bytes(self, bias: u64, scratch: i32) -> Vec<u8> {
+        let live = |address: u64| address.wrapping_add(bias).to_le_bytes();
+        match self {
+            Self::Address(address) => live(address).to_vec(),
+            Self::Low(address) => live(address)[..4].to_vec(),
+            Self::High(address) => live(address)[4..].to_vec(),
+            Self::Scratch(offset) => scratch.wrapping_add(offset).to_le_bytes().to_vec(),
+        }
+    }
 }
 
 /// A point where emitted code can be left for the start of an original instruction.

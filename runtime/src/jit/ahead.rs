@@ -10,7 +10,7 @@ use std::hash::Hasher;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
-use emitter::{PoolId, Program, Region};
+use emitter::{PoolId, Program, Region, Relocation};
 use rustc_hash::FxHasher;
 use serde::{Deserialize, Serialize};
 
@@ -54,29 +54,6 @@ pub struct Stored {
     pub read: Vec<Range<u64>>,
     pub digest: u64,
     pub relocations: Vec<(usize, Relocation)>,
-}
-
-/// A number in a region's code that is known only at run time.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub enum Relocation {
-    /// One of the program's addresses, and its two halves.
-    Address(u64),
-    Low(u64),
-    High(u64),
-    /// A place in the scratch area.
-    Scratch(i32),
-}
-
-impl Relocation {
-    pub fn bytes(self, bias: u64, scratch: i32) -> Vec<u8> {
-        let live = |address: u64| address.wrapping_add(bias).to_le_bytes();
-        match self {
-            Self::Address(address) => live(address).to_vec(),
-            Self::Low(address) => live(address)[..4].to_vec(),
-            Self::High(address) => live(address)[4..].to_vec(),
-            Self::Scratch(offset) => scratch.wrapping_add(offset).to_le_bytes().to_vec(),
-        }
-    }
 }
 
 /// Tells whether code is as the file had it, which text relocations or the program may have changed.
