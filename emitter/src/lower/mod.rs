@@ -73,7 +73,7 @@ fn walk(m: &mut Machine) {
         follow(m, Path::Goes(entry));
     }
     m.out.start_cold();
-    m.queue.is_cold = true;
+    m.is_cold = true;
     follow(m, Path::Ended);
 }
 
@@ -97,7 +97,7 @@ fn version(m: &mut Machine, id: NodeId) -> Path {
     let node = m.inputs.node(id);
     (m.node, m.pinned) = (node, 0);
     m.state.trim(node.before);
-    let is_cold = m.queue.is_cold || m.out.offset() > LARGE_REGION;
+    let is_cold = m.is_cold || m.out.offset() > LARGE_REGION;
     match m.versions.choose(node, &m.state, &m.trail, is_cold) {
         Choice::Join(state, label) => {
             m.convert_to(&state);

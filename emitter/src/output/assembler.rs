@@ -207,24 +207,13 @@ impl Assembler {
 
     /// A jump to a version, which is aimed past any such jump that the version starts with.
     pub fn jump_if(&mut self, condition: ConditionCode, version: DynamicLabel) {
-        match condition {
-            ConditionCode::None => asm!(self; jmp =>version),
-            ConditionCode::o => asm!(self; jo =>version),
-            ConditionCode::no => asm!(self; jno =>version),
-            ConditionCode::b => asm!(self; jb =>version),
-            ConditionCode::ae => asm!(self; jae =>version),
-            ConditionCode::e => asm!(self; je =>version),
-            ConditionCode::ne => asm!(self; jne =>version),
-            ConditionCode::be => asm!(self; jbe =>version),
-            ConditionCode::a => asm!(self; ja =>version),
-            ConditionCode::s => asm!(self; js =>version),
-            ConditionCode::ns => asm!(self; jns =>version),
-            ConditionCode::p => asm!(self; jp =>version),
-            ConditionCode::np => asm!(self; jnp =>version),
-            ConditionCode::l => asm!(self; jl =>version),
-            ConditionCode::ge => asm!(self; jge =>version),
-            ConditionCode::le => asm!(self; jle =>version),
-            ConditionCode::g => asm!(self; jg =>version),
+        if condition == ConditionCode::None {
+            asm!(self; jmp =>version);
+        } else {
+            // The opcodes count up from that of `jo`, in the order that iced has the conditions in.
+            let opcode = self.offset() + 1;
+            asm!(self; jo =>version);
+            self.emitted.region.code[opcode] += condition as u8 - ConditionCode::o as u8;
         }
         let link = self.emitted.links.len() - 1;
         (self.jumps).push((self.offset(), condition == ConditionCode::None, link));

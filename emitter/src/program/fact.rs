@@ -23,14 +23,10 @@ pub(crate) struct Target {
 
 impl Fact {
     pub fn guess(pool: PoolId, offset: u16, extent: i32) -> Self {
-        Self {
-            targets: vec![Target {
-                pool,
-                offsets: vec![offset],
-                extent,
-            }],
-            guessed: true,
-        }
+        let mut fact = Self::default();
+        fact.add(pool, offset, extent);
+        fact.guessed = true;
+        fact
     }
 
     /// Adds an access, and says whether it is news.

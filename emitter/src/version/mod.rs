@@ -5,9 +5,7 @@
 //! the loop.
 
 mod merging;
-mod queue;
 mod state;
 
 pub use merging::{Choice, Trail, Versions};
-pub use queue::{Pending, Queue};
 pub use state::{Holds, State};

@@ -97,9 +97,7 @@ impl State {
     }
 
     pub fn holder(&self, wanted: Holds) -> Option<Reg> {
-        (0..)
-            .zip(self.holds)
-            .find_map(|(reg, holds)| (holds == wanted).then_some(reg))
+        (0..16).find(|&reg| self.holds[usize::from(reg)] == wanted)
     }
 
     pub fn set(&mut self, reg: Reg, holds: Holds) {
@@ -153,8 +151,8 @@ impl State {
         each(regs).for_each(|reg| self.set(reg, Holds::Plain));
         self.borrowed &= !regs;
         self.keep_records(!regs);
-        self.constant = self.constant.filter(|it| regs & (1 << it.0) == 0);
-        self.tested = self.tested.filter(|reg| regs & (1 << reg) == 0);
+        self.constant = self.constant.filter(|it| !has(regs, it.0));
+        self.tested = self.tested.filter(|&reg| !has(regs, reg));
     }
 
     /// Forgets what nothing ahead can use, so that states which differ only in that are equal.
@@ -162,9 +160,7 @@ impl State {
         self.borrowed &= live.regs;
         self.flags_saved &= live.flags != 0;
         self.keep_records(live.near);
-        self.constant = self
-            .constant
-            .filter(|it| live.subscripts & (1 << it.0) != 0);
+        self.constant = self.constant.filter(|it| has(live.subscripts, it.0));
         for reg in each(!live.regs) {
             if self.index_in(reg).is_some() {
                 self.set(reg, Holds::Plain);

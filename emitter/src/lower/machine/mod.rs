@@ -6,6 +6,8 @@ mod pointers;
 mod records;
 mod registers;
 
+use std::collections::VecDeque;
+
 use dynasmrt::DynamicLabel;
 use lifter::x86::{Reg, Regs};
 
@@ -14,7 +16,7 @@ use crate::descriptors::PoolId;
 use crate::graph::{CloneId, Live, Node, NodeId};
 use crate::options::Pass;
 use crate::output::{Assembler, Recovery, Trap};
-use crate::version::{Pending, Queue, State, Trail, Versions};
+use crate::version::{State, Trail, Versions};
 pub use records::Record;
 
 /// How emission goes on.
@@ -31,6 +33,16 @@ pub enum Path {
 }
 
 type Task = Box<dyn FnOnce(&mut Machine) -> Path>;
+
+/// A path that starts at `label` with `task`, and the circumstances that it starts in.
+struct Pending {
+    label: DynamicLabel,
+    node: NodeId,
+    state: State,
+    pinned: Regs,
+    trail: Trail,
+    task: Task,
+}
 
 /// The pool that each clone may return an index into, and whether that may be an outlier.
 #[derive(Default)]
@@ -53,7 +65,11 @@ pub struct Machine<'a> {
     // These outlast the path.
     pub inputs: Inputs<'a>,
     pub versions: Versions,
-    pub queue: Queue<Task>,
+    /// The paths still to emit. The latest likely one comes first, which keeps a branch's arms together.
+    likely: Vec<Pending>,
+    unlikely: VecDeque<Pending>,
+    /// The hot section has ended.
+    pub is_cold: bool,
     pub results: Results,
     pub out: Assembler,
 }
@@ -66,7 +82,9 @@ impl<'a> Machine<'a> {
             pinned: 0,
             trail: Trail::default(),
             versions: Versions::new(inputs.flow.nodes.len()),
-            queue: Queue::new(),
+            likely: Vec::new(),
+            unlikely: VecDeque::new(),
+            is_cold: false,
             results: Results::default(),
             out: Assembler::new(origin, inputs.options.scratch),
             inputs,
@@ -86,7 +104,7 @@ impl<'a> Machine<'a> {
         (self.node.next).map_or(Live::default(), |next| self.inputs.node(next).before)
     }
 
-    fn pending(&mut self, trail: Trail, task: Task) -> (DynamicLabel, Pending<Task>) {
+    fn pending(&mut self, trail: Trail, task: Task) -> (DynamicLabel, Pending) {
         let pending = Pending {
             label: self.out.label(),
             node: self.node.id,
@@ -101,20 +119,20 @@ impl<'a> Machine<'a> {
     /// A label in the cold section, where `task` carries on from the present state.
     pub fn cold(&mut self, task: impl FnOnce(&mut Machine) -> Path + 'static) -> DynamicLabel {
         let (label, pending) = self.pending(Trail::default(), Box::new(task));
-        self.queue.unlikely.push_back(pending);
+        self.unlikely.push_back(pending);
         label
     }
 
     /// Like [`Self::cold`], for a path that is as likely as the present one.
     pub fn later(&mut self, task: impl FnOnce(&mut Machine) -> Path + 'static) -> DynamicLabel {
         let (label, pending) = self.pending(self.trail.clone(), Box::new(task));
-        self.queue.likely.push(pending);
+        self.likely.push(pending);
         label
     }
 
-    /// Starts the next path that was put off.
+    /// Starts the next path of the present section that was put off.
     pub fn resume(&mut self) -> Option<Path> {
-        let path = self.queue.pop()?;
+        let path = (self.likely.pop()).or_else(|| self.unlikely.pop_front_if(|_| self.is_cold))?;
         self.out.dynamic_label(path.label);
         self.node = self.inputs.node(path.node);
         (self.state, self.pinned, self.trail) = (path.state, path.pinned, path.trail);

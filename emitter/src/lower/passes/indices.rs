@@ -127,10 +127,8 @@ pub fn pointer_access(m: &mut Machine, field: Field, stored: MemoryOperand) -> O
             2 => Code::Cmp_rm16_imm8,
             _ => Code::Cmp_rm32_imm8,
         };
-        return Some(control::run_on(
-            m,
-            Instruction::with2(code, stored, 0).ok()?,
-        ));
+        let null_test = Instruction::with2(code, stored, 0).ok()?;
+        return Some(control::run_on(m, null_test));
     }
     let (target, outliers) = index.filter(|_| instruction.op_count() == 2)?;
     let other = (0..2).find(|&op| instruction.op_register(op).is_gpr64())?;

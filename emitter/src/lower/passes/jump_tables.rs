@@ -4,10 +4,9 @@
 //! Any other target gets the original jump, so the list of cases may be wrong.
 
 use iced_x86::{MemoryOperand, Register};
-use lifter::x86::sized;
 
 use crate::lower::control::{self, checked};
-use crate::lower::machine::{Machine, Path};
+use crate::lower::machine::{Machine, Path, Record};
 use crate::output::asm;
 
 /// Our table has an entry for each byte from the first case to the last.
@@ -45,8 +44,7 @@ pub fn jump(m: &mut Machine) -> Path {
         ; jae =>otherwise
         ; lea Rq(start), [=>table]
     );
-    let lookup = MemoryOperand::with_base_index_scale(sized(start, 8), sized(entry, 8), 2);
-    m.out.load(entry, lookup, 2);
+    (m.out).load(entry, Record::at(start).indexed(entry, 2).operand(0), 2);
     asm!(m.out
         ; lea Rq(start), [=>jumps]
         ; add Rq(entry), Rq(start)
