@@ -4,10 +4,11 @@ mod dot;
 mod json;
 mod text;
 
+use std::collections::BTreeSet;
 use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
 
-use analysis::graph::{Extent, Field, Flags, Graph, Kind, Node};
+use analysis::graph::{Allocation, Extent, Field, Flags, Graph, Kind, Node};
 use analysis::layout::Layout;
 use analysis::plan::{self, Module, Plan};
 use analysis::site::Site;
@@ -49,17 +50,13 @@ struct Report<'r> {
 pub fn main(args: Args) -> anyhow::Result<()> {
     let bytes = binary::read(&args.file)?;
     let module = binary::module_name(&args.file)?;
-    let program = Program::parse(&bytes)
-        .with_context(|| format!("cannot analyze {}", args.file.display()))?;
+    let file = args.file.display();
+    let program = Program::parse(&bytes).with_context(|| format!("cannot analyze {file}"))?;
     let graph = analyze_with_progress(&program)?;
     if let Some(plan_path) = &args.save_plan {
         let path = args.file.canonicalize()?;
         let is_input = plan_path.canonicalize().is_ok_and(|it| it == path);
-        anyhow::ensure!(
-            !is_input,
-            "the plan would overwrite {}",
-            args.file.display()
-        );
+        anyhow::ensure!(!is_input, "the plan would overwrite {file}");
         let plan = Plan::from_graph(Module::of(&module, &bytes), &graph);
         atomic::write(plan_path, plan.to_json().as_bytes(), None)?;
     }
@@ -98,25 +95,32 @@ pub fn analyze_with_progress(program: &Program) -> anyhow::Result<Graph> {
 }
 
 impl Report<'_> {
-    fn site(&self, address: u64) -> Site {
-        Site {
-            module: self.module.to_owned(),
-            address,
-        }
+    fn site(&self, address: u64) -> String {
+        let module = self.module.to_owned();
+        Site { module, address }.to_string()
     }
 
     fn function_name(&self, entry: u64) -> String {
         (self.program.image().symbol(entry)).map_or_else(|| format!("{entry:#x}"), str::to_owned)
     }
 
+    /// The sites of each node.
+    fn sites(&self) -> Vec<Vec<&Allocation>> {
+        let mut sites = vec![Vec::new(); self.graph.nodes.len()];
+        for allocation in &self.graph.sites {
+            sites[allocation.node].push(allocation);
+        }
+        sites
+    }
+
+    fn path(&self, addresses: &[u64]) -> Vec<String> {
+        addresses.iter().map(|&it| self.site(it)).collect()
+    }
+
     /// The functions that touch the node, in address order.
     fn functions(&self, node: &Node) -> Vec<String> {
-        let entries = node.accesses.iter().map(|access| access.function);
-        let entries: std::collections::BTreeSet<u64> = entries.collect();
-        entries
-            .into_iter()
-            .map(|entry| self.function_name(entry))
-            .collect()
+        let entries: BTreeSet<u64> = node.accesses.iter().map(|it| it.function).collect();
+        entries.iter().map(|&it| self.function_name(it)).collect()
     }
 
     /// The static layout of a compressible node, whose index targets are node numbers.
@@ -140,10 +144,8 @@ fn describe(extent: Extent) -> String {
 /// The node's fields, with each run of four or more like neighbours as one, and its length.
 fn runs(node: &Node) -> impl Iterator<Item = (&Field, u64)> {
     let alike = |a: &Field, b: &Field| {
-        *b == Field {
-            offset: a.offset + a.size,
-            ..*a
-        }
+        let offset = a.offset + a.size;
+        *b == Field { offset, ..*a }
     };
     node.fields.chunk_by(alike).flat_map(|run| {
         let count = if run.len() < 4 { 1 } else { run.len() };

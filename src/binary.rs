@@ -42,9 +42,6 @@ pub fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
 /// The name that the file has in sites. The runtime gets it from the kernel, so it is after links.
 pub fn module_name(path: &Path) -> io::Result<String> {
     let path = path.canonicalize()?;
-    Ok(path
-        .file_name()
-        .unwrap_or_default()
-        .to_string_lossy()
-        .into())
+    let name = path.file_name().unwrap_or_default();
+    Ok(name.to_string_lossy().into())
 }

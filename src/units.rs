@@ -1,11 +1,8 @@
 //! Quantities and foreign text, as people read them.
 
 pub fn bytes(bytes: u64) -> String {
-    scaled(
-        bytes as f64,
-        1024.0,
-        &[" B", " KiB", " MiB", " GiB", " TiB"],
-    )
+    let units = [" B", " KiB", " MiB", " GiB", " TiB"];
+    scaled(bytes as f64, 1024.0, &units)
 }
 
 pub fn count(count: u64) -> String {

@@ -168,14 +168,12 @@ impl Node {
         fields.retain(|field| field.offset + field.size <= bytes);
         fields.sort_by_key(|field| field.offset);
         fields.dedup_by(|next, kept| next.offset < kept.offset + kept.size);
-        let accesses = self
-            .accesses
-            .iter()
-            .filter(|it| it.offset.is_none_or(|it| it < bytes));
+        let mut accesses = self.accesses.clone();
+        accesses.retain(|it| it.offset.is_none_or(|it| it < bytes));
         Node {
             extent: Extent::Fixed(bytes),
             fields,
-            accesses: accesses.copied().collect(),
+            accesses,
             ..*self
         }
     }

@@ -32,17 +32,10 @@ impl FromStr for Site {
         let parse = || {
             // The last `+`, because module names have their own: libstdc++.so.6.
             let (path, address) = text.rsplit_once('+')?;
-            let module = path
-                .trim()
-                .rsplit('/')
-                .next()
-                .filter(|name| !name.is_empty())?;
+            let module = path.trim().rsplit('/').next()?.to_owned();
             let address = address.trim().to_ascii_lowercase();
             let address = u64::from_str_radix(address.strip_prefix("0x")?, 16).ok()?;
-            Some(Site {
-                module: module.to_owned(),
-                address,
-            })
+            (!module.is_empty()).then_some(Site { module, address })
         };
         parse().ok_or_else(|| BadSite(text.to_owned()))
     }

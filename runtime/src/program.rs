@@ -4,6 +4,7 @@
 use std::ffi::{CStr, CString};
 use std::fmt;
 
+use goblin::container::{Container, Ctx, Endian};
 use goblin::elf::header::{EI_CLASS, ELFCLASS64, ELFMAG, EM_X86_64};
 use goblin::elf::program_header::{PT_INTERP, PT_LOAD, PT_NOTE};
 use goblin::elf::{Dynamic, Elf, ProgramHeader};
@@ -17,6 +18,7 @@ pub const MAGIC: [u8; 8] = *b"\x7fptrprss";
 /// Linux's limits on `#!`: the interpreters in a chain, and the length of the line.
 const MAX_INTERPRETERS: usize = 5;
 const MAX_LINE: usize = 256;
+const SANITIZER_NAMES: [&str; 4] = ["__asan_init", "__tsan_init", "__msan_init", "liblsan.so"];
 const LIBRARY_FOLDERS: [&str; 4] = [
     "/usr/local/lib/",
     "/usr/lib/x86_64-linux-gnu/",
@@ -56,20 +58,22 @@ impl fmt::Display for Unsupported {
     }
 }
 
+/// Does not wait for a pipe's writer.
+fn open(path: &CStr) -> Option<File> {
+    File::open(path, libc::O_RDONLY | libc::O_NONBLOCK).ok()
+}
+
 /// Follows `#!` lines, and returns the ELF program that would run.
 pub fn check(path: &CStr) -> Result<CString, Unsupported> {
     let mut path = path.to_owned();
     for _ in 0..=MAX_INTERPRETERS {
-        let file = File::open(&path, libc::O_RDONLY | libc::O_NONBLOCK)
-            .or(Err(Unsupported::Unreadable))?;
+        let file = open(&path).ok_or(Unsupported::Unreadable)?;
         let contents = Mapped::new(&file).ok_or(Unsupported::UnknownFormat)?;
         let Some(line) = contents.bytes().strip_prefix(b"#!") else {
             check_elf(contents.bytes())?;
-            return if is_privileged(&file) {
-                Err(Unsupported::Setuid)
-            } else {
-                Ok(path)
-            };
+            return (!is_privileged(&file))
+                .then_some(path)
+                .ok_or(Unsupported::Setuid);
         };
         let mut words = line[..line.len().min(MAX_LINE)].split(|byte| b" \t\n\0".contains(byte));
         path = CString::new(words.find(|word| !word.is_empty()).unwrap_or_default())
@@ -89,10 +93,7 @@ pub(crate) fn first_allocator(preload: &[u8]) -> usize {
     let others = preload
         .split(|byte| b": ".contains(byte))
         .take_while(|name| name.is_empty() || is_allocator(name) != Some(true));
-    others
-        .map(|name| name.len() + 1)
-        .sum::<usize>()
-        .min(preload.len())
+    preload.len().min(others.map(|name| name.len() + 1).sum())
 }
 
 /// A mistake is harmless in one direction: an allocator above the runtime leaves it nothing to pool.
@@ -102,10 +103,8 @@ fn is_allocator(name: &[u8]) -> Option<bool> {
     } else {
         &LIBRARY_FOLDERS
     };
-    let file = folders.iter().find_map(|folder| {
-        let path = CString::new([folder.as_bytes(), name].concat()).ok()?;
-        File::open(&path, libc::O_RDONLY | libc::O_NONBLOCK).ok()
-    })?;
+    let within = |folder: &&str| open(&CString::new([folder.as_bytes(), name].concat()).ok()?);
+    let file = folders.iter().find_map(within)?;
     let contents = Mapped::new(&file)?;
     let elf = Elf::parse(contents.bytes()).ok()?;
     let has = |name: &str, defined: bool| {
@@ -120,13 +119,9 @@ fn is_allocator(name: &[u8]) -> Option<bool> {
 }
 
 fn is_privileged(file: &File) -> bool {
+    let name = sys::address_of(c"security.capability");
     // SAFETY: the name is terminated, and with a size of 0 nothing is written.
-    let capabilities = unsafe {
-        sys::call(
-            libc::SYS_fgetxattr,
-            [file.0, sys::address_of(c"security.capability"), 0, 0],
-        )
-    };
+    let capabilities = unsafe { sys::call(libc::SYS_fgetxattr, [file.0, name, 0, 0]) };
     capabilities > 0
         || file::status(file.0)
             .is_some_and(|status| status.st_mode & (libc::S_ISUID | libc::S_ISGID) != 0)
@@ -140,26 +135,14 @@ fn check_elf(bytes: &[u8]) -> Result<(), Unsupported> {
     if header.e_ident[EI_CLASS] != ELFCLASS64 || header.e_machine != EM_X86_64 {
         return Err(Unsupported::NotX86_64);
     }
-    let context = goblin::container::Ctx::new(
-        goblin::container::Container::Big,
-        goblin::container::Endian::Little,
-    );
-    let segments = ProgramHeader::parse(
-        bytes,
-        header.e_phoff as usize,
-        header.e_phnum.into(),
-        context,
-    )
-    .or(Err(Unsupported::UnknownFormat))?;
+    let context = Ctx::new(Container::Big, Endian::Little);
+    let (start, count) = (header.e_phoff as usize, header.e_phnum.into());
+    let segments =
+        ProgramHeader::parse(bytes, start, count, context).or(Err(Unsupported::UnknownFormat))?;
+    let part = |start: usize, len: usize| bytes.get(start..)?.get(..len);
     let contents = |kind| {
-        segments
-            .iter()
-            .filter(move |segment| segment.p_type == kind)
-            .filter_map(|segment| {
-                bytes
-                    .get(segment.p_offset as usize..)?
-                    .get(..segment.p_filesz as usize)
-            })
+        let segments = segments.iter().filter(move |it| it.p_type == kind);
+        segments.filter_map(|it| part(it.p_offset as usize, it.p_filesz as usize))
     };
     // The Go linker's build id: a note of type 4 from "Go".
     if contents(PT_NOTE).any(|notes| memchr::memmem::find(notes, b"\x04\0\0\0Go\0\0").is_some()) {
@@ -169,27 +152,17 @@ fn check_elf(bytes: &[u8]) -> Result<(), Unsupported> {
         return Err(Unsupported::Rewritten);
     }
     let dynamic = Dynamic::parse(bytes, &segments, context).ok().flatten();
-    let names = dynamic
-        .as_ref()
-        .and_then(|it| bytes.get(it.info.strtab..)?.get(..it.info.strsz));
+    let names = (dynamic.as_ref()).and_then(|it| part(it.info.strtab, it.info.strsz));
     let names = names.unwrap_or_default();
+    let mentions = |name: &&str| memchr::memmem::find(names, name.as_bytes()).is_some();
     match contents(PT_INTERP).next() {
-        Some(path) if !path.ends_with(b"/ld-linux-x86-64.so.2\0") => {
-            return Err(Unsupported::OtherLibc);
-        }
-        Some(_) if dynamic.is_none() => return Err(Unsupported::UnknownFormat),
-        Some(_) => {}
+        Some(path) if !path.ends_with(b"/ld-linux-x86-64.so.2\0") => Err(Unsupported::OtherLibc),
+        Some(_) if dynamic.is_none() => Err(Unsupported::UnknownFormat),
+        Some(_) if SANITIZER_NAMES.iter().any(mentions) => Err(Unsupported::Sanitizer),
+        Some(_) => Ok(()),
         // A static program has no name for itself.
-        None if dynamic.is_some_and(|it| it.info.soname != 0) => return Err(Unsupported::Loader),
-        None => return Err(Unsupported::Static),
-    }
-    let sanitized = ["__asan_init", "__tsan_init", "__msan_init", "liblsan.so"]
-        .iter()
-        .any(|name| memchr::memmem::find(names, name.as_bytes()).is_some());
-    if sanitized {
-        Err(Unsupported::Sanitizer)
-    } else {
-        Ok(())
+        None if dynamic.is_some_and(|it| it.info.soname != 0) => Err(Unsupported::Loader),
+        None => Err(Unsupported::Static),
     }
 }
 
@@ -201,20 +174,15 @@ pub struct Mapped {
 
 impl Mapped {
     pub fn open(path: &CStr) -> Option<Self> {
-        Self::new(&File::open(path, libc::O_RDONLY | libc::O_NONBLOCK).ok()?)
+        Self::new(&open(path)?)
     }
 
     pub(crate) fn new(file: &File) -> Option<Self> {
         let len = file::status(file.0)
             .filter(|status| status.st_mode & libc::S_IFMT == libc::S_IFREG)?
             .st_size as u64;
-        let arguments = [
-            0,
-            len,
-            libc::PROT_READ as u64,
-            libc::MAP_PRIVATE as u64,
-            file.0,
-        ];
+        let (protection, flags) = (libc::PROT_READ as u64, libc::MAP_PRIVATE as u64);
+        let arguments = [0, len, protection, flags, file.0];
         // SAFETY: a new mapping, wherever there is room.
         let address = unsafe { sys::attempt(libc::SYS_mmap, arguments) }.ok()?;
         Some(Self { address, len })

@@ -3,48 +3,32 @@
 
 use std::io::{self, Write};
 
-use analysis::graph::{Kind, Node};
+use analysis::graph::{Field, Kind, Node};
 use maud::{Markup, html};
 
 use super::{Report, describe, kind_name, memory_name, runs};
 
+const HEADER: &str = r##"digraph heap {
+  nodesep=0.5; pack=24; packmode=array_t4;
+  node [shape=plain, fontname=Helvetica, fontsize=11];
+  edge [arrowsize=0.7, color="#444444"];
+"##;
 const COMPRESSIBLE: &str = "#cfe8cf";
 const WIDE: &str = "#f6d9c4";
 const OUTSIDE: &str = "#e4e4e4";
 
 pub fn write(out: &mut impl Write, report: &Report) -> io::Result<()> {
-    let nodes = &report.graph.nodes;
-    let mut first_sites = vec![None; nodes.len()];
-    for allocation in &report.graph.sites {
-        first_sites[allocation.node].get_or_insert(allocation.path[0]);
-    }
-    writeln!(out, "digraph heap {{")?;
-    writeln!(out, "  nodesep=0.5; pack=24; packmode=array_t4;")?;
-    writeln!(
-        out,
-        "  node [shape=plain, fontname=Helvetica, fontsize=11];"
-    )?;
-    writeln!(out, "  edge [arrowsize=0.7, color=\"#444444\"];")?;
-    for (id, node) in nodes.iter().enumerate() {
-        let site = first_sites[id].map(|it| label(&report.site(it).to_string()));
-        writeln!(
-            out,
-            "  n{id} [label=<{}>];",
-            table(id, node, site).into_string()
-        )?;
-        for (field, _) in runs(node) {
-            if let Kind::Pointer {
-                node: target,
-                to_starts,
-            } = field.kind
-            {
+    out.write_all(HEADER.as_bytes())?;
+    for (id, (node, sites)) in report.graph.nodes.iter().zip(report.sites()).enumerate() {
+        let site = sites.first().map(|it| label(&report.site(it.path[0])));
+        let table = table(id, node, site).into_string();
+        writeln!(out, "  n{id} [label=<{table}>];")?;
+        for (&Field { offset, kind, .. }, _) in runs(node) {
+            if let Kind::Pointer { node, to_starts } = kind {
                 let style = if to_starts { "solid" } else { "dashed" };
-                let side = if target == id { "e" } else { "n" };
-                writeln!(
-                    out,
-                    "  n{id}:f{}:e -> n{target}:head:{side} [style={style}];",
-                    field.offset
-                )?;
+                let side = if node == id { "e" } else { "n" };
+                let edge = format!("n{id}:f{offset}:e -> n{node}:head:{side}");
+                writeln!(out, "  {edge} [style={style}];")?;
             }
         }
     }

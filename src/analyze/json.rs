@@ -3,7 +3,6 @@
 use std::io::{self, Write};
 
 use analysis::graph::{self, Extent, Obstacle};
-use analysis::site::Site;
 use serde::Serialize;
 
 use super::{Report, kind_name};
@@ -19,8 +18,8 @@ struct Document {
 
 #[derive(Serialize)]
 struct Allocation {
-    site: Site,
-    callers: Vec<Site>,
+    site: String,
+    callers: Vec<String>,
     allocator: &'static str,
     function: String,
     size: Option<u64>,
@@ -38,7 +37,7 @@ struct Node {
     compressible: bool,
     record_bytes: Option<usize>,
     reason: Option<Obstacle>,
-    reason_at: Option<Site>,
+    reason_at: Option<String>,
     functions: Vec<String>,
     fields: Vec<Field>,
 }
@@ -56,24 +55,17 @@ pub fn write(out: &mut impl Write, report: &Report) -> io::Result<()> {
     let graph = report.graph;
     let sites = graph.sites.iter().map(|allocation| Allocation {
         site: report.site(allocation.path[0]),
-        callers: allocation.path[1..]
-            .iter()
-            .map(|&it| report.site(it))
-            .collect(),
+        callers: report.path(&allocation.path[1..]),
         allocator: allocation.allocator,
         function: report.function_name(allocation.function),
         size: graph.nodes[allocation.node].size(),
         node: allocation.node,
     });
+    let nodes = graph.nodes.iter().enumerate();
     let document = Document {
         version: VERSION,
         sites: sites.collect(),
-        nodes: graph
-            .nodes
-            .iter()
-            .enumerate()
-            .map(|(id, it)| node(report, id, it))
-            .collect(),
+        nodes: nodes.map(|(id, it)| node(report, id, it)).collect(),
     };
     serde_json::to_writer_pretty(&mut *out, &document)?;
     writeln!(out)
@@ -91,6 +83,7 @@ fn node(report: &Report, id: usize, node: &graph::Node) -> Node {
         kind: kind_name(field.kind),
         points_to: field.points_to(),
     });
+    let in_heap = node.obstacle.filter(|_| node.flags.heap);
     Node {
         id,
         size: node.size(),
@@ -101,10 +94,7 @@ fn node(report: &Report, id: usize, node: &graph::Node) -> Node {
         compressible: node.obstacle.is_none(),
         record_bytes: report.layout(node).map(|layout| layout.record_bytes()),
         reason: node.obstacle.map(|it| it.0),
-        reason_at: node
-            .obstacle
-            .filter(|_| node.flags.heap)
-            .map(|it| report.site(it.1)),
+        reason_at: in_heap.map(|it| report.site(it.1)),
         functions: report.functions(node),
         fields: fields.collect(),
     }

@@ -23,13 +23,11 @@ pub fn lines(report: &Report) -> anyhow::Result<String> {
     }
     let mut writer = csv::Writer::from_writer(Vec::new());
     for comparison in &report.comparisons {
+        let parameter = comparison.parameter.as_ref();
         for row in &comparison.rows {
             writer.serialize(Line {
                 variant: spreadsheet_text(&row.name),
-                parameter: comparison
-                    .parameter
-                    .as_ref()
-                    .map(|parameter| spreadsheet_text(&parameter.value)),
+                parameter: parameter.map(|parameter| spreadsheet_text(&parameter.value)),
                 seconds: row.seconds,
                 seconds_stddev: row.wall_spread.stddev,
                 cpu_seconds: row.cpu_seconds,

@@ -36,21 +36,14 @@ pub fn page(report: &Report) -> String {
 fn article(comparison: &Comparison) -> Markup {
     let scale = comparison.native().seconds;
     let memory = |row: &Row| {
-        (
-            row.memory_ratio,
-            row.memory_within_noise,
-            units::bytes(row.peak_rss_bytes),
-        )
+        let amount = units::bytes(row.peak_rss_bytes);
+        (row.memory_ratio, row.memory_within_noise, amount)
     };
     let time = |row: &Row| {
-        (
-            row.time_ratio,
-            row.time_within_noise,
-            units::seconds(row.seconds, scale),
-        )
+        let amount = units::seconds(row.seconds, scale);
+        (row.time_ratio, row.time_within_noise, amount)
     };
-    let stats = comparison.compressed().stats.as_ref();
-    let pools = stats.map(|stats| stats.large_pools()).unwrap_or_default();
+    let pools = comparison.large_pools();
     html! {
         article {
             h1 { code { (printable(&comparison.title())) } }
@@ -75,11 +68,8 @@ fn article(comparison: &Comparison) -> Markup {
 
 /// `figure` gives a row's ratio to native, whether that is noise, and the amount itself.
 fn bars(comparison: &Comparison, figure: impl Fn(&Row) -> (f64, Option<bool>, String)) -> Markup {
-    let longest = comparison
-        .rows
-        .iter()
-        .map(|row| figure(row).0)
-        .fold(1.0, f64::max);
+    let ratios = comparison.rows.iter().map(|row| figure(row).0);
+    let longest = ratios.fold(1.0, f64::max);
     html! {
         div.bars {
             @for (index, row) in comparison.rows.iter().enumerate() {

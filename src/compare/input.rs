@@ -45,11 +45,8 @@ impl Input {
             (None, Some(path)) => point.fill(path).into(),
             (None, None) => "/dev/null".into(),
         };
-        ensure!(
-            !path.is_dir(),
-            "the input {} is a directory",
-            path.display()
-        );
-        File::open(&path).with_context(|| format!("cannot read the input {}", path.display()))
+        let name = path.display();
+        ensure!(!path.is_dir(), "the input {name} is a directory");
+        File::open(&path).with_context(|| format!("cannot read the input {name}"))
     }
 }

@@ -57,7 +57,7 @@ pub struct Measurement {
     pub timeline: Vec<Sample>,
 }
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Sample {
     pub seconds: f64,
     pub rss_bytes: u64,
@@ -71,12 +71,8 @@ pub fn measure(
 ) -> anyhow::Result<Outcome> {
     fs::write(scratch.join("job"), serde_json::to_vec(job)?)?;
     let mut monitor = Command::new(std::env::current_exe()?);
-    monitor
-        .arg("monitor")
-        .arg(scratch)
-        .stdin(stdin)
-        .stdout(stdout)
-        .stderr(stderr);
+    monitor.arg("monitor").arg(scratch);
+    monitor.stdin(stdin).stdout(stdout).stderr(stderr);
     // SAFETY: both are bare system calls, which are safe between fork and exec.
     unsafe {
         monitor.pre_exec(|| {
@@ -105,10 +101,8 @@ pub fn main(Args { scratch }: Args) -> anyhow::Result<()> {
     let job: Job = serde_json::from_slice(&fs::read(scratch.join("job"))?)?;
     // Standard error is the program's, so errors travel in the outcome.
     let outcome = watch(&job, &scratch).map_err(|error| format!("{error:#}"));
-    Ok(fs::write(
-        scratch.join("outcome"),
-        serde_json::to_vec(&outcome)?,
-    )?)
+    fs::write(scratch.join("outcome"), serde_json::to_vec(&outcome)?)?;
+    Ok(())
 }
 
 fn watch(job: &Job, scratch: &Path) -> anyhow::Result<Outcome> {
@@ -122,9 +116,8 @@ fn watch(job: &Job, scratch: &Path) -> anyhow::Result<Outcome> {
     let child = match program.and_then(|program| program.spawn(&inherited_mask)) {
         Ok(child) => child,
         Err(error) => {
-            return Ok(Outcome::NotStarted {
-                errno: error.raw_os_error().ok_or(error)?,
-            });
+            let errno = error.raw_os_error().ok_or(error)?;
+            return Ok(Outcome::NotStarted { errno });
         }
     };
     let kill = || {
@@ -195,10 +188,7 @@ fn cache_miss_counter() -> Option<perf_event::Counter> {
 fn whole_count(mut counter: perf_event::Counter) -> Option<u64> {
     let read = counter.read_count_and_time().ok()?;
     let scaled = u128::from(read.count) * u128::from(read.time_enabled);
-    scaled
-        .checked_div(read.time_running.into())?
-        .try_into()
-        .ok()
+    u64::try_from(scaled.checked_div(read.time_running.into())?).ok()
 }
 
 /// RSS over time, in bounded space: when it fills, every other sample goes and the interval doubles.
@@ -211,10 +201,7 @@ struct Timeline {
 impl Timeline {
     fn new() -> Self {
         Self {
-            samples: vec![Sample {
-                seconds: 0.0,
-                rss_bytes: 0,
-            }],
+            samples: vec![Sample::default()],
             interval: Duration::from_millis(2),
             due: Duration::ZERO,
         }
@@ -228,10 +215,8 @@ impl Timeline {
         if rss_bytes == 0 {
             return; // it is exiting
         }
-        self.samples.push(Sample {
-            seconds: elapsed.as_secs_f64(),
-            rss_bytes,
-        });
+        let seconds = elapsed.as_secs_f64();
+        self.samples.push(Sample { seconds, rss_bytes });
         if self.samples.len() == MOST_SAMPLES {
             self.samples = self.samples.iter().copied().step_by(2).collect();
             self.interval *= 2;
@@ -244,13 +229,8 @@ impl Timeline {
 /// obstacle. One that has just ended counts as empty.
 fn largest_resident_pages(pid: &str) -> u64 {
     let read = |file: &str| fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default();
-    let own = read("statm")
-        .split(' ')
-        .nth(1)
-        .and_then(|pages| pages.parse().ok());
-    let children = read(&format!("task/{pid}/children"));
-    children
-        .split_whitespace()
-        .map(largest_resident_pages)
-        .fold(own.unwrap_or(0), u64::max)
+    let (sizes, children) = (read("statm"), read(&format!("task/{pid}/children")));
+    let own = sizes.split(' ').nth(1).and_then(|pages| pages.parse().ok());
+    let others = children.split_whitespace().map(largest_resident_pages);
+    others.fold(own.unwrap_or(0), u64::max)
 }

@@ -1,8 +1,8 @@
 //! What a run printed and how it ended, and where two runs differ in that.
 
-use std::fmt;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek};
+use std::iter::zip;
 use std::process::ExitStatus;
 
 use serde::Serialize;
@@ -25,12 +25,6 @@ pub struct Difference {
     pub detail: String,
 }
 
-impl fmt::Display for Difference {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str(&self.detail)
-    }
-}
-
 pub struct Output {
     pub status: ExitStatus,
     pub stdout: File,
@@ -39,30 +33,19 @@ pub struct Output {
 
 impl Output {
     pub fn differences(&self, native: &Output) -> io::Result<Vec<Difference>> {
-        let status = (self.status != native.status)
-            .then(|| format!("it ends with {}, not {}", self.status, native.status));
-        let stdout = first_differing_line(reader(&self.stdout)?, reader(&native.stdout)?)?;
-        let stderr = first_differing_line(self.programs_stderr()?, native.programs_stderr()?)?;
-        let details = [
-            (Part::Status, status),
-            (
-                Part::Stdout,
-                stdout.map(|line| format!("stdout differs at line {line}")),
-            ),
-            (
-                Part::Stderr,
-                stderr.map(|line| format!("stderr differs at line {line}")),
-            ),
-        ];
-        Ok(details
-            .into_iter()
-            .filter_map(|(part, detail)| {
-                Some(Difference {
-                    part,
-                    detail: detail?,
-                })
-            })
-            .collect())
+        let mut differences = Vec::new();
+        let mut note = |part, detail| differences.push(Difference { part, detail });
+        let (ours, theirs) = (self.status, native.status);
+        if ours != theirs {
+            note(Part::Status, format!("it ends with {ours}, not {theirs}"));
+        }
+        if let Some(line) = first_differing_line(reader(&self.stdout)?, reader(&native.stdout)?)? {
+            note(Part::Stdout, format!("stdout differs at line {line}"));
+        }
+        if let Some(line) = first_differing_line(self.own_stderr()?, native.own_stderr()?)? {
+            note(Part::Stderr, format!("stderr differs at line {line}"));
+        }
+        Ok(differences)
     }
 
     /// What ptrpress said before it became the program.
@@ -79,7 +62,7 @@ impl Output {
         Ok(String::from_utf8_lossy(&line).trim_end().to_owned())
     }
 
-    fn programs_stderr(&self) -> io::Result<impl BufRead> {
+    fn own_stderr(&self) -> io::Result<impl BufRead> {
         let has_notice = self.notice()?.is_some();
         let mut stderr = reader(&self.stderr)?;
         if has_notice {
@@ -104,11 +87,7 @@ fn first_differing_line(
         if left.is_empty() && right.is_empty() {
             return Ok(None);
         }
-        let same = left
-            .iter()
-            .zip(right)
-            .take_while(|(left, right)| left == right)
-            .count();
+        let same = zip(left, right).take_while(|(a, b)| a == b).count();
         if same == 0 {
             return Ok(Some(line));
         }

@@ -10,7 +10,7 @@ use super::monitor::{Measurement, Sample};
 use super::output::Difference;
 use super::scan::Parameter;
 use super::spread::Spread;
-use super::stats::Stats;
+use super::stats::{Pool, Stats};
 use super::variant::Kind;
 use super::verdict;
 
@@ -68,8 +68,9 @@ impl Row {
         let cpu_spread = Spread::of(runs.iter().map(|run| run.cpu_seconds));
         let misses: Option<Vec<f64>> = runs
             .iter()
-            .map(|run| Some(run.cache_misses? as f64))
+            .map(|it| Some(it.cache_misses? as f64))
             .collect();
+        let last = runs.last().expect("a spread has a run");
         let noise = |own: &Spread, native| {
             own.within_noise_of(&native)
                 .filter(|_| kind != Kind::Native)
@@ -88,16 +89,11 @@ impl Row {
             wall_spread,
             cpu_spread,
             rss_spread,
-            exit_code: runs
-                .last()
-                .and_then(|run| ExitStatus::from_raw(run.wait_status).code()),
+            exit_code: ExitStatus::from_raw(last.wait_status).code(),
             differences: Vec::new(),
             notice: None,
             stats: None,
-            timeline: runs
-                .last()
-                .map(|run| run.timeline.clone())
-                .unwrap_or_default(),
+            timeline: last.timeline.clone(),
         }
     }
 }
@@ -110,16 +106,12 @@ impl Comparison {
         rows: Vec<Row>,
         notes: Vec<String>,
     ) -> Self {
+        // What another allocator does to the program is shown, but is no failure of ours.
+        let matches = |row: &Row| row.kind == Kind::Peer || row.differences.is_empty();
         let mut comparison = Self {
-            command: command
-                .iter()
-                .map(|word| word.to_string_lossy().into_owned())
-                .collect(),
+            command: command.iter().map(|it| it.display().to_string()).collect(),
             parameter,
-            // What another allocator does to the program is shown, but is no failure of ours.
-            outputs_match: rows
-                .iter()
-                .all(|row| row.kind == Kind::Peer || row.differences.is_empty()),
+            outputs_match: rows.iter().all(matches),
             native_repeats: rows[0].differences.is_empty(),
             verdict: String::new(),
             notes,
@@ -136,6 +128,11 @@ impl Comparison {
 
     pub fn compressed(&self) -> &Row {
         &self.rows[2]
+    }
+
+    pub fn large_pools(&self) -> Vec<&Pool> {
+        let stats = self.compressed().stats.as_ref();
+        stats.map(Stats::large_pools).unwrap_or_default()
     }
 
     /// The command as a shell would take it, after the scan's value if there is one.
@@ -163,23 +160,15 @@ impl Report {
             #[serde(skip_serializing_if = "Option::is_none")]
             scan: Option<&'a [Comparison]>,
         }
-        let outputs_match = self
-            .comparisons
-            .iter()
-            .all(|comparison| comparison.outputs_match);
-        let last = self.comparisons.last().map(|last| Comparison {
-            outputs_match,
-            ..last.clone()
-        });
-        let scanned = self
-            .comparisons
-            .iter()
-            .any(|comparison| comparison.parameter.is_some());
-        let scan = scanned.then_some(self.comparisons.as_slice());
-        Ok(serde_json::to_string_pretty(&Json {
+        let all = &self.comparisons[..];
+        let json = Json {
             version: JSON_VERSION,
-            last,
-            scan,
-        })? + "\n")
+            last: all.last().map(|last| Comparison {
+                outputs_match: all.iter().all(|it| it.outputs_match),
+                ..last.clone()
+            }),
+            scan: all.iter().any(|it| it.parameter.is_some()).then_some(all),
+        };
+        Ok(serde_json::to_string_pretty(&json)? + "\n")
     }
 }

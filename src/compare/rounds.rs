@@ -48,9 +48,7 @@ impl Tally {
     }
 
     fn differs_in(&self, part: Part) -> bool {
-        self.differences
-            .iter()
-            .any(|difference| difference.part == part)
+        self.differences.iter().any(|it| it.part == part)
     }
 }
 
@@ -94,10 +92,8 @@ pub fn run(
 
     let mut notes = Vec::new();
     if !native.status.success() {
-        notes.push(format!(
-            "Natively, the program ends with {}.",
-            ending(&native)?
-        ));
+        let ending = ending(&native)?;
+        notes.push(format!("Natively, the program ends with {ending}."));
     }
     // Many programs print their timings there, and their results can still be checked.
     if tallies[0].differs_in(Part::Stderr) {
@@ -106,9 +102,7 @@ pub fn run(
                 .into(),
         );
         for tally in &mut tallies {
-            tally
-                .differences
-                .retain(|difference| difference.part != Part::Stderr);
+            tally.differences.retain(|it| it.part != Part::Stderr);
         }
     }
     if args.peers {
@@ -123,12 +117,8 @@ pub fn run(
         notice: tally.notice,
         ..Row::new(&variant.name, variant.kind, &tally.measurements, &baseline)
     });
-    Ok(Comparison::new(
-        &variants[0].command,
-        point.0.clone(),
-        rows.collect(),
-        notes,
-    ))
+    let (command, parameter) = (&variants[0].command, point.0.clone());
+    Ok(Comparison::new(command, parameter, rows.collect(), notes))
 }
 
 fn ending(output: &Output) -> io::Result<String> {
@@ -143,15 +133,12 @@ fn prepare(args: &Args, point: &Point) -> anyhow::Result<()> {
         return Ok(());
     };
     let command = vec!["/bin/sh".into(), "-c".into(), point.fill(script)];
-    let run = execute(
-        args,
-        &Variant::plain("--prepare", Kind::Also, command),
-        File::open("/dev/null")?,
-    )?;
+    let variant = Variant::plain("--prepare", Kind::Also, command);
+    let output = execute(args, &variant, File::open("/dev/null")?)?.output;
     ensure!(
-        run.output.status.success(),
+        output.status.success(),
         "--prepare ended with {}",
-        ending(&run.output)?
+        ending(&output)?
     );
     Ok(())
 }
@@ -178,10 +165,8 @@ fn execute(args: &Args, variant: &Variant, stdin: File) -> anyhow::Result<Run> {
     let measurement = match monitor::measure(&job, scratch.path(), streams)? {
         Outcome::Finished(measurement) => measurement,
         Outcome::NotStarted { errno } => {
-            bail!(CannotStart {
-                program: job.command[0].clone(),
-                source: io::Error::from_raw_os_error(errno)
-            })
+            let (program, source) = (job.command[0].clone(), io::Error::from_raw_os_error(errno));
+            bail!(CannotStart { program, source })
         }
         Outcome::TimedOut => {
             let timeout = humantime::format_duration(args.timeout.unwrap_or_default());
@@ -190,10 +175,8 @@ fn execute(args: &Args, variant: &Variant, stdin: File) -> anyhow::Result<Run> {
             )))
         }
         Outcome::TooMuchOutput => {
-            bail!(
-                "the {name} run printed more than {}, the most that compare checks",
-                units::bytes(MOST_OUTPUT_BYTES)
-            )
+            let most = units::bytes(MOST_OUTPUT_BYTES);
+            bail!("the {name} run printed more than {most}, the most that compare checks")
         }
     };
     let output = Output {

@@ -38,19 +38,12 @@ impl Point {
 
 /// One point for each comparison, and at least one.
 pub fn points(args: &Args) -> anyhow::Result<Vec<Point>> {
-    let (name, values) = match (
-        args.parameter_scan.as_deref(),
-        args.parameter_list.as_deref(),
-    ) {
-        (Some([name, min, max]), _) => (
-            name,
-            range(min, max, args.parameter_step_size.as_deref().unwrap_or("1"))?,
-        ),
+    let (scan, list) = (&args.parameter_scan, &args.parameter_list);
+    let step = args.parameter_step_size.as_deref().unwrap_or("1");
+    let (name, values) = match (scan.as_deref(), list.as_deref()) {
+        (Some([name, min, max]), _) => (name, range(min, max, step)?),
         (_, Some([name, list])) => {
-            let values = list
-                .split(',')
-                .map(str::trim)
-                .filter(|value| !value.is_empty());
+            let values = list.split(',').map(str::trim).filter(|it| !it.is_empty());
             (name, values.map(String::from).collect())
         }
         _ => return Ok(vec![Point(None)]),
@@ -64,10 +57,8 @@ pub fn points(args: &Args) -> anyhow::Result<Vec<Point>> {
         "a scan takes at most {MOST_VALUES} values: use a larger step, such as -D x2"
     );
     let point = |value| {
-        Point(Some(Parameter {
-            name: name.clone(),
-            value,
-        }))
+        let name = name.clone();
+        Point(Some(Parameter { name, value }))
     };
     let points: Vec<Point> = values.into_iter().map(point).collect();
 
@@ -86,10 +77,7 @@ pub fn points(args: &Args) -> anyhow::Result<Vec<Point>> {
 fn range(min: &str, max: &str, step: &str) -> anyhow::Result<Vec<String>> {
     let number = |text: &str| {
         // A size rounds to whole bytes, which would quietly turn a scan from 0.5 into another.
-        let fraction = text
-            .trim()
-            .parse::<f64>()
-            .is_ok_and(|number| number.fract() != 0.0);
+        let fraction = text.trim().parse().is_ok_and(|it: f64| it.fract() != 0.0);
         ensure!(
             !fraction,
             "a scan takes whole numbers: list values like {text} with --parameter-list"
@@ -112,10 +100,8 @@ fn range(min: &str, max: &str, step: &str) -> anyhow::Result<Vec<String>> {
         "a step of {step} never gets past {min}"
     );
     let values = std::iter::successors(Some(min), next).take_while(|&value| value <= max);
-    Ok(values
-        .take(MOST_VALUES + 1)
-        .map(|value| value.to_string())
-        .collect())
+    let names = values.map(|value| value.to_string());
+    Ok(names.take(MOST_VALUES + 1).collect())
 }
 
 #[cfg(test)]

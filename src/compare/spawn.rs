@@ -10,13 +10,15 @@ use std::env;
 use std::ffi::{CString, OsStr, OsString, c_char};
 use std::io::{self, Read};
 use std::os::fd::AsRawFd;
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::ffi::OsStrExt;
 use std::ptr::null;
 
 use nix::errno::Errno;
 use nix::libc;
 use nix::sys::signal::SigSet;
 use nix::unistd::Pid;
+
+use crate::binary::{self, c_string};
 
 /// The size of the kernel's signal set, which glibc's begins with.
 const SIGNAL_SET_BYTES: usize = 8;
@@ -31,36 +33,28 @@ impl Program {
     /// `command` must not be empty. `variables` are added to our own environment.
     pub fn new(command: &[OsString], variables: &[(OsString, OsString)]) -> io::Result<Self> {
         let name = &command[0];
-        let path = match crate::binary::find(name) {
+        let path = match binary::find(name) {
             Some(path) => path.into(),
             // `execve` will say what is wrong with it.
             None if name.as_bytes().contains(&b'/') => name.clone(),
             None => return Err(Errno::ENOENT.into()),
         };
-        let c_string = |text: OsString| CString::new(text.into_vec());
         let environment: BTreeMap<_, _> = env::vars_os().chain(variables.iter().cloned()).collect();
         let assignments = environment
             .into_iter()
             .map(|(name, value)| [name, value].join(OsStr::new("=")));
         Ok(Self {
-            path: c_string(path)?,
-            arguments: command
-                .iter()
-                .cloned()
-                .map(c_string)
-                .collect::<Result<_, _>>()?,
-            environment: assignments.map(c_string).collect::<Result<_, _>>()?,
+            path: c_string(path),
+            arguments: command.iter().map(c_string).collect(),
+            environment: assignments.map(c_string).collect(),
         })
     }
 
     /// Starts it in a process group of its own, with this signal mask.
     pub fn spawn(&self, mask: &SigSet) -> io::Result<Pid> {
         let pointers = |strings: &[CString]| -> Vec<*const c_char> {
-            strings
-                .iter()
-                .map(|string| string.as_ptr())
-                .chain([null()])
-                .collect()
+            let pointers = strings.iter().map(|string| string.as_ptr());
+            pointers.chain([null()]).collect()
         };
         let (arguments, environment) = (pointers(&self.arguments), pointers(&self.environment));
         let (path, argv, envp) = (self.path.as_ptr(), arguments.as_ptr(), environment.as_ptr());
@@ -83,11 +77,8 @@ impl Program {
                     SIGNAL_SET_BYTES,
                 );
                 libc::syscall(libc::SYS_execve, path, argv, envp);
-                libc::write(
-                    failure_fd,
-                    libc::__errno_location().cast(),
-                    size_of::<i32>(),
-                );
+                let errno = libc::__errno_location();
+                libc::write(failure_fd, errno.cast(), size_of::<i32>());
                 libc::_exit(1);
             }
             Errno::result(child)?

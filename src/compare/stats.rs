@@ -67,10 +67,8 @@ impl Stats {
         let mut all = Vec::new();
         for entry in fs::read_dir(file.parent().unwrap_or(file))? {
             let path = entry?.path();
-            let suffix = path
-                .as_os_str()
-                .as_bytes()
-                .strip_prefix(file.as_os_str().as_bytes());
+            let [name, stem] = [&path, file].map(|it| it.as_os_str().as_bytes());
+            let suffix = name.strip_prefix(stem);
             // Any other suffix is of a file that is still being written.
             if suffix.is_some_and(|suffix| suffix.iter().skip(1).all(u8::is_ascii_digit)) {
                 let stats = serde_json::from_slice::<Self>(&fs::read(&path)?);
@@ -87,11 +85,8 @@ impl Stats {
     /// Largest first.
     pub fn large_pools(&self) -> Vec<&Pool> {
         let least = (self.pooled_bytes() / 100).max(64 << 10);
-        let mut pools: Vec<_> = self
-            .pools
-            .iter()
-            .filter(|pool| pool.wide_bytes() >= least)
-            .collect();
+        let mut pools = Vec::from_iter(&self.pools);
+        pools.retain(|pool| pool.wide_bytes() >= least);
         pools.sort_by_key(|pool| std::cmp::Reverse(pool.wide_bytes()));
         pools.truncate(MOST_POOLS_SHOWN);
         pools

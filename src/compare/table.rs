@@ -4,7 +4,6 @@ use anstyle::{AnsiColor, Style};
 
 use super::report::{Comparison, Report, Row};
 use super::spread::Spread;
-use super::stats::Pool;
 use crate::units::{self, printable};
 
 /// Cells that are ready to show, the first row being the heading.
@@ -53,43 +52,33 @@ pub fn variants(comparison: &Comparison) -> Table {
 }
 
 pub fn ratio(ratio: f64, within_noise: Option<bool>) -> String {
-    format!(
-        "{}{ratio:.2}",
-        if within_noise == Some(true) {
-            "≈"
-        } else {
-            ""
-        }
-    )
+    match within_noise {
+        Some(true) => format!("≈{ratio:.2}"),
+        _ => format!("{ratio:.2}"),
+    }
 }
 
-fn pools(comparison: &Comparison) -> Option<Table> {
-    let pools = comparison.compressed().stats.as_ref()?.large_pools();
-    let cells = |pool: &&Pool| {
+/// The variants, and the pools if any is large.
+fn tables(comparison: &Comparison) -> impl Iterator<Item = Table> {
+    let heading = ["pool", "objects", "object", "record", "state"];
+    let mut rows = vec![heading.map(String::from).into()];
+    for pool in comparison.large_pools() {
         let (record, state) = if pool.is_compressed() {
             (format!("{} B", pool.record_bytes), "compressed".to_owned())
         } else {
             (String::new(), format!("wide: {}", pool.why_wide()))
         };
-        vec![
-            pool.label(),
+        let (objects, object) = (
             units::count(pool.peak_objects),
             format!("{} B", pool.object_bytes),
-            record,
-            state,
-        ]
-    };
-    let heading = ["pool", "objects", "object", "record", "state"]
-        .map(String::from)
-        .into();
-    let rows = [heading]
-        .into_iter()
-        .chain(pools.iter().map(cells))
-        .collect();
-    (!pools.is_empty()).then_some(Table {
+        );
+        rows.push(vec![pool.label(), objects, object, record, state]);
+    }
+    let pools = (rows.len() > 1).then_some(Table {
         rows,
         numbers: 1..4,
-    })
+    });
+    [variants(comparison)].into_iter().chain(pools)
 }
 
 /// The comparison's notes, after the key to the table of variants.
@@ -102,26 +91,17 @@ pub fn notes(comparison: &Comparison) -> Vec<String> {
     if comparison.rows.iter().any(noisy) {
         key += " ≈ is within the noise.";
     }
-    [key]
-        .into_iter()
-        .chain(comparison.notes.iter().cloned())
-        .collect()
+    [&[key], &comparison.notes[..]].concat()
 }
 
 impl Table {
     /// Each row's cells, escaped and padded to their column's width.
     fn padded(&self, escape: fn(&str) -> String) -> Vec<Vec<String>> {
-        let mut rows: Vec<Vec<String>> = self
-            .rows
-            .iter()
-            .map(|row| row.iter().map(|cell| escape(cell)).collect())
-            .collect();
+        let escaped = |row: &Vec<String>| row.iter().map(|cell| escape(cell)).collect();
+        let mut rows: Vec<Vec<String>> = self.rows.iter().map(escaped).collect();
         for column in 0..rows[0].len() {
-            let width = rows
-                .iter()
-                .map(|row| row[column].chars().count())
-                .max()
-                .unwrap_or(0);
+            let widths = rows.iter().map(|row| row[column].chars().count());
+            let width = widths.max().unwrap_or(0);
             for cell in rows.iter_mut().map(|row| &mut row[column]) {
                 *cell = if self.numbers.contains(&column) {
                     format!("{cell:>width$}")
@@ -141,20 +121,14 @@ pub fn text(report: &Report) -> String {
     let mut paragraphs = Vec::new();
     for comparison in &report.comparisons {
         paragraphs.push(styled(bold, &comparison.title()));
-        for table in [variants(comparison)].into_iter().chain(pools(comparison)) {
-            let rows = table.padded(printable);
-            let mut lines: Vec<_> = rows
-                .iter()
-                .map(|row| row.join("  ").trim_end().to_owned())
-                .collect();
+        for table in tables(comparison) {
+            let line = |row: &Vec<String>| row.join("  ").trim_end().to_owned();
+            let mut lines: Vec<_> = table.padded(printable).iter().map(line).collect();
             lines[0] = styled(Style::new().dimmed(), &lines[0]);
             paragraphs.push(lines.join("\n"));
         }
         let verdict = bold.fg_color((!comparison.outputs_match).then_some(AnsiColor::Red.into()));
-        let mut lines: Vec<_> = notes(comparison)
-            .iter()
-            .map(|note| printable(note))
-            .collect();
+        let mut lines: Vec<_> = notes(comparison).iter().map(|it| printable(it)).collect();
         lines.push(styled(verdict, &comparison.verdict));
         paragraphs.push(lines.join("\n"));
     }
@@ -165,22 +139,15 @@ pub fn markdown(report: &Report) -> String {
     let mut paragraphs = Vec::new();
     for comparison in &report.comparisons {
         paragraphs.push(format!("### {}", escape_markdown(&comparison.title())));
-        for table in [variants(comparison)].into_iter().chain(pools(comparison)) {
+        for table in tables(comparison) {
             let mut rows = table.padded(escape_markdown);
             let rule = |(column, heading): (usize, &String)| {
-                let end = if table.numbers.contains(&column) {
-                    ":"
-                } else {
-                    "-"
-                };
-                "-".repeat(heading.chars().count() - 1) + end
+                let is_number = table.numbers.contains(&column);
+                "-".repeat(heading.chars().count() - 1) + if is_number { ":" } else { "-" }
             };
             rows.insert(1, rows[0].iter().enumerate().map(rule).collect());
-            let lines: Vec<_> = rows
-                .iter()
-                .map(|row| format!("| {} |", row.join(" | ")))
-                .collect();
-            paragraphs.push(lines.join("\n"));
+            let line = |row: &Vec<String>| format!("| {} |", row.join(" | "));
+            paragraphs.push(Vec::from_iter(rows.iter().map(line)).join("\n"));
         }
         paragraphs.push(escape_markdown(&notes(comparison).join(" ")));
         paragraphs.push(format!("**{}**", escape_markdown(&comparison.verdict)));
@@ -189,14 +156,11 @@ pub fn markdown(report: &Report) -> String {
 }
 
 fn escape_markdown(text: &str) -> String {
-    let escape = |c: char| {
-        "\\`*_[]<>|&~#$"
-            .contains(c)
-            .then_some('\\')
-            .into_iter()
-            .chain([c])
+    let escape = |c: char| match "\\`*_[]<>|&~#$".contains(c) {
+        true => format!("\\{c}"),
+        false => c.to_string(),
     };
-    printable(text).chars().flat_map(escape).collect()
+    printable(text).chars().map(escape).collect()
 }
 
 #[cfg(test)]

@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::Args;
 use super::scan::Point;
-use crate::run::Mode;
+use crate::run::{Mode, Tuning};
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -48,33 +48,27 @@ pub fn list(args: &Args, point: &Point) -> anyhow::Result<Vec<Variant>> {
     let program = |name, kind| Variant::plain(name, kind, command.clone());
     let mut pool_only = args.tuning.clone();
     pool_only.mode = Some(Mode::Pool);
+    let through_run = |name, kind, tuning: &Tuning| Variant {
+        run_options: Some(tuning.to_args()),
+        ..program(name, kind)
+    };
     let mut variants = vec![
         program("native", Kind::Native),
-        Variant {
-            run_options: Some(pool_only.to_args()),
-            ..program("pool-only", Kind::PoolOnly)
-        },
-        Variant {
-            run_options: Some(args.tuning.to_args()),
-            ..program("compressed", Kind::Compressed)
-        },
+        through_run("pool-only", Kind::PoolOnly, &pool_only),
+        through_run("compressed", Kind::Compressed, &args.tuning),
     ];
     for peer in PEERS.iter().filter(|_| args.peers) {
-        if let Some(environment) = peer.environment() {
-            variants.push(Variant {
-                environment,
-                ..program(peer.name, Kind::Peer)
-            });
-        }
+        variants.extend(peer.environment().map(|environment| Variant {
+            environment,
+            ..program(peer.name, Kind::Peer)
+        }));
     }
     for also in &args.also {
         let words = shlex::bytes::split(also.as_bytes()).filter(|words| !words.is_empty());
         let words =
             words.with_context(|| format!("--also {also:?} is empty or has an unclosed quote"))?;
-        let mut words: Vec<_> = words
-            .into_iter()
-            .map(|word| point.fill(OsString::from_vec(word)))
-            .collect();
+        let fill = |word| point.fill(OsString::from_vec(word));
+        let mut words: Vec<_> = words.into_iter().map(fill).collect();
         if words.len() == 1 {
             words.extend_from_slice(&command[1..]);
         }
@@ -84,10 +78,8 @@ pub fn list(args: &Args, point: &Point) -> anyhow::Result<Vec<Variant>> {
 }
 
 pub fn missing_peers() -> impl Iterator<Item = &'static str> {
-    PEERS
-        .iter()
-        .filter(|peer| peer.library().is_none())
-        .map(|peer| peer.name)
+    let missing = PEERS.iter().filter(|peer| peer.library().is_none());
+    missing.map(|peer| peer.name)
 }
 
 /// An allocator that a user could preload instead of running ptrpress.
@@ -126,15 +118,9 @@ const LIBRARY_FOLDERS: [&str; 5] = [
 
 impl Peer {
     fn library(&self) -> Option<PathBuf> {
-        let within = |folder| {
-            self.files
-                .iter()
-                .map(move |file| Path::new(folder).join(file))
-        };
-        LIBRARY_FOLDERS
-            .into_iter()
-            .flat_map(within)
-            .find(|path| path.is_file())
+        let within = |folder| self.files.iter().map(move |it| Path::new(folder).join(it));
+        let mut paths = LIBRARY_FOLDERS.into_iter().flat_map(within);
+        paths.find(|path| path.is_file())
     }
 
     fn environment(&self) -> Option<Vec<(OsString, OsString)>> {
@@ -142,14 +128,10 @@ impl Peer {
         if let Some(users) = std::env::var_os("LD_PRELOAD") {
             preload.extend([":".into(), users]);
         }
-        let huge_pages = self
-            .huge_pages
-            .map(|(name, value)| (name.into(), value.into()));
-        Some(
-            [("LD_PRELOAD".into(), preload)]
-                .into_iter()
-                .chain(huge_pages)
-                .collect(),
-        )
+        let mut environment = vec![("LD_PRELOAD".into(), preload)];
+        if let Some((name, value)) = self.huge_pages {
+            environment.push((name.into(), value.into()));
+        }
+        Some(environment)
     }
 }

@@ -1,5 +1,6 @@
 //! What a comparison means: its verdict in one sentence, its notes, and what makes it fail.
 
+use super::output::Difference;
 use super::report::{Comparison, Report, Row};
 use super::stats;
 use super::variant::Kind;
@@ -13,36 +14,30 @@ pub fn sentence(comparison: &Comparison) -> String {
         return format!("No verdict: {mismatch}.");
     }
     let row = comparison.compressed();
-    let (before, after) = (
-        units::bytes(comparison.native().peak_rss_bytes),
-        units::bytes(row.peak_rss_bytes),
-    );
+    let [before, after] = [comparison.native(), row].map(|it| units::bytes(it.peak_rss_bytes));
     let change = row.memory_ratio - 1.0;
     let changed = change.abs() >= LEAST_CHANGE && row.memory_within_noise != Some(true);
     let memory = if changed {
-        let direction = if change < 0.0 { "less" } else { "more" };
-        format!(
-            "{:.0}% {direction} memory ({before} to {after})",
-            change.abs() * 100.0
-        )
+        let share = more_or_less(change * 100.0);
+        format!("{share} memory ({before} to {after})")
     } else {
         "the same memory".to_owned()
     };
     let needs = format!("the program needs {memory} and {}", time(row));
     let pools = row.stats.iter().flat_map(|stats| &stats.pools);
     let compressed = pools.filter(|pool| pool.is_compressed()).count();
-    match (changed && change < 0.0, compressed) {
-        (true, 0) => format!(
-            "Under ptrpress, {needs}, though no pool ends compressed, because {}.",
-            cause(comparison)
-        ),
-        (true, 1) => format!("Under ptrpress, {needs}, by compressing 1 pool."),
-        (true, _) => format!("Under ptrpress, {needs}, by compressing {compressed} pools."),
-        (false, _) => format!(
-            "No memory is gained: {needs}, because {}.",
-            cause(comparison)
-        ),
+    let cause = cause(comparison);
+    match compressed {
+        _ if !changed || change > 0.0 => format!("No memory is gained: {needs}, because {cause}."),
+        0 => format!("Under ptrpress, {needs}, though no pool ends compressed, because {cause}."),
+        1 => format!("Under ptrpress, {needs}, by compressing 1 pool."),
+        _ => format!("Under ptrpress, {needs}, by compressing {compressed} pools."),
     }
+}
+
+fn more_or_less(percent: f64) -> String {
+    let direction = if percent < 0.0 { "less" } else { "more" };
+    format!("{:.0}% {direction}", percent.abs())
 }
 
 fn time(row: &Row) -> String {
@@ -52,11 +47,7 @@ fn time(row: &Row) -> String {
     } else if percent == 0.0 {
         "the same time".to_owned()
     } else if percent < 100.0 {
-        format!(
-            "{}% {} time",
-            percent.abs(),
-            if percent < 0.0 { "less" } else { "more" }
-        )
+        format!("{} time", more_or_less(percent))
     } else {
         format!("{:.1} times the time", row.time_ratio)
     }
@@ -67,12 +58,8 @@ fn cause(comparison: &Comparison) -> String {
     let row = comparison.compressed();
     let Some(stats) = &row.stats else {
         let silent = "the run left no stats, as when a program is killed by a signal";
-        return row
-            .notice
-            .as_deref()
-            .unwrap_or(silent)
-            .trim_end_matches('.')
-            .to_owned();
+        let notice = row.notice.as_deref().unwrap_or(silent);
+        return notice.trim_end_matches('.').to_owned();
     };
     if let Some(why) = stats::why(&stats.reason, &stats.explanation) {
         return format!("the whole process is wide: {why}");
@@ -86,59 +73,41 @@ fn cause(comparison: &Comparison) -> String {
             units::bytes(peak)
         );
     };
-    let saved: u64 = (pools.iter().filter(|pool| pool.is_compressed()))
-        .map(|pool| {
-            pool.wide_bytes()
-                .saturating_sub(pool.peak_objects * pool.record_bytes)
-        })
-        .sum();
-    if largest.is_compressed() {
-        format!(
-            "the {} that compression saves does not lower its peak",
-            units::bytes(saved)
-        )
-    } else {
-        let size = units::bytes(largest.wide_bytes());
-        format!(
-            "its largest pool ({}, {size}) is wide: {}",
-            largest.label(),
-            largest.why_wide()
-        )
+    if !largest.is_compressed() {
+        let (label, size) = (largest.label(), units::bytes(largest.wide_bytes()));
+        let why = largest.why_wide();
+        return format!("its largest pool ({label}, {size}) is wide: {why}");
     }
+    let compressed = pools.iter().filter(|pool| pool.is_compressed());
+    let savings =
+        compressed.map(|it| it.peak_objects * it.stride_bytes.saturating_sub(it.record_bytes));
+    let saved = units::bytes(savings.sum());
+    format!("the {saved} that compression saves does not lower its peak")
 }
 
 fn mismatch(comparison: &Comparison) -> Option<String> {
-    if let Some(difference) = comparison.native().differences.first() {
+    if let Some(Difference { detail, .. }) = comparison.native().differences.first() {
         return Some(format!(
-            "the program differs between its own native runs ({difference}), so its output cannot be checked; \
+            "the program differs between its own native runs ({detail}), so its output cannot be checked; \
              --ignore leaves a part unchecked"
         ));
     }
     let mut rows = comparison.rows.iter().filter(|row| row.kind != Kind::Peer);
     rows.find_map(|row| {
-        Some(format!(
-            "the {} run differs from native: {}",
-            row.name,
-            row.differences.first()?
-        ))
+        let (name, detail) = (&row.name, &row.differences.first()?.detail);
+        Some(format!("the {name} run differs from native: {detail}"))
     })
 }
 
 pub fn notes(comparison: &Comparison) -> Vec<String> {
     let mut notes = Vec::new();
     for row in comparison.rows.iter().filter(|_| comparison.native_repeats) {
-        notes.extend(
-            row.differences
-                .iter()
-                .map(|difference| format!("Unlike native, in {}: {difference}.", row.name)),
-        );
+        for Difference { detail, .. } in &row.differences {
+            notes.push(format!("Unlike native, in {}: {detail}.", row.name));
+        }
     }
     if comparison.outputs_match {
-        let but = if notes.is_empty() {
-            ""
-        } else {
-            ", apart from that"
-        };
+        let but = notes.first().map_or("", |_| ", apart from that");
         notes.push(format!("The outputs match{but}."));
     }
     if comparison.native().wall_spread.runs == 1 {
@@ -162,11 +131,10 @@ pub fn failures(report: &Report, max_memory: Option<f64>, max_time: Option<f64>)
                 "compressed {what} is {ratio:.3} of native, over --max-{what} {most}"
             ))
         });
-        let place = comparison
-            .parameter
-            .as_ref()
-            .map(|at| format!("at {} = {}, ", at.name, at.value));
-        let place = place.unwrap_or_default();
+        let place = match &comparison.parameter {
+            Some(at) => format!("at {} = {}, ", at.name, at.value),
+            None => String::new(),
+        };
         let all = mismatch(comparison).into_iter().chain(missed);
         failures.extend(all.map(|failure| units::printable(&format!("{place}{failure}"))));
     }

@@ -23,17 +23,17 @@ pub fn describe(
     let Planned { plan, unplanned } = planned;
     let mut lines = Vec::new();
     for (number, pool) in plan.pools.iter().enumerate() {
-        let Some(layout) = (pool.layout(Packing::Tight).ok()).filter(|_| pool.is_compressed())
-        else {
-            continue;
-        };
-        lines.push(format!(
-            "  pool {number}: objects of {} bytes ({} wide) -> records of {}, from {}",
-            pool.object_bytes,
-            stride_of(pool.object_bytes),
-            layout.record_bytes(),
-            list(pool.sites.iter().map(|path| &path[0]))
-        ));
+        if pool.is_compressed()
+            && let Ok(layout) = pool.layout(Packing::Tight)
+        {
+            lines.push(format!(
+                "  pool {number}: objects of {} bytes ({} wide) -> records of {}, from {}",
+                pool.object_bytes,
+                stride_of(pool.object_bytes),
+                layout.record_bytes(),
+                list(pool.sites.iter().map(|path| &path[0]))
+            ));
+        }
     }
     let heading = match config.mode {
         Mode::Pool => "Nothing is compressed: --mode pool only pools.".to_owned(),

@@ -50,13 +50,8 @@ impl Writer {
         self.align(align);
         let place = self.place(self.address(), self.address() + contents.len() as u64);
         if !contents.is_empty() {
-            (self.sections).add(
-                name,
-                elf::SHT_PROGBITS,
-                elf::SHF_ALLOC | flags,
-                place,
-                align,
-            );
+            let (kind, flags) = (elf::SHT_PROGBITS, elf::SHF_ALLOC | flags);
+            self.sections.add(name, kind, flags, place, align);
         }
         self.bytes.extend(contents);
         place
@@ -90,11 +85,8 @@ pub fn build(input: &Input, plan: &Plan, config: &Config, code: &Code) -> anyhow
     let mark = [MAGIC, VERSION.to_le_bytes()].concat();
     let version = file.section(".ptrpress.version", data, 8, &mark);
     // A copy, since tools overwrite what they move.
-    let interpreter = input.of_type(elf::PT_INTERP).next();
-    let interpreter = interpreter
-        .and_then(|it| it.data(LE, input.bytes).ok())
-        .unwrap_or_default();
-    let interpreter = file.section(".ptrpress.loader", data, 1, interpreter);
+    let path = (input.of_type(elf::PT_INTERP)).find_map(|it| it.data(LE, input.bytes).ok());
+    let interpreter = file.section(".ptrpress.loader", data, 1, path.unwrap_or_default());
     let headers = input.segments.len() + stub::OWN_HEADERS + LATER_HEADERS;
     let room = vec![0; (headers * size_of::<Segment>()).next_multiple_of(PAGE as usize)];
     let table = file.section(".ptrpress.headers", data, PAGE, &room);
@@ -116,10 +108,8 @@ pub fn build(input: &Input, plan: &Plan, config: &Config, code: &Code) -> anyhow
     let rodata = file.place(version.address, file.address());
 
     let mut segments = input.segments.to_vec();
-    let last_load = segments
-        .iter()
-        .rposition(|it| it.p_type(LE) == elf::PT_LOAD);
-    let after = last_load.map_or(0, |position| position + 1);
+    let is_load = |it: &Segment| it.p_type(LE) == elf::PT_LOAD;
+    let after = segments.iter().rposition(is_load).map_or(0, |at| at + 1);
     let loads = [(elf::PF_R | elf::PF_X, text), (elf::PF_R, rodata)];
     let loads = loads.map(|(flags, place)| segment(elf::PT_LOAD, flags, place, PAGE));
     segments.splice(after..after, loads);

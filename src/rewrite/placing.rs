@@ -61,18 +61,11 @@ pub fn place(origin: FileAddress, regions: Vec<Unplaced>, facts: &BTreeMap<u64, 
     // A cold part is never empty, so that each has an address of its own in the catalogue.
     let room = |region: &Region| {
         let hot = region.cold.next_multiple_of(REGION_ALIGN as usize);
-        [
-            hot,
-            (region.tables - region.cold).max(1),
-            region.code.len() - region.tables,
-        ]
+        let cold = (region.tables - region.cold).max(1);
+        [hot, cold, region.code.len() - region.tables]
     };
-    let total = |part: usize| {
-        regions
-            .iter()
-            .map(|it| room(&it.0.region)[part] as u64)
-            .sum::<u64>()
-    };
+    let rooms = regions.iter().map(|it| room(&it.0.region));
+    let total = |part: usize| rooms.clone().map(|it| it[part] as u64).sum::<u64>();
     let sections = [0, total(0), total(0) + total(1)].map(|start| origin.0 + start);
     let mut parts: [Vec<u8>; 3] = Default::default();
     let (mut placed, mut entries) = (Vec::new(), Vec::new());

@@ -128,10 +128,8 @@ pub fn emit(input: &Input, plan: &Plan, config: &Config, guessed: bool) -> Code 
     let facts = blank.planned_facts();
     let accesses: Vec<u64> = facts.keys().copied().collect();
     let only_accesses: BTreeSet<u64> = accesses.iter().copied().collect();
-    let with_victims = accesses
-        .iter()
-        .flat_map(|&at| blank.overwritten(at))
-        .collect();
+    let overwritten = accesses.iter().flat_map(|&at| blank.overwritten(at));
+    let with_victims = overwritten.collect();
     let threadings = &[false, true][..1 + usize::from(input.image.imports().any(starts_threads))];
     let neighbours = accesses.chunk_by(|last, next| next - last <= MAX_GAP);
     let groups: Vec<&[u64]> = neighbours.flat_map(|run| run.chunks(MAX_ENTRIES)).collect();
@@ -210,10 +208,8 @@ fn layouts(plan: &Plan, changed: (usize, usize), threaded: bool) -> Vec<Option<(
             }
             _ => (0, &pool.fields),
         };
-        let layout = Layout::new(stride_of(pool.object_bytes), fields, packing).ok();
-        layout
-            .filter(|_| pool.is_compressed())
-            .map(|it| (alternative, it))
+        let layout = Layout::new(stride_of(pool.object_bytes), fields, packing).ok()?;
+        pool.is_compressed().then_some((alternative, layout))
     };
     plan.pools.iter().enumerate().map(layout).collect()
 }

@@ -21,7 +21,7 @@ pub struct Sections {
 }
 
 /// Where a section is, in memory and in the file.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Place {
     pub address: u64,
     pub offset: u64,
@@ -63,11 +63,7 @@ impl Sections {
     /// Cuts each loaded segment wherever another segment, or the dynamic strings, start or end.
     fn from_segments(input: &Input) -> Self {
         let mut sections = Self::default();
-        let nowhere = Place {
-            address: 0,
-            offset: 0,
-            len: 0,
-        };
+        let nowhere = Place::default();
         sections.add("", elf::SHT_NULL, SectionFlags(0), nowhere, 0);
         let span = |it: &Segment| it.p_vaddr(LE)..it.p_vaddr(LE).saturating_add(it.p_filesz(LE));
         let strings = input.tag(elf::DT_STRTAB).unwrap_or(0);
@@ -91,27 +87,19 @@ impl Sections {
                 len: end - address,
             };
             for piece in cuts.windows(2).filter(|it| span(load).contains(&it[0])) {
-                let within = |kind| input.of_type(kind).any(|it| span(it).contains(&piece[0]));
+                let within = |kind| input.of_type(kind).find(|it| span(it).contains(&piece[0]));
                 let place = place(piece[0], piece[1]);
-                let (name, kind, flags) = match () {
-                    () if place.offset < header_end || within(elf::PT_PHDR) => continue,
-                    () if within(elf::PT_DYNAMIC) => (".dynamic", elf::SHT_DYNAMIC, flags),
-                    () if strings.contains(&piece[0]) => {
-                        (".dynstr", elf::SHT_STRTAB, elf::SHF_ALLOC)
-                    }
-                    () if within(elf::PT_NOTE) => (".note", elf::SHT_NOTE, elf::SHF_ALLOC),
-                    () => (".ptrpress.program", elf::SHT_PROGBITS, flags),
-                };
-                let is_note = kind == elf::SHT_NOTE;
-                let note = (input.of_type(elf::PT_NOTE))
-                    .find(|it| is_note && span(it).contains(&piece[0]));
-                sections.add(
-                    name,
-                    kind,
-                    flags,
-                    place,
-                    note.map_or(1, |it| it.p_align(LE)),
-                );
+                if place.offset < header_end || within(elf::PT_PHDR).is_some() {
+                    continue;
+                } else if within(elf::PT_DYNAMIC).is_some() {
+                    sections.add(".dynamic", elf::SHT_DYNAMIC, flags, place, 1);
+                } else if strings.contains(&piece[0]) {
+                    sections.add(".dynstr", elf::SHT_STRTAB, elf::SHF_ALLOC, place, 1);
+                } else if let Some(align) = within(elf::PT_NOTE).map(|note| note.p_align(LE)) {
+                    sections.add(".note", elf::SHT_NOTE, elf::SHF_ALLOC, place, align);
+                } else {
+                    sections.add(".ptrpress.program", elf::SHT_PROGBITS, flags, place, 1);
+                }
             }
             let zeros = place(span(load).end, load.p_vaddr(LE) + load.p_memsz(LE));
             if zeros.len > 0 {
@@ -120,12 +108,8 @@ impl Sections {
             let end = (load.p_offset(LE) + load.p_filesz(LE)) as usize;
             sections.described_bytes = sections.described_bytes.max(end);
         }
-        let position = |kind| {
-            sections
-                .headers
-                .iter()
-                .position(|it| it.sh_type(LE) == kind)
-        };
+        let headers = &sections.headers;
+        let position = |kind| headers.iter().position(|it| it.sh_type(LE) == kind);
         if let Some((dynamic, strings)) = position(elf::SHT_DYNAMIC).zip(position(elf::SHT_STRTAB))
         {
             let dynamic = &mut sections.headers[dynamic];

@@ -26,10 +26,8 @@ fn entry(name: &str, file: &[u8]) -> Option<PathBuf> {
         .filter(|root| root.is_absolute())?;
     // Another build of ptrpress may analyse better, whatever its version says. Sizes tell them apart.
     let build = fs::metadata("/proc/self/exe").ok()?.size();
-    Some(
-        root.join("ptrpress")
-            .join(format!("{build}-{}.json", Module::of(name, file).sha256)),
-    )
+    let digest = Module::of(name, file).sha256;
+    Some(root.join(format!("ptrpress/{build}-{digest}.json")))
 }
 
 /// A plan names its module, so a renamed copy of a program does not find the original's.
@@ -46,11 +44,9 @@ pub fn plan(name: &str, file: &[u8]) -> Result<Plan, lifter::Error> {
         return Ok(plan);
     }
     let plan = Plan::for_file(name, file)?;
-    if let Some(entry) = entry.filter(|entry| {
-        entry
-            .parent()
-            .is_some_and(|folder| fs::create_dir_all(folder).is_ok())
-    }) {
+    if let Some(entry) = entry
+        && let Some(Ok(())) = entry.parent().map(fs::create_dir_all)
+    {
         let _ = crate::atomic::write(&entry, plan.to_json().as_bytes(), None);
     }
     Ok(plan)

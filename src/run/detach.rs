@@ -15,6 +15,7 @@ use nix::unistd::Pid;
 
 /// A run that ends sooner than this would gain nothing from work on the side.
 const LONG_RUN_MILLISECONDS: c_int = 200;
+const CLONE_FLAGS: c_int = libc::CLONE_VM | libc::SIGCHLD;
 const STACK_BYTES: usize = 16 << 10;
 
 struct Errand {
@@ -58,9 +59,8 @@ pub fn when_the_run_is_long(arguments: impl IntoIterator<Item = CString>) -> Opt
         },
         stack: new_stack(),
     }));
-    let flags = libc::CLONE_VM | libc::SIGCHLD;
     // SAFETY: the child has a stack of its own, and the launcher is done with `errand`.
-    let child = unsafe { libc::clone(leave_orphan, new_stack(), flags, errand.cast()) };
+    let child = unsafe { libc::clone(leave_orphan, new_stack(), CLONE_FLAGS, errand.cast()) };
     (child > 0).then(|| Starter(Pid::from_raw(child)))
 }
 
@@ -80,12 +80,7 @@ extern "C" fn leave_orphan(errand: *mut c_void) -> c_int {
             fields.ended.fd = libc::syscall(libc::SYS_pidfd_open, fields.program, 0) as c_int;
         }
         if fields.ended.fd >= 0 {
-            libc::clone(
-                wait_and_run,
-                fields.stack,
-                libc::CLONE_VM | libc::SIGCHLD,
-                errand,
-            );
+            libc::clone(wait_and_run, fields.stack, CLONE_FLAGS, errand);
         }
     }
     0
@@ -96,18 +91,10 @@ extern "C" fn wait_and_run(errand: *mut c_void) -> c_int {
     unsafe {
         let errand = &mut *errand.cast::<Errand>();
         // First, so that waking at the program's end does not delay whoever waits for that.
-        libc::sched_setscheduler(
-            0,
-            libc::SCHED_IDLE,
-            &libc::sched_param { sched_priority: 0 },
-        );
-        if libc::syscall(
-            libc::SYS_poll,
-            &raw mut errand.ended,
-            1,
-            LONG_RUN_MILLISECONDS,
-        ) == 0
-        {
+        let lowest = libc::sched_param { sched_priority: 0 };
+        libc::sched_setscheduler(0, libc::SCHED_IDLE, &lowest);
+        let ended = &raw mut errand.ended;
+        if libc::syscall(libc::SYS_poll, ended, 1, LONG_RUN_MILLISECONDS) == 0 {
             libc::execv(c"/proc/self/exe".as_ptr(), errand.arguments.as_ptr());
         }
     }

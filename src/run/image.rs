@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{self, Write};
 use std::ops::Range;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, RawFd};
 
 use nix::libc;
 use nix::sys::memfd::{MFdFlags, memfd_create};
@@ -20,7 +20,7 @@ pub fn create(plan: &[u8]) -> io::Result<u64> {
     let mut file = File::from(memfd_create(c"ptrpress", MFdFlags::MFD_CLOEXEC)?);
     file.set_len((RUNTIME.len() + plan.len()) as u64)?;
     release(&raw const __executable_start..&raw const etext);
-    start_with_huge_page(&file);
+    start_with_huge_page(file.as_raw_fd());
     for chunk in RUNTIME.chunks(256 << 10) {
         file.write_all(chunk)?;
         release(chunk.as_ptr_range());
@@ -46,20 +46,13 @@ fn release(constant: Range<*const u8>) {
 
 /// Getting and freeing the file's pages one by one is a quarter of a launch. `MADV_COLLAPSE` makes
 /// them one page whatever `shmem_enabled` says, short of `deny`; where it fails, nothing is lost.
-fn start_with_huge_page(file: &File) {
+fn start_with_huge_page(fd: RawFd) {
     // The address must be aligned, and the kernel never picks one as low as this by itself.
     let address = (1usize << 40) as *mut libc::c_void;
     let flags = libc::MAP_SHARED | libc::MAP_FIXED_NOREPLACE;
     // SAFETY: a new mapping that replaces none, and that nothing reads or writes.
     unsafe {
-        let mapped = libc::mmap(
-            address,
-            HUGE_PAGE,
-            libc::PROT_READ,
-            flags,
-            file.as_raw_fd(),
-            0,
-        );
+        let mapped = libc::mmap(address, HUGE_PAGE, libc::PROT_READ, flags, fd, 0);
         if mapped != libc::MAP_FAILED {
             // A range without a single page is not collapsed.
             libc::madvise(mapped, PAGE, libc::MADV_POPULATE_READ);

@@ -53,13 +53,11 @@ pub struct Tuning {
 const DEBUGGING: &str = "Debugging ptrpress";
 
 fn pass_name() -> impl TypedValueParser<Value = (&'static str, Pass)> {
-    let find = |name: String| {
-        Pass::ALL
-            .into_iter()
-            .find(|pass| pass.0.eq_ignore_ascii_case(&name))
-    };
-    PossibleValuesParser::new(Pass::ALL.map(|pass| pass.0))
-        .map(move |name| find(name).expect("clap has checked the name"))
+    PossibleValuesParser::new(Pass::ALL.map(|pass| pass.0)).map(|name| {
+        let is_named = |pass: &(&str, Pass)| pass.0.eq_ignore_ascii_case(&name);
+        let pass = Pass::ALL.into_iter().find(is_named);
+        pass.expect("clap has checked the name")
+    })
 }
 
 impl Tuning {

@@ -6,7 +6,7 @@
 use lifter::model::pointers::{self, Model};
 
 use super::size::Size;
-use super::summary::{Call, Root, Summary, Target, UNTRACEABLE};
+use super::summary::{Call, Root, Target, UNTRACEABLE};
 use super::unit::Unit;
 use crate::wrapper::is_wrapper;
 
@@ -52,28 +52,21 @@ impl Wrappers {
 
     /// What the call allocates, with its size in terms of the calling function's arguments.
     pub fn at(&self, call: &Call) -> Option<Allocator> {
-        let allocator = call.targets.iter().find_map(|&target| self.of(target))?;
-        Some(Allocator {
-            size: allocator.size.substitute(&call.sizes),
-            ..allocator
-        })
+        let mut allocator = call.targets.iter().find_map(|&target| self.of(target))?;
+        allocator.size = allocator.size.substitute(&call.sizes);
+        Some(allocator)
     }
 
     /// Whether the function hands on what this allocating call gives it.
     pub fn passes_on(unit: &Unit, function: usize, call: &Call) -> bool {
-        let Summary {
-            entry,
-            calls,
-            accesses,
-            ..
-        } = &unit.functions[function];
-        if calls.len() > MAX_CALLS || accesses.len() > MAX_ACCESSES {
+        let summary = &unit.functions[function];
+        if summary.calls.len() > MAX_CALLS || summary.accesses.len() > MAX_ACCESSES {
             return false;
         }
-        let code = unit.program.image().bytes_at(*entry);
+        let code = unit.program.image().bytes_at(summary.entry);
         // After a tail call, the allocator sees the return address of this function's caller.
         call.returns_to.is_none_or(|returns_to| {
-            let offset = returns_to.wrapping_sub(*entry) as usize;
+            let offset = returns_to.wrapping_sub(summary.entry) as usize;
             returns_to != UNTRACEABLE && offset < code.len() && is_wrapper(code, offset)
         })
     }
@@ -81,22 +74,14 @@ impl Wrappers {
     fn classify(&self, unit: &Unit, function: usize) -> Option<Allocator> {
         let summary = &unit.functions[function];
         let passed_on = summary.calls.iter().filter_map(|call| {
-            let allocator = self
+            let mut allocator = self
                 .at(call)
                 .filter(|_| Self::passes_on(unit, function, call))?;
-            let resizes = allocator.resizes.and_then(|resized| {
-                let (_, block) = call.arguments.iter().find(|it| it.0 == resized)?;
-                let is_block = |it: &Option<_>| it.map(Root::Local) == Some(block.root);
-                summary
-                    .formals
-                    .iter()
-                    .position(is_block)
-                    .map(|position| position as u8)
+            allocator.resizes = call.argument(allocator.resizes).and_then(|block| {
+                let is_block = |it: &Option<_>| it.map(Root::Local) == Some(block.base);
+                Some(summary.formals.iter().position(is_block)? as u8)
             });
-            Some(Allocator {
-                resizes,
-                ..allocator
-            })
+            Some(allocator)
         });
         passed_on.reduce(|first, next| Allocator {
             name: first.name,

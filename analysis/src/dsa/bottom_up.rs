@@ -9,6 +9,7 @@ use petgraph::graph::{DiGraph, NodeIndex};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::allocators::{Allocator, Wrappers};
+use super::size::Size;
 use super::solver::{DATA, FOREIGN, Field, Flow, Id, Kind, Solver};
 use super::summary::{Access, Call, Local, Pointer, Results, Root, Summary, Target, UNTRACEABLE};
 use super::unit::Unit;
@@ -20,7 +21,7 @@ const MAX_CLONED_NODES: usize = 64;
 const MAX_CLONED_FIELDS: usize = 256;
 
 /// `copy` is `original` as one caller sees it.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Cloning {
     pub original: Id,
     pub copy: Id,
@@ -86,9 +87,17 @@ impl Scope {
         }
     }
 
+    /// In a recursive function the arguments differ from call to call, and so give no size.
+    fn heap(&self, size: Size) -> Kind {
+        Kind::Heap(match self.is_recursive {
+            true => size.without_arguments(),
+            false => size,
+        })
+    }
+
     fn flow(&self, pointer: Pointer) -> Flow {
         Flow {
-            source: self.node(pointer.root),
+            source: self.node(pointer.base),
             offset: pointer.offset,
             stride: pointer.stride,
             sure: true,
@@ -199,13 +208,9 @@ impl Builder<'_, '_> {
             }
         }
         for flow in &summary.flows {
-            self.built.solver.flow(
-                scope.class(flow.local),
-                Flow {
-                    sure: flow.sure,
-                    ..scope.flow(flow.source)
-                },
-            );
+            let (class, mut inflow) = (scope.class(flow.local), scope.flow(flow.source));
+            inflow.sure = flow.sure;
+            self.built.solver.flow(class, inflow);
         }
         for access in &summary.accesses {
             self.access(summary, &scope, access);
@@ -215,12 +220,8 @@ impl Builder<'_, '_> {
 
     /// A class that holds just this pointer.
     fn class_of(&mut self, scope: &Scope, pointer: Pointer) -> Id {
-        match pointer {
-            Pointer {
-                root: Root::Local(local),
-                offset: 0,
-                stride: 0,
-            } => scope.class(local),
+        match pointer.base {
+            Root::Local(local) if pointer == Pointer::local(local) => scope.class(local),
             _ => self.view_of(scope, pointer),
         }
     }
@@ -233,11 +234,7 @@ impl Builder<'_, '_> {
     }
 
     fn access(&mut self, summary: &Summary, scope: &Scope, access: &Access) {
-        let Pointer {
-            root,
-            offset,
-            stride,
-        } = access.address;
+        let (root, Pointer { offset, stride, .. }) = (access.address.base, access.address);
         // A constructor's stores say what this object is, not what its class's other objects are.
         let node = scope.node(root);
         let node = self.fresh.get(&node).copied().unwrap_or(node);
@@ -252,18 +249,16 @@ impl Builder<'_, '_> {
             }
         });
         let Access { size, uses, at, .. } = *access;
-        self.built.solver.field(
-            node,
-            Field {
-                offset,
-                stride,
-                size,
-                hops: 0,
-                uses,
-                target,
-                at,
-            },
-        );
+        let field = Field {
+            offset,
+            stride,
+            size,
+            hops: 0,
+            uses,
+            target,
+            at,
+        };
+        self.built.solver.field(node, field);
         if access.is_operand && matches!(root, Root::Local(_)) {
             self.built.operands.push(Operand {
                 at,
@@ -279,32 +274,24 @@ impl Builder<'_, '_> {
     fn mark(&mut self, scope: &Scope, pointer: Pointer, uses: Uses, at: u64) {
         let field = Field {
             offset: pointer.offset,
-            stride: 0,
-            size: 0,
-            hops: 0,
             uses,
-            target: None,
             at,
+            ..Field::default()
         };
-        self.built.solver.field(scope.node(pointer.root), field);
+        self.built.solver.field(scope.node(pointer.base), field);
     }
 
     fn call(&mut self, function: usize, call: &Call) {
         let scope = self.scopes[function];
-        let allocator = self.wrappers.at(call);
-        if let Some(allocator) =
-            allocator.filter(|_| !Wrappers::passes_on(self.built.unit, function, call))
+        if let Some(allocator) = self.wrappers.at(call)
+            && !Wrappers::passes_on(self.built.unit, function, call)
         {
             self.allocate(function, call, allocator);
         }
         let mut is_unknown = call.targets.is_empty();
         for &target in &call.targets {
             // A wrapper's result is the site's new object, whatever else its body could return.
-            let results = if self.wrappers.of(target).is_some() {
-                [None; 2]
-            } else {
-                call.results
-            };
+            let results = self.wrappers.of(target).map_or(call.results, |_| [None; 2]);
             match target {
                 Target::Function(callee) if self.scopes[callee].component == scope.component => {
                     self.recurse(&scope, call, callee, results);
@@ -325,12 +312,7 @@ impl Builder<'_, '_> {
             return;
         };
         let scope = self.scopes[function];
-        let size = if scope.is_recursive {
-            allocator.size.without_arguments()
-        } else {
-            allocator.size
-        };
-        let object = self.built.solver.add(Kind::Heap(size));
+        let object = self.built.solver.add(scope.heap(allocator.size));
         let function = self.built.unit.functions[function].entry;
         self.built.sites.push(Site {
             at: call.at,
@@ -343,12 +325,8 @@ impl Builder<'_, '_> {
             return;
         };
         self.built.solver.flow(result, Flow::from_start(object));
-        match call
-            .arguments
-            .iter()
-            .find(|it| Some(it.0) == allocator.resizes)
-        {
-            Some(&(_, old)) => self.built.solver.flow(result, scope.flow(old)),
+        match call.argument(allocator.resizes) {
+            Some(old) => self.built.solver.flow(result, scope.flow(old)),
             None => _ = self.fresh.insert(result, object),
         }
     }
@@ -356,17 +334,16 @@ impl Builder<'_, '_> {
     /// Binds a call within one component to the callee's own graph.
     fn recurse(&mut self, scope: &Scope, call: &Call, callee: usize, results: Results) {
         let (summary, inner) = (&self.built.unit.functions[callee], self.scopes[callee]);
+        let solver = &mut self.built.solver;
         for &(position, pointer) in &call.arguments {
             if let Some(formal) = summary.formals[usize::from(position)] {
-                self.built
-                    .solver
-                    .flow(inner.class(formal), scope.flow(pointer));
+                solver.flow(inner.class(formal), scope.flow(pointer));
             }
         }
         for (result, returned) in results.into_iter().zip(summary.returns) {
             if let (Some(result), Some(returned)) = (result, returned) {
                 let flow = Flow::from_start(inner.class(returned));
-                self.built.solver.flow(scope.class(result), flow);
+                solver.flow(scope.class(result), flow);
             }
         }
     }
@@ -387,19 +364,15 @@ impl Builder<'_, '_> {
         // An argument that the callee neither uses nor stores matters only if it is returned.
         let matters =
             |&formal: &Id| solver.node(formal).held || !solver.node(formal).fields.is_empty();
-        let roots = arguments
-            .iter()
-            .map(|it| it.0)
-            .filter(matters)
-            .chain(results.iter().map(|it| it.0));
-        let roots: Vec<Id> = roots.collect();
+        let formals = arguments.iter().map(|it| it.0).filter(matters);
+        let roots: Vec<Id> = formals.chain(results.iter().map(|it| it.0)).collect();
 
         let returns_to = if inner.is_recursive {
             Some(UNTRACEABLE)
         } else {
             call.returns_to
         };
-        let copies = self.clone_graph(&roots, call, returns_to, scope.is_recursive);
+        let copies = self.clone_graph(&roots, call, returns_to, scope);
         for (formal, pointer) in arguments {
             let is_shared = self.built.solver.node(formal).shared;
             match copies.get(&formal) {
@@ -434,8 +407,7 @@ impl Builder<'_, '_> {
             if order.len() > MAX_CLONED_NODES || fields > MAX_CLONED_FIELDS {
                 return None;
             }
-            pending.extend(node.fields.iter().filter_map(|field| field.target));
-            pending.extend(node.flows.iter().map(|flow| flow.source));
+            pending.extend(node.successors());
         }
         Some(order)
     }
@@ -446,7 +418,7 @@ impl Builder<'_, '_> {
         roots: &[Id],
         call: &Call,
         returns_to: Option<u64>,
-        into_recursion: bool,
+        caller: &Scope,
     ) -> FxHashMap<Id, Id> {
         let Some(originals) = self.reachable(roots) else {
             roots.iter().for_each(|&root| self.built.solver.share(root));
@@ -454,25 +426,16 @@ impl Builder<'_, '_> {
             return FxHashMap::default();
         };
         let solver = &mut self.built.solver;
-        let copies: FxHashMap<Id, Id> = originals
-            .iter()
-            .copied()
-            .zip((solver.len() as u32..).map(Id))
-            .collect();
+        let next_ids = (solver.len() as u32..).map(Id);
+        let copies: FxHashMap<Id, Id> = originals.iter().copied().zip(next_ids).collect();
         for original in originals {
             let mut node = solver.node(original).clone();
-            let targets = node
-                .fields
-                .iter_mut()
-                .filter_map(|field| field.target.as_mut());
+            let targets = node.fields.iter_mut().flat_map(|it| &mut it.target);
             for id in targets.chain(node.flows.iter_mut().map(|flow| &mut flow.source)) {
                 *id = copies.get(&solver.find(*id)).copied().unwrap_or(*id);
             }
-            if let Kind::Heap(size) = &mut node.kind {
-                *size = size.substitute(&call.sizes);
-                if into_recursion {
-                    *size = size.without_arguments();
-                }
+            if let Kind::Heap(size) = node.kind {
+                node.kind = caller.heap(size.substitute(&call.sizes));
             }
             let copy = solver.add_node(node);
             self.built.clonings.push(Cloning {

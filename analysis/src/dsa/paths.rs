@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use rustc_hash::FxHashSet;
 
 use super::bottom_up::Built;
-use super::solver::{Id, Kind};
+use super::solver::Id;
 use super::summary::UNTRACEABLE;
 use super::top_down::Reach;
 use crate::plan::MAX_PATH;
@@ -40,10 +40,8 @@ pub fn trace(built: &Built, reach: &Reach) -> Paths {
     // Functions can share code, and with it a site.
     let mut sites: BTreeMap<u64, (usize, Vec<Id>)> = BTreeMap::new();
     for (position, site) in built.sites.iter().enumerate() {
-        let (_, objects) = sites
-            .entry(site.returns_to)
-            .or_insert((position, Vec::new()));
-        objects.push(built.solver.find(site.object));
+        let known = sites.entry(site.returns_to).or_insert((position, vec![]));
+        known.1.push(built.solver.find(site.object));
     }
     let mut paths = Paths::default();
     for (address, (site, objects)) in sites {
@@ -66,10 +64,7 @@ pub fn trace(built: &Built, reach: &Reach) -> Paths {
 
 impl Tracer<'_> {
     fn size(&self, object: Id) -> Option<u64> {
-        match self.built.solver.node(object).kind {
-            Kind::Heap(size) => size.fixed(),
-            _ => None,
-        }
+        self.built.solver.node(object).size()?.fixed()
     }
 
     /// The objects, and their copies through the calls that `through` accepts.
@@ -77,12 +72,8 @@ impl Tracer<'_> {
         let (mut pending, mut seen) = (objects.to_vec(), FxHashSet::default());
         while let Some(object) = pending.pop() {
             if seen.insert(object) {
-                pending.extend(
-                    self.reach
-                        .copies(object)
-                        .filter(|it| through(it.1))
-                        .map(|it| it.0),
-                );
+                let copies = self.reach.copies(object);
+                pending.extend(copies.filter(|it| through(it.returns_to)).map(|it| it.copy));
             }
         }
         seen
@@ -103,11 +94,8 @@ impl Tracer<'_> {
         size: Option<u64>,
         paths: &mut Paths,
     ) {
-        let finals: Vec<Id> = self
-            .finals(objects)
-            .into_iter()
-            .filter(|&it| self.size(it) == size)
-            .collect();
+        let mut finals = Vec::from_iter(self.finals(objects));
+        finals.retain(|&it| self.size(it) == size);
         let Some((&object, others)) = finals.split_first() else {
             return;
         };
@@ -121,9 +109,9 @@ impl Tracer<'_> {
         // A tail call leaves no return address, so its caller's callers come next.
         let here = self.closure(objects, |returns_to| returns_to.is_none());
         let mut callers: BTreeMap<u64, Vec<Id>> = BTreeMap::new();
-        for (copy, returns_to) in here.iter().flat_map(|&it| self.reach.copies(it)) {
-            if let Some(returns_to) = returns_to {
-                callers.entry(returns_to).or_default().push(copy);
+        for cloning in here.iter().flat_map(|&it| self.reach.copies(it)) {
+            if let Some(returns_to) = cloning.returns_to {
+                callers.entry(returns_to).or_default().push(cloning.copy);
             }
         }
         let ends_here = finals.iter().any(|it| here.contains(it));
@@ -132,18 +120,12 @@ impl Tracer<'_> {
             || callers.len() > MAX_PATHS
             || callers.contains_key(&UNTRACEABLE)
         {
-            return paths
-                .inseparable
-                .extend(others.iter().map(|&other| (object, other)));
+            let pairs = others.iter().map(|&other| (object, other));
+            return paths.inseparable.extend(pairs);
         }
         for (returns_to, copies) in callers {
-            self.split(
-                site,
-                [&addresses[..], &[returns_to]].concat(),
-                &copies,
-                size,
-                paths,
-            );
+            let longer = [&addresses[..], &[returns_to]].concat();
+            self.split(site, longer, &copies, size, paths);
         }
     }
 }

@@ -6,7 +6,7 @@ use super::bottom_up::Built;
 use super::paths::Path;
 use super::shape::{Piece, Shape};
 use super::size::Size;
-use super::solver::{self, Id};
+use super::solver::Id;
 use super::top_down::{Place, Reach};
 use super::uses::Uses;
 use crate::graph::{Access, Allocation, Extent, Field, Flags, Graph, Kind, Node, Obstacle};
@@ -30,19 +30,14 @@ pub fn graph(built: &Built, reach: &Reach, paths: Vec<Path>) -> Graph {
         outside: FxHashMap::default(),
     };
     let mut objects = Vec::new();
-    for Path {
-        site,
-        addresses,
-        object,
-    } in paths
-    {
-        let site = &built.sites[site];
-        let node = *reporter.positions.entry(object).or_insert_with(|| {
-            objects.push((object, site.at));
+    for path in paths {
+        let site = &built.sites[path.site];
+        let node = *reporter.positions.entry(path.object).or_insert_with(|| {
+            objects.push((path.object, site.at));
             objects.len() - 1
         });
         reporter.graph.sites.push(Allocation {
-            path: addresses,
+            path: path.addresses,
             allocator: site.allocator,
             function: site.function,
             node,
@@ -58,15 +53,13 @@ pub fn graph(built: &Built, reach: &Reach, paths: Vec<Path>) -> Graph {
 
 impl Reporter<'_> {
     fn describe(&mut self, position: usize, object: Id, site: u64) {
-        let accesses = &self.built.solver.node(object).fields;
-        let solver::Kind::Heap(size) = self.built.solver.node(object).kind else {
-            return;
-        };
+        let solved = self.built.solver.node(object);
+        let Some(size) = solved.size() else { return };
         let shape = Shape::of(&self.built.solver, self.reach, object);
         let extent = extent(size, &shape);
         let pieces = shape.pieces.iter().filter(|_| shape.conflict.is_none());
         let fields: Vec<Field> = pieces.map(|piece| self.field(object, piece)).collect();
-        let first = |uses| accesses.iter().find(|it| it.uses.any(uses)).map(|it| it.at);
+        let first = |uses| solved.first_use(uses);
         let node = &mut self.graph.nodes[position];
         (node.extent, node.fields) = (extent, fields);
         let whole = match (static_layout(node, &|_| None), extent) {
@@ -143,22 +136,19 @@ impl Reporter<'_> {
     fn list_accesses(&mut self) {
         for operand in &self.built.operands {
             for &place in self.reach.places(self.built.solver.find(operand.node)) {
-                let Place::Heap(object, start) = place else {
-                    continue;
-                };
-                let Some(&position) = self.positions.get(&object) else {
-                    continue;
-                };
-                let node = &mut self.graph.nodes[position];
-                let offset = start
-                    .filter(|_| operand.stride == 0)
-                    .map(|it| operand.offset.wrapping_add(it.into()) as u64);
-                if offset.is_none_or(|offset| offset < node.size().unwrap_or(i32::MAX as u64)) {
-                    node.accesses.push(Access {
-                        at: operand.at,
-                        offset,
-                        function: operand.function,
-                    });
+                if let Place::Heap(object, start) = place
+                    && let Some(&position) = self.positions.get(&object)
+                {
+                    let node = &mut self.graph.nodes[position];
+                    let start = start.filter(|_| operand.stride == 0);
+                    let offset = start.map(|it| operand.offset.wrapping_add(it.into()) as u64);
+                    if offset.is_none_or(|offset| offset < node.size().unwrap_or(i32::MAX as u64)) {
+                        node.accesses.push(Access {
+                            at: operand.at,
+                            offset,
+                            function: operand.function,
+                        });
+                    }
                 }
             }
         }
@@ -179,11 +169,8 @@ fn extent(size: Size, shape: &Shape) -> Extent {
         return Extent::Fixed(bytes);
     }
     // The accesses know better than the size, which may count a spare element in its constant.
-    let tail = shape
-        .pieces
-        .iter()
-        .find(|piece| piece.stride != 0 && piece.end == i64::from(i32::MAX));
-    match tail {
+    let is_tail = |piece: &&Piece| piece.stride != 0 && piece.end == i64::from(i32::MAX);
+    match shape.pieces.iter().find(is_tail) {
         Some(tail) => Extent::Growing {
             header: (tail.offset - (tail.offset - i64::from(size.constant)).max(0) % tail.stride)
                 .max(0) as u64,

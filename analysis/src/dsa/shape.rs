@@ -6,7 +6,7 @@
 
 use super::gcd;
 use super::size::Size;
-use super::solver::{self, Id, Kind, Solver, same_shape};
+use super::solver::{self, Id, Solver, same_shape};
 use super::top_down::{Place, Reach};
 use super::uses::Uses;
 use crate::layout::MAX_OBJECT_BYTES;
@@ -56,31 +56,22 @@ pub fn merges(solver: &Solver, reach: &Reach) -> Vec<(Id, Id)> {
                     it.offset == piece.offset
                         && it.target.map(|it| solver.find(it)) == piece.pointer
                 };
-                merges.extend(
-                    solver
-                        .node(node)
-                        .fields
-                        .iter()
-                        .any(is_same_link)
-                        .then_some((object, node)),
-                );
+                if solver.node(node).fields.iter().any(is_same_link) {
+                    merges.push((object, node));
+                }
             }
             for (position, &place) in places.iter().enumerate() {
                 let Place::Heap(object, offset @ Some(_)) = place else {
                     continue;
                 };
-                merges.extend(
-                    places[..position]
-                        .iter()
-                        .find_map(|&earlier| match earlier {
-                            Place::Heap(other, at)
-                                if at == offset && are_one_type(solver, other, object) =>
-                            {
-                                Some((other, object))
-                            }
-                            _ => None,
-                        }),
-                );
+                merges.extend(places[..position].iter().find_map(|&it| match it {
+                    Place::Heap(other, at)
+                        if at == offset && are_one_type(solver, other, object) =>
+                    {
+                        Some((other, object))
+                    }
+                    _ => None,
+                }));
             }
         }
     }
@@ -91,9 +82,7 @@ pub fn merges(solver: &Solver, reach: &Reach) -> Vec<(Id, Id)> {
 /// Whether two objects have one size, or one is a length of the other, as when a compiler
 /// specialises a constructor for the shortest array.
 fn are_one_type(solver: &Solver, first: Id, second: Id) -> bool {
-    let (Kind::Heap(first), Kind::Heap(second)) =
-        (solver.node(first).kind, solver.node(second).kind)
-    else {
+    let Some((first, second)) = solver.node(first).size().zip(solver.node(second).size()) else {
         return false;
     };
     let is_length = |fixed: Size, growing: Size| {
@@ -107,8 +96,8 @@ fn are_one_type(solver: &Solver, first: Id, second: Id) -> bool {
 }
 
 impl Piece {
-    fn overlaps(&self, offset: i64, size: i64) -> bool {
-        self.offset < offset + size && offset < self.offset + self.size
+    fn overlaps(&self, other: &Piece) -> bool {
+        self.offset < other.offset + other.size && other.offset < self.offset + self.size
     }
 
     /// Whether its size and type are known, as opposed to its being copied with its neighbours.
@@ -124,6 +113,7 @@ impl Piece {
     /// vector move of several.
     fn precedence(&self) -> (u8, i64) {
         let rank = match () {
+            _ if self.uses == Uses::TEXT => return (2, 0),
             _ if self.pointer.is_some() => 0,
             _ if self.uses.any(Uses::EXACT_WRITE) => 1,
             _ if self.uses.any(Uses::EXACT_READ) => 2,
@@ -143,7 +133,7 @@ struct Finder<'f> {
 impl Shape {
     pub fn of(solver: &Solver, reach: &Reach, object: Id) -> Shape {
         let node = solver.node(object);
-        let Kind::Heap(size) = node.kind else {
+        let Some(size) = node.size() else {
             return Shape::default();
         };
         if node.is_collapsed() {
@@ -158,21 +148,14 @@ impl Shape {
             size,
             shape: Shape::default(),
         };
-        let used = node
-            .fields
-            .iter()
-            .filter(|it| it.size > 0 && it.uses.any(Uses::READ | Uses::WRITE));
+        let is_used = |it: &&solver::Field| it.size > 0 && it.uses.any(Uses::READ | Uses::WRITE);
+        let used = node.fields.iter().filter(is_used);
         let mut pieces: Vec<Piece> = used.filter_map(|field| finder.piece(field)).collect();
-        let own: Vec<Piece> = pieces
-            .iter()
-            .filter(|it| it.uses.any(Uses::OWN) && it.stride == 0 && it.is_definite())
-            .copied()
-            .collect();
+        let mut own = pieces.clone();
+        own.retain(|it| it.uses.any(Uses::OWN) && it.stride == 0 && it.is_definite());
         pieces.retain(|piece| {
-            piece.uses.any(Uses::OWN)
-                || !own
-                    .iter()
-                    .any(|it| it.overlaps(piece.offset, piece.size) && it.size != piece.size)
+            let clashes = |it: &Piece| it.overlaps(piece) && it.size != piece.size;
+            piece.uses.any(Uses::OWN) || !own.iter().any(clashes)
         });
         finder.place_arrays(&mut pieces);
         let pieces = finder.extend_arrays(pieces);
@@ -193,8 +176,8 @@ impl Finder<'_> {
     }
 
     fn is_pointer(&self, class: Id) -> bool {
-        let fields = &self.solver.node(class).fields;
-        !self.reach.places(class).is_empty() || fields.iter().any(|it| it.uses.any(Uses::SURE))
+        let is_followed = || self.solver.node(class).first_use(Uses::SURE).is_some();
+        !self.reach.places(class).is_empty() || is_followed()
     }
 
     fn piece(&self, field: &solver::Field) -> Option<Piece> {
@@ -218,8 +201,7 @@ impl Finder<'_> {
             field.offset
         };
         // A sentinel lends its neighbours' targets to the fields of the nodes that it stands among.
-        let is_number =
-            field.uses.any(Uses::INTEGER | Uses::FLOAT) && !field.uses.any(Uses::ADDRESS);
+        let is_number = field.uses.is_only(Uses::INTEGER | Uses::FLOAT);
         let pointer = target.filter(|&class| !is_number && self.is_pointer(class));
         let piece = Piece {
             offset,
@@ -259,15 +241,11 @@ impl Finder<'_> {
     }
 
     fn may_share_objects(&self, first: Id, second: Id) -> bool {
-        let kinds = |class| {
-            self.reach
-                .places(class)
-                .iter()
-                .filter_map(|place| match place {
-                    Place::Heap(object, _) => Some(self.solver.node(*object).kind),
-                    _ => None,
-                })
+        let kind = |place: &Place| match place {
+            Place::Heap(object, _) => Some(self.solver.node(*object).kind),
+            _ => None,
         };
+        let kinds = |class| self.reach.places(class).iter().filter_map(kind);
         let is_open = |class| self.reach.places(class).is_empty();
         is_open(first)
             || is_open(second)
@@ -283,9 +261,7 @@ impl Finder<'_> {
                 return true;
             }
             for _ in 0..=MAX_SLIDE {
-                let mut under = single
-                    .iter()
-                    .filter(|it| it.overlaps(array.offset, array.size));
+                let mut under = single.iter().filter(|it| it.overlaps(array));
                 let Some(other) = under.find(|other| !self.fits(array, other)) else {
                     return array.offset + array.size <= array.end;
                 };
@@ -305,13 +281,8 @@ impl Finder<'_> {
         });
         // An array comes before its first element, and before coarser ones at the same place.
         pieces.sort_by_key(|it| {
-            (
-                it.offset,
-                it.stride == 0,
-                it.pointer.is_none(),
-                !it.is_definite(),
-                it.stride,
-            )
+            let vagueness = (it.pointer.is_none(), !it.is_definite());
+            (it.offset, it.stride == 0, vagueness, it.stride)
         });
     }
 
@@ -381,24 +352,13 @@ impl Finder<'_> {
     }
 
     fn partition(&mut self, pieces: Vec<Piece>) {
-        let mut pieces: Vec<Piece> = pieces
-            .into_iter()
-            .flat_map(|it| self.elements(it))
-            .collect();
-        pieces.sort_by_key(|it| {
-            if it.uses == Uses::TEXT {
-                (2, 0)
-            } else {
-                it.precedence()
-            }
-        });
+        let mut pieces: Vec<Piece> = pieces.iter().flat_map(|&it| self.elements(it)).collect();
+        pieces.sort_by_key(Piece::precedence);
         let placed = &mut self.shape.pieces;
         for piece in pieces {
             let first = placed.partition_point(|it| it.offset + it.size <= piece.offset);
-            let count = placed[first..]
-                .iter()
-                .take_while(|it| it.overlaps(piece.offset, piece.size))
-                .count();
+            let overlapping = placed[first..].iter().take_while(|it| it.overlaps(&piece));
+            let count = overlapping.count();
             let mut gaps = Vec::new();
             let mut free = piece.offset;
             for other in &mut placed[first..first + count] {
@@ -422,19 +382,12 @@ impl Finder<'_> {
             }
             gaps.push((free, piece.offset + piece.size));
             for (start, end) in gaps.into_iter().filter(|(start, end)| start < end) {
-                let uses = if count == 0 { piece.uses } else { Uses::TEXT };
-                let pointer = piece.pointer.filter(|_| count == 0);
-                let position = placed.partition_point(|it| it.offset < start);
-                placed.insert(
-                    position,
-                    Piece {
-                        offset: start,
-                        size: end - start,
-                        uses,
-                        pointer,
-                        ..piece
-                    },
-                );
+                let mut part = piece;
+                (part.offset, part.size) = (start, end - start);
+                if count > 0 {
+                    (part.uses, part.pointer) = (Uses::TEXT, None);
+                }
+                placed.insert(placed.partition_point(|it| it.offset < start), part);
             }
         }
     }

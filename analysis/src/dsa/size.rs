@@ -55,11 +55,7 @@ impl Size {
 
     /// The size at a call with these arguments.
     pub fn substitute(self, arguments: &[Size]) -> Size {
-        let argument = |position: u8| {
-            *arguments
-                .get(usize::from(position))
-                .unwrap_or(&Size::UNKNOWN)
-        };
+        let argument = |at: u8| *arguments.get(usize::from(at)).unwrap_or(&Size::UNKNOWN);
         let factor = match self.factor {
             Factor::Unknown => return self,
             Factor::Argument(position) => argument(position),
@@ -80,11 +76,8 @@ impl Size {
             _ => {
                 let apart = self.constant.abs_diff(other.constant).into();
                 let scale = gcd(apart, gcd(self.scale.into(), other.scale.into()));
-                Size::new(
-                    self.constant.min(other.constant).into(),
-                    scale,
-                    Factor::Unknown,
-                )
+                let least = self.constant.min(other.constant);
+                Size::new(least.into(), scale, Factor::Unknown)
             }
         }
     }
@@ -94,36 +87,25 @@ impl Size {
     }
 
     fn plus(self, other: Size) -> Size {
-        let factor = match (self.scale, other.scale) {
-            (_, 0) => self.factor,
-            (0, _) => other.factor,
+        let (own, others) = (u64::from(self.scale), u64::from(other.scale));
+        let (scale, factor) = match (own, others) {
+            (_, 0) => (own, self.factor),
+            (0, _) => (others, other.factor),
             _ if self.factor == other.factor && self.factor != Factor::Unknown => {
-                let scale = u64::from(self.scale) + u64::from(other.scale);
-                return Size::new(
-                    i64::from(self.constant) + i64::from(other.constant),
-                    scale,
-                    self.factor,
-                );
+                (own + others, self.factor)
             }
-            _ => Factor::Unknown,
+            _ => (gcd(own, others), Factor::Unknown),
         };
-        let scale = gcd(self.scale.into(), other.scale.into());
-        Size::new(
-            i64::from(self.constant) + i64::from(other.constant),
-            scale,
-            factor,
-        )
+        let constant = i64::from(self.constant) + i64::from(other.constant);
+        Size::new(constant, scale, factor)
     }
 
     fn times(self, other: Size) -> Size {
         match (self, other) {
             (size, by) | (by, size) if by.scale == 0 => {
                 let scale = u64::from(size.scale) * u64::from(by.constant.unsigned_abs());
-                Size::new(
-                    i64::from(size.constant) * i64::from(by.constant),
-                    scale,
-                    size.factor,
-                )
+                let constant = i64::from(size.constant) * i64::from(by.constant);
+                Size::new(constant, scale, size.factor)
             }
             _ => match (self.factor, other.factor, self.constant, other.constant) {
                 (Factor::Argument(first), Factor::Argument(second), 0, 0) => {
@@ -148,21 +130,19 @@ impl Size {
         let constant = |position: usize| function.constant(operands[position]);
         match function[value].op {
             Op::Const(number) => Size::number(number),
-            Op::Entry(variable) => variable.argument().map_or(Size::UNKNOWN, |it| {
-                Size::exactly(Factor::Argument(it as u8))
-            }),
+            Op::Entry(it) if let Some(at) = it.argument() => {
+                Size::exactly(Factor::Argument(at as u8))
+            }
             _ if depth == 0 => Size::UNKNOWN,
             Op::ZeroExtend | Op::SignExtend => operand(0, 1),
             Op::Add => operand(0, 1).plus(operand(1, 1)),
-            Op::Sub => match constant(1) {
-                Some(number) => operand(0, 1).plus(Size::number(number.wrapping_neg())),
-                None => Size::UNKNOWN,
-            },
+            Op::Sub if let Some(number) = constant(1) => {
+                operand(0, 1).plus(Size::number(number.wrapping_neg()))
+            }
             Op::Mul => operand(0, 1).times(operand(1, 1)),
-            Op::Shl => match constant(1) {
-                Some(bits @ 0..31) => operand(0, 1).times(Size::number(1 << bits)),
-                _ => Size::UNKNOWN,
-            },
+            Op::Shl if let Some(bits @ 0..31) = constant(1) => {
+                operand(0, 1).times(Size::number(1 << bits))
+            }
             Op::Select => operand(1, 3).either(operand(2, 3)),
             Op::Phi(_) if operands.len() <= 4 && operands.iter().all(|&it| it < value) => {
                 let sizes = (0..operands.len()).map(|position| operand(position, 3));

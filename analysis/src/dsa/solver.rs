@@ -38,7 +38,7 @@ pub const DATA: Id = Id(0);
 pub const FOREIGN: Id = Id(1);
 
 /// The accesses of one size at `offset + n * stride`. They may overlap those of other fields.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Field {
     pub offset: i64,
     pub stride: u32,
@@ -55,13 +55,8 @@ impl Field {
     fn key(&self) -> (i64, u32, u8, bool, bool) {
         // Keeping these apart keeps the instruction to blame for each.
         let escape = self.uses.any(Uses::KERNEL | Uses::UNKNOWN_CODE);
-        (
-            self.offset,
-            self.stride,
-            self.size,
-            self.uses.any(Uses::BULK),
-            escape,
-        )
+        let is_bulk = self.uses.any(Uses::BULK);
+        (self.offset, self.stride, self.size, is_bulk, escape)
     }
 }
 
@@ -105,6 +100,25 @@ pub struct Node {
 }
 
 impl Node {
+    /// The size of a heap object.
+    pub fn size(&self) -> Option<Size> {
+        match self.kind {
+            Kind::Heap(size) => Some(size),
+            _ => None,
+        }
+    }
+
+    /// The nodes that its fields and its flows lead to.
+    pub fn successors(&self) -> impl Iterator<Item = Id> {
+        let targets = self.fields.iter().filter_map(|field| field.target);
+        targets.chain(self.flows.iter().map(|flow| flow.source))
+    }
+
+    /// Where the first access with one of these `uses` is.
+    pub fn first_use(&self, uses: Uses) -> Option<u64> {
+        Some(self.fields.iter().find(|it| it.uses.any(uses))?.at)
+    }
+
     pub fn is_collapsed(&self) -> bool {
         self.fields
             .first()
@@ -213,12 +227,8 @@ impl<'u> Solver<'u> {
             return;
         }
         let mut flows = std::mem::take(&mut self.nodes[class.0 as usize].flows);
-        for flow in flows
-            .extract_if(.., |flow| self.is_plain(flow))
-            .collect::<Vec<_>>()
-        {
-            self.unify(class, flow.source);
-        }
+        let plain: Vec<_> = flows.extract_if(.., |flow| self.is_plain(flow)).collect();
+        plain.iter().for_each(|flow| self.unify(class, flow.source));
         self.nodes[class.0 as usize].flows = flows;
     }
 
@@ -271,25 +281,18 @@ impl<'u> Solver<'u> {
         }
         pair.sort_by_key(|id| {
             let node = &self.nodes[id.0 as usize];
-            (
-                node.shared,
-                node.fields.len() + node.flows.len(),
-                std::cmp::Reverse(*id),
-            )
+            let size = node.fields.len() + node.flows.len();
+            (node.shared, size, std::cmp::Reverse(*id))
         });
         let [gone, kept] = pair;
         self.parents[gone.0 as usize] = kept;
         let node = &mut self.nodes[gone.0 as usize];
-        self.work.extend(
-            std::mem::take(&mut node.fields)
-                .into_iter()
-                .map(|it| Work::Field(kept, it)),
-        );
-        self.work.extend(
-            std::mem::take(&mut node.flows)
-                .into_iter()
-                .map(|it| Work::Flow(kept, it)),
-        );
+        for field in std::mem::take(&mut node.fields) {
+            self.work.push(Work::Field(kept, field));
+        }
+        for flow in std::mem::take(&mut node.flows) {
+            self.work.push(Work::Flow(kept, flow));
+        }
         let (kind, held) = (node.kind, node.held);
         if let (Kind::Heap(size), Kind::Heap(other)) = (&mut self.nodes[kept.0 as usize].kind, kind)
         {
@@ -304,12 +307,7 @@ impl<'u> Solver<'u> {
         let id = self.compress(id);
         let node = &mut self.nodes[id.0 as usize];
         if !std::mem::replace(&mut node.shared, true) {
-            let targets = node.fields.iter().filter_map(|field| field.target);
-            self.work.extend(
-                targets
-                    .chain(node.flows.iter().map(|it| it.source))
-                    .map(Work::Share),
-            );
+            self.work.extend(node.successors().map(Work::Share));
         }
     }
 
@@ -321,11 +319,8 @@ impl<'u> Solver<'u> {
             return self.unify(class, flow.source);
         }
         let kind = self.nodes[flow.source.0 as usize].kind;
-        for known in node
-            .flows
-            .iter()
-            .filter(|it| (it.offset, it.stride, it.sure) == (flow.offset, flow.stride, flow.sure))
-        {
+        let key = |it: &Flow| (it.offset, it.stride, it.sure);
+        for known in node.flows.iter().filter(|it| key(it) == key(&flow)) {
             let source = self.find(known.source);
             if source == flow.source {
                 return;
@@ -335,11 +330,7 @@ impl<'u> Solver<'u> {
             }
         }
         // String literals must not crowd out the heap.
-        let limit = if flow.source == DATA {
-            MAX_FLOWS / 2
-        } else {
-            MAX_FLOWS
-        };
+        let limit = MAX_FLOWS / if flow.source == DATA { 2 } else { 1 };
         if node.flows.len() >= limit {
             return;
         }
@@ -348,12 +339,10 @@ impl<'u> Solver<'u> {
         self.work
             .extend(node.shared.then_some(Work::Share(flow.source)));
         let (node, is_mixed) = (&self.nodes[class.0 as usize], self.is_mixed(class));
-        let moved = node
-            .fields
-            .iter()
-            .filter_map(|&field| across(field, &flow, flow.source == class, is_mixed));
-        self.work
-            .extend(moved.map(|field| Work::Field(flow.source, field)));
+        for &field in &node.fields {
+            self.work
+                .extend(across(field, &flow, flow.source == class, is_mixed));
+        }
     }
 
     fn add_field(&mut self, id: Id, mut field: Field) {
@@ -366,28 +355,20 @@ impl<'u> Solver<'u> {
             Kind::Data => return self.add_global(field),
             // Where a local ends is unknown, so an array is just its first element.
             Kind::Frame => (field.stride, field.uses) = (0, Uses::NONE),
-            Kind::Heap(size) => {
-                if !collapses {
-                    fold(&mut field, size);
-                }
+            Kind::Heap(size) if !collapses => {
+                fold(&mut field, size);
                 let end = size.fixed().map_or(i64::MAX, |bytes| bytes as i64);
-                let before = field.offset < 0 && field.stride == 0;
-                if !collapses && (before || field.offset >= end) {
+                if field.offset < 0 && field.stride == 0 || field.offset >= end {
                     return;
                 }
             }
-            Kind::Class => {}
+            Kind::Heap(_) | Kind::Class => {}
         }
         let was_collapsed = node.is_collapsed();
         if was_collapsed || collapses || node.fields.len() == MAX_FIELDS && node.kind != Kind::Frame
         {
-            field = Field {
-                offset: 0,
-                stride: 1,
-                size: 8,
-                uses: field.uses | Uses::COLLAPSED,
-                ..field
-            };
+            (field.offset, field.stride, field.size) = (0, 1, 8);
+            field.uses |= Uses::COLLAPSED;
             if !was_collapsed {
                 self.work
                     .extend(node.fields.drain(..).map(|it| Work::Field(id, it)));
@@ -410,12 +391,8 @@ impl<'u> Solver<'u> {
                 if (uses, target) == (known.uses, known.target) {
                     return;
                 }
-                *known = Field {
-                    uses,
-                    target,
-                    hops: known.hops.min(field.hops),
-                    ..*known
-                };
+                (known.uses, known.target) = (uses, target);
+                known.hops = known.hops.min(field.hops);
                 field = *known;
             }
         }
@@ -425,24 +402,15 @@ impl<'u> Solver<'u> {
         let is_mixed = self.is_mixed(id);
         for flow in &node.flows {
             let is_loop = self.find(flow.source) == id;
-            self.work.extend(
-                across(field, flow, is_loop, is_mixed).map(|it| Work::Field(flow.source, it)),
-            );
+            self.work.extend(across(field, flow, is_loop, is_mixed));
         }
     }
 
     fn load_foreign(&mut self, field: Field) {
         // Only a pointer that is used as one: most of what libraries keep is not.
-        let is_used = |&it: &Id| {
-            self.node(it)
-                .fields
-                .iter()
-                .any(|it| it.uses.any(Uses::SURE))
-        };
-        if let Some(target) = field
-            .target
-            .filter(is_used)
-            .filter(|_| field.uses.any(Uses::READ))
+        if let Some(target) = field.target
+            && field.uses.any(Uses::READ)
+            && self.node(target).first_use(Uses::SURE).is_some()
         {
             self.flow(target, Flow::from_start(FOREIGN));
         }
@@ -467,13 +435,8 @@ impl<'u> Solver<'u> {
                 Some(lifter::Pointer::Import(name)) => self.unit.import_address(name),
                 None => break,
             };
-            self.flow(
-                target,
-                Flow {
-                    offset,
-                    ..Flow::from_start(DATA)
-                },
-            );
+            let start = Flow::from_start(DATA);
+            self.flow(target, Flow { offset, ..start });
         }
     }
 }
@@ -499,32 +462,24 @@ pub fn same_shape(first: Kind, second: Kind) -> bool {
     }
 }
 
-/// A class's field as the source of one of its flows has it.
-fn across(field: Field, flow: &Flow, is_loop: bool, is_mixed: bool) -> Option<Field> {
+/// Hands a class's field on to the source of one of its flows.
+fn across(mut field: Field, flow: &Flow, is_loop: bool, is_mixed: bool) -> Option<Work> {
     // A structure at an unknown byte offset, as in an arena, says nothing about what surrounds it.
     if flow.stride == 1 && field.size > 1 && !field.uses.any(Uses::BULK) {
         return None;
     }
-    let uses = field
-        .uses
-        .without(Uses::SURE.when(!flow.sure) | Uses::OWN.when(is_mixed));
+    let lost = Uses::SURE.when(!flow.sure) | Uses::OWN.when(is_mixed);
+    field.uses = field.uses.without(lost);
     let mut stride = gcd(field.stride.into(), flow.stride.into());
-    let (mut offset, mut hops) = (field.offset, field.hops);
-
     if is_loop {
         stride = gcd(stride, flow.offset.unsigned_abs());
     } else if flow.offset != 0 {
-        if flow.source != DATA && hops >= MAX_HOPS {
+        if flow.source != DATA && field.hops >= MAX_HOPS {
             return None;
         }
-        offset = offset.wrapping_add(flow.offset);
-        hops += 1;
+        field.offset = field.offset.wrapping_add(flow.offset);
+        field.hops += 1;
     }
-    Some(Field {
-        offset,
-        stride: u32::try_from(stride).unwrap_or(1),
-        hops,
-        uses,
-        ..field
-    })
+    field.stride = u32::try_from(stride).unwrap_or(1);
+    Some(Work::Field(flow.source, field))
 }

@@ -3,6 +3,7 @@
 use lifter::ssa::ARGUMENTS;
 
 use super::size::Size;
+use super::term::Term;
 use super::uses::Uses;
 
 /// Sizes are looked for in this many arguments.
@@ -24,13 +25,7 @@ pub enum Root {
     Foreign,
 }
 
-/// `root + offset + n * stride`.
-#[derive(Clone, Copy)]
-pub struct Pointer {
-    pub root: Root,
-    pub offset: i64,
-    pub stride: u32,
-}
+pub type Pointer = Term<Root>;
 
 pub struct Access {
     pub address: Pointer,
@@ -73,6 +68,12 @@ pub struct Call<'a> {
     pub results: Results,
 }
 
+impl Call<'_> {
+    pub fn argument(&self, position: Option<u8>) -> Option<Pointer> {
+        Some(self.arguments.iter().find(|it| Some(it.0) == position)?.1)
+    }
+}
+
 #[derive(Default)]
 pub struct Summary<'a> {
     pub entry: u64,
@@ -85,25 +86,7 @@ pub struct Summary<'a> {
 }
 
 impl Pointer {
-    pub fn to(root: Root) -> Pointer {
-        Pointer {
-            root,
-            offset: 0,
-            stride: 0,
-        }
-    }
-
-    pub fn shifted(self, by: i64) -> Pointer {
-        Pointer {
-            offset: self.offset.wrapping_add(by),
-            ..self
-        }
-    }
-
-    pub fn strided(self, stride: u32) -> Pointer {
-        Pointer {
-            stride: super::gcd(self.stride.into(), stride.into()) as u32,
-            ..self
-        }
+    pub fn local(local: Local) -> Pointer {
+        Pointer::at(Root::Local(local), 0)
     }
 }

@@ -9,6 +9,7 @@ use lifter::Image;
 use lifter::ssa::{Class, Function, Op, Value, Variable};
 
 use super::gcd;
+use super::uses::Uses;
 
 /// How many values are visited to find a loop's step.
 const STEP_BUDGET: u32 = 48;
@@ -27,10 +28,30 @@ pub enum Base {
 
 /// `base + offset + n * stride`, for any `n` from 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Term {
-    pub base: Base,
+pub struct Term<B = Base> {
+    pub base: B,
     pub offset: i64,
     pub stride: u32,
+}
+
+impl<B> Term<B> {
+    pub const fn at(base: B, offset: i64) -> Self {
+        Term {
+            base,
+            offset,
+            stride: 0,
+        }
+    }
+
+    pub fn shifted(mut self, by: i64) -> Self {
+        self.offset = self.offset.wrapping_add(by);
+        self
+    }
+
+    pub fn strided(mut self, stride: u32) -> Self {
+        self.stride = gcd(self.stride.into(), stride.into()) as u32;
+        self
+    }
 }
 
 impl Term {
@@ -41,28 +62,6 @@ impl Term {
             base: Base::None,
             offset,
             stride,
-        }
-    }
-
-    pub fn at(base: Base, offset: i64) -> Term {
-        Term {
-            base,
-            offset,
-            stride: 0,
-        }
-    }
-
-    pub fn shifted(self, by: i64) -> Term {
-        Term {
-            offset: self.offset.wrapping_add(by),
-            ..self
-        }
-    }
-
-    pub fn strided(self, stride: u32) -> Term {
-        Term {
-            stride: gcd(self.stride.into(), stride.into()) as u32,
-            ..self
         }
     }
 
@@ -85,28 +84,19 @@ impl Term {
 
     fn times(self, by: i64) -> Term {
         let Term { offset, stride, .. } = self.as_integer();
-        let stride = u32::try_from(by.unsigned_abs())
-            .ok()
-            .and_then(|by| by.checked_mul(stride));
-        stride.map_or(Term::INTEGER, |stride| {
-            Term::number(offset.wrapping_mul(by), stride)
-        })
+        match u32::try_from(by.unsigned_abs()).map(|by| by.checked_mul(stride)) {
+            Ok(Some(stride)) => Term::number(offset.wrapping_mul(by), stride),
+            _ => Term::INTEGER,
+        }
     }
-}
-
-/// How a value is used, by itself or with a constant added.
-#[derive(Clone, Copy, Default)]
-pub struct Usage {
-    pub address: bool,
-    pub integer: bool,
-    pub float: bool,
 }
 
 pub struct Terms<'f, 'a> {
     function: &'f Function<'a>,
     image: &'f Image<'a>,
     terms: Vec<Term>,
-    usage: Vec<Usage>,
+    /// Whether each value is used as an address, an integer or a float, by itself or with a constant added.
+    usage: Vec<Uses>,
     may_point: Vec<bool>,
 }
 
@@ -117,7 +107,7 @@ impl<'f, 'a> Terms<'f, 'a> {
             function,
             image,
             terms: Vec::with_capacity(count),
-            usage: vec![Usage::default(); count],
+            usage: vec![Uses::NONE; count],
             may_point: vec![false; count],
         };
         terms.find_usage();
@@ -133,7 +123,7 @@ impl<'f, 'a> Terms<'f, 'a> {
         self.terms[value.index()]
     }
 
-    pub fn usage(&self, value: Value) -> Usage {
+    pub fn usage(&self, value: Value) -> Uses {
         self.usage[value.index()]
     }
 
@@ -145,46 +135,27 @@ impl<'f, 'a> Terms<'f, 'a> {
         for value in function.values().rev().chain(function.values().rev()) {
             let (inst, operands) = (&function[value], function.operands_of(value));
             let has_constant = || operands.iter().any(|&it| function.constant(it).is_some());
-            let (own, none) = (self.usage[value.index()], Usage::default());
-            let integer = Usage {
-                integer: true,
-                ..none
-            };
+            let own = self.usage(value);
             let (used, usage) = match inst.op {
-                Op::Load(_) | Op::Store(_) => (
-                    &operands[..1],
-                    Usage {
-                        address: true,
-                        ..none
-                    },
-                ),
-                Op::Opaque { float: true, .. } => (
-                    operands,
-                    Usage {
-                        float: true,
-                        ..none
-                    },
-                ),
+                Op::Load(_) | Op::Store(_) => (&operands[..1], Uses::ADDRESS),
+                Op::Opaque { float: true, .. } => (operands, Uses::FLOAT),
                 Op::Condition(g | ge | l | le | s | ns)
                     if function[operands[0]].op == Op::Compare =>
                 {
-                    (function.operands_of(operands[0]), integer)
+                    (function.operands_of(operands[0]), Uses::INTEGER)
                 }
                 Op::Mul
                 | Op::Shl
                 | Op::Sar
                 | Op::ZeroExtend
                 | Op::SignExtend
-                | Op::Opaque { .. } => (operands, integer),
+                | Op::Opaque { .. } => (operands, Uses::INTEGER),
                 Op::Phi(_) | Op::Select => (self.choices(value), own),
                 Op::Add | Op::Sub if inst.size == 8 && has_constant() => (operands, own),
                 _ => continue,
             };
             for operand in used {
-                let known = &mut self.usage[operand.index()];
-                known.address |= usage.address;
-                known.integer |= usage.integer;
-                known.float |= usage.float;
+                self.usage[operand.index()] |= usage;
             }
         }
     }
@@ -215,7 +186,6 @@ impl<'f, 'a> Terms<'f, 'a> {
         let (inst, operands) = (&self.function[value], self.function.operands_of(value));
         let operand = |position: usize| self.of(operands[position]);
         let constant = |position: usize| self.function.constant(operands[position]);
-        let own = Term::at(Base::Value(value), 0);
         let may_point = self.may_point[value.index()];
         match inst.op {
             Op::Const(address) if may_point => Term::at(Base::Data, address),
@@ -240,7 +210,7 @@ impl<'f, 'a> Terms<'f, 'a> {
             Op::Sub => match (operand(0), operand(1)) {
                 (left, right) if right.base == Base::None => left.plus(right.times(-1)),
                 (left, _) if self.is_integer(operands[1]) => left.strided(1),
-                _ if may_point && self.usage(value).address => own,
+                _ if self.usage(value).any(Uses::ADDRESS) => self.unknown(value),
                 _ => Term::INTEGER,
             },
             Op::And => match constant(1) {
@@ -256,14 +226,21 @@ impl<'f, 'a> Terms<'f, 'a> {
                 _ => Term::INTEGER,
             },
             Op::Phi(_) | Op::Select => self.merge(value),
-            _ if may_point => own,
-            _ => Term::INTEGER,
+            _ => self.unknown(value),
+        }
+    }
+
+    /// A value that is not derived from another.
+    fn unknown(&self, value: Value) -> Term {
+        match self.may_point[value.index()] {
+            true => Term::at(Base::Value(value), 0),
+            false => Term::INTEGER,
         }
     }
 
     fn is_integer(&self, value: Value) -> bool {
         match self.of(value).base {
-            Base::Value(base) => self.usage(base).integer && !self.usage(base).address,
+            Base::Value(base) => self.usage(base).is_only(Uses::INTEGER),
             base => base == Base::None,
         }
     }
@@ -272,7 +249,7 @@ impl<'f, 'a> Terms<'f, 'a> {
         let rank = |value: Value| match self.of(value).base {
             Base::None => 0,
             Base::Value(_) if self.is_integer(value) => 1,
-            Base::Value(base) => 2 + u8::from(self.usage(base).address),
+            Base::Value(base) => 2 + u8::from(self.usage(base).any(Uses::ADDRESS)),
             Base::Frame | Base::Data | Base::Import(_) => 4,
         };
         let ((x, a), (y, b)) = (self.multiple(left), self.multiple(right));
@@ -291,10 +268,8 @@ impl<'f, 'a> Terms<'f, 'a> {
     /// The value as a constant multiple of another.
     fn multiple(&self, value: Value) -> (Value, i64) {
         let operands = self.function.operands_of(value);
-        match (
-            self.function[value].op,
-            operands.last().and_then(|&it| self.function.constant(it)),
-        ) {
+        let constant = operands.last().and_then(|&it| self.function.constant(it));
+        match (self.function[value].op, constant) {
             (Op::Mul, Some(by)) => (operands[0], by),
             (Op::Shl, Some(bits @ 0..32)) => (operands[0], 1 << bits),
             _ => (value, 1),
@@ -309,11 +284,7 @@ impl<'f, 'a> Terms<'f, 'a> {
 
     fn merge(&self, value: Value) -> Term {
         let may_point = self.may_point[value.index()];
-        let give_up = if may_point {
-            Term::at(Base::Value(value), 0)
-        } else {
-            Term::INTEGER
-        };
+        let give_up = self.unknown(value);
         let mut step = Step {
             phi: value,
             stride: 0,
@@ -321,8 +292,8 @@ impl<'f, 'a> Terms<'f, 'a> {
             budget: STEP_BUDGET,
             seen: Vec::new(),
         };
-        let mut start: Option<Term> = None;
-        for &choice in self.choices(value) {
+        let (choices, mut start) = (self.choices(value), None::<Term>);
+        for &choice in choices {
             if choice >= value {
                 if !step.follow(self, choice) {
                     return give_up;
@@ -350,10 +321,7 @@ impl<'f, 'a> Terms<'f, 'a> {
         let Some(start) = start else { return give_up };
         let term = start.strided(step.stride);
         // A counter that runs down, or that the source started, is taken to reach zero.
-        let is_narrow = self
-            .choices(value)
-            .iter()
-            .any(|&it| self.function[it].size < 8);
+        let is_narrow = choices.iter().any(|&it| self.function[it].size < 8);
         if term.base == Base::None && step.stride != 0 && (step.descends || is_narrow) {
             return Term::number(term.offset.rem_euclid(term.stride.into()), term.stride);
         }

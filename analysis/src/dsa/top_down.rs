@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 
-use super::bottom_up::Built;
+use super::bottom_up::{Built, Cloning};
 use super::solver::{DATA, Id, Kind, Node};
 use super::summary::Target;
 use super::unit::Unit;
@@ -57,7 +57,7 @@ pub struct Reach {
     objects: Vec<Id>,
     places: Vec<Vec<Place>>,
     /// The clonings, between current roots, sorted by original.
-    copies: Vec<(Id, Id, Option<u64>)>,
+    copies: Vec<Cloning>,
 }
 
 /// How places move from one node to another.
@@ -71,14 +71,11 @@ struct Edge {
 impl Reach {
     pub fn of(built: &Built, need: Need) -> Reach {
         let solver = &built.solver;
-        let copies = built.clonings.iter().map(|it| {
-            (
-                solver.find(it.original),
-                solver.find(it.copy),
-                it.returns_to,
-            )
+        let mut copies = built.clonings.clone();
+        copies.retain_mut(|it| {
+            (it.original, it.copy) = (solver.find(it.original), solver.find(it.copy));
+            it.original != it.copy
         });
-        let mut copies: Vec<_> = copies.filter(|it| it.0 != it.1).collect();
         copies.sort_unstable();
         copies.dedup();
         let mut reach = Reach {
@@ -87,9 +84,8 @@ impl Reach {
             copies,
         };
 
-        let is_object = |&(id, node): &(Id, &Node)| {
-            matches!(node.kind, Kind::Heap(_)) && reach.is_final(built, id)
-        };
+        let is_object =
+            |&(id, node): &(Id, &Node)| node.size().is_some() && reach.is_final(built, id);
         reach.objects = solver.roots().filter(is_object).map(|it| it.0).collect();
         let fields = reach.objects.iter().flat_map(|&id| &solver.node(id).fields);
         let mut pending: Vec<Id> = match need {
@@ -107,12 +103,11 @@ impl Reach {
             if std::mem::replace(&mut seen[to.0 as usize], true) {
                 continue;
             }
-            let known = edges.len();
-            edges.extend(reach.copies(to).map(|(from, _)| Edge {
-                from,
-                to,
-                offset: Some(0),
-            }));
+            let mut add_edge = |from, offset| {
+                edges.push(Edge { from, to, offset });
+                pending.push(from);
+            };
+            reach.copies(to).for_each(|it| add_edge(it.copy, Some(0)));
             seeds.extend(match node.kind {
                 Kind::Heap(_) if reach.is_final(built, to) => Some((to, Place::Heap(to, Some(0)))),
                 Kind::Frame => Some((to, Place::Stack)),
@@ -120,26 +115,15 @@ impl Reach {
                 _ => None,
             });
             for flow in &node.flows {
-                if flow.source == DATA {
-                    let is_code = built.unit.is_code(flow.offset);
-                    seeds.push((
-                        to,
-                        if is_code {
-                            Place::Code(flow.offset)
-                        } else {
-                            Place::Global
-                        },
-                    ));
-                } else {
+                if flow.source != DATA {
                     let offset = i32::try_from(flow.offset).ok().filter(|_| flow.stride == 0);
-                    edges.push(Edge {
-                        from: solver.find(flow.source),
-                        to,
-                        offset,
-                    });
+                    add_edge(solver.find(flow.source), offset);
+                } else if built.unit.is_code(flow.offset) {
+                    seeds.push((to, Place::Code(flow.offset)));
+                } else {
+                    seeds.push((to, Place::Global));
                 }
             }
-            pending.extend(edges[known..].iter().map(|edge| edge.from));
         }
         edges.sort_unstable();
         edges.dedup();
@@ -177,19 +161,14 @@ impl Reach {
                 return;
             };
             let places = self.places(from);
-            let mut first = usize::from(std::mem::replace(
-                &mut sent[from.0 as usize],
-                places.len() as u8,
-            ));
+            let mut first = usize::from(sent[from.0 as usize]);
+            sent[from.0 as usize] = places.len() as u8;
             if self.is_full(from) {
                 first = first.max(places.len() - 1);
             }
-            for edge in edges_from(from).iter().take_while(|_| first < places.len()) {
-                arrived.extend(
-                    places[first..]
-                        .iter()
-                        .map(|place| (edge.to, place.moved(edge.offset))),
-                );
+            let news = &places[first..];
+            for edge in edges_from(from).iter().take_while(|_| !news.is_empty()) {
+                arrived.extend(news.iter().map(|place| (edge.to, place.moved(edge.offset))));
             }
         }
     }
@@ -205,21 +184,16 @@ impl Reach {
             return false;
         }
         if let Place::Heap(object, offset) = &mut place {
-            let others = places
-                .iter()
-                .filter(|it| matches!(it, Place::Heap(other, _) if other == object));
-            if others.count() >= 2 {
+            let is_inside = |it: &&Place| matches!(it, Place::Heap(other, _) if other == object);
+            if places.iter().filter(is_inside).count() >= 2 {
                 *offset = None;
             }
         }
         if places.contains(&place) {
             return false;
         }
-        places.push(if places.len() == MAX_PLACES {
-            Place::Many
-        } else {
-            place
-        });
+        let is_last = places.len() == MAX_PLACES;
+        places.push(if is_last { Place::Many } else { place });
         true
     }
 
@@ -228,13 +202,9 @@ impl Reach {
         &self.places[root.0 as usize]
     }
 
-    /// The copies of a node, each with the return address of the call that made it.
-    pub fn copies(&self, root: Id) -> impl Iterator<Item = (Id, Option<u64>)> {
-        let first = self.copies.partition_point(|it| it.0 < root);
-        self.copies[first..]
-            .iter()
-            .take_while(move |it| it.0 == root)
-            .map(|it| (it.1, it.2))
+    pub fn copies(&self, root: Id) -> impl Iterator<Item = &Cloning> {
+        let rest = &self.copies[self.copies.partition_point(|it| it.original < root)..];
+        rest.iter().take_while(move |it| it.original == root)
     }
 
     pub fn is_final(&self, built: &Built, root: Id) -> bool {
@@ -268,11 +238,9 @@ pub fn new_targets<'a>(
         targets.sort_unstable();
         targets.dedup();
         if !places.contains(&Place::Many) && known.len() + targets.len() <= MAX_TARGETS {
-            found.extend(
-                targets
-                    .into_iter()
-                    .map(|it| (indirect.function, indirect.call, it)),
-            );
+            for target in targets {
+                found.push((indirect.function, indirect.call, target));
+            }
         }
     }
     found

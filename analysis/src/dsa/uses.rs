@@ -2,7 +2,7 @@
 
 use std::ops::{BitOr, BitOrAssign};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Uses(u16);
 
 impl Uses {
@@ -39,6 +39,11 @@ impl Uses {
 
     pub fn any(self, of: Uses) -> bool {
         self.0 & of.0 != 0
+    }
+
+    /// Whether it has one of these kinds of number, and no sign of being an address.
+    pub fn is_only(self, numbers: Uses) -> bool {
+        self.any(numbers) && !self.any(Uses::ADDRESS)
     }
 
     pub fn without(self, these: Uses) -> Uses {

@@ -157,10 +157,8 @@ impl Census {
                 Encoding::Index {
                     target, outliers, ..
                 } => {
-                    census = Self {
-                        was_index: Some((target, outliers)),
-                        ..Self::default()
-                    };
+                    census = Self::default();
+                    census.was_index = Some((target, outliers));
                     census.saturate();
                 }
                 Encoding::Window => {
@@ -296,11 +294,8 @@ impl Census {
     fn pointer(&self, hints: Hints, small: bool, heap: &impl Heap) -> Option<Encoding> {
         self.windows.as_ref()?;
         let examples = self.window_examples();
-        let strays = examples
-            .iter()
-            .filter(|&&value| !heap.is_mapped(value))
-            .take(STRAY_WINDOWS + 1)
-            .count();
+        let unmapped = examples.iter().filter(|&&value| !heap.is_mapped(value));
+        let strays = unmapped.take(STRAY_WINDOWS + 1).count();
         let addresses = examples.len() > strays || self.was_index.is_some();
         if !addresses || strays > if small { 0 } else { STRAY_WINDOWS } {
             return None;
@@ -316,20 +311,17 @@ impl Census {
                 .filter(|(_, count)| (total - count) * OUTLIER_SHARE <= total)
                 .map(|&(target, count)| (target, count < total)),
         };
-        match main.filter(|_| !hints.no_index) {
-            Some((target, false)) => Some(Encoding::Index {
-                target,
-                bytes: heap.index_bytes(target),
-                outliers: false,
-            }),
-            _ if hints.no_window => None,
-            Some((target, true)) => Some(Encoding::Index {
-                target,
-                bytes: 4,
-                outliers: true,
-            }),
-            None => Some(Encoding::Window),
-        }
+        let (target, bytes, outliers) = match main.filter(|_| !hints.no_index) {
+            Some((target, false)) => (target, heap.index_bytes(target), false),
+            _ if hints.no_window => return None,
+            Some((target, true)) => (target, 4, true),
+            None => return Some(Encoding::Window),
+        };
+        Some(Encoding::Index {
+            target,
+            bytes,
+            outliers,
+        })
     }
 
     fn integers(&self, at: usize, size: usize, hints: Hints) -> Vec<Field> {
@@ -338,11 +330,9 @@ impl Census {
         if half < smallest || cost(&whole) == 0 || hints.joins & (1 << (at + half)) != 0 {
             return whole;
         }
-        let halves = [
-            self.integers(at, half, hints),
-            self.integers(at + half, half, hints),
-        ]
-        .concat();
+        let halves = [at, at + half]
+            .map(|at| self.integers(at, half, hints))
+            .concat();
         // Saving one byte of four would cut up every counter that is passing through three.
         let gain = if size == 2 || cost(&whole) < size {
             1
@@ -371,16 +361,11 @@ impl Census {
             4 => self.half_magnitudes[at / 4],
             _ => !0,
         };
-        for bytes in [1, 2, 4]
-            .into_iter()
-            .filter(|&bytes| usize::from(bytes) < size)
-        {
+        for bytes in [1, 2, 4] {
             let most = low_bytes(bytes.into());
-            if value <= most || magnitude <= most >> 1 {
-                return Encoding::Narrow {
-                    bytes,
-                    signed: value > most,
-                };
+            let signed = value > most;
+            if usize::from(bytes) < size && (!signed || magnitude <= most >> 1) {
+                return Encoding::Narrow { bytes, signed };
             }
         }
         Encoding::Raw

@@ -6,6 +6,7 @@
 mod census;
 
 use std::fmt;
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
@@ -15,6 +16,7 @@ pub use census::{Census, Demand, Heap, Hints};
 pub const MAX_OBJECT_BYTES: usize = 1024;
 /// A window covers `1 << WINDOW_BITS` addresses.
 pub const WINDOW_BITS: u32 = 20;
+const UNUSED: Encoding = Encoding::Constant { value: 0 };
 
 /// The distance between objects in the wide view, which keeps malloc's alignment.
 #[inline]
@@ -193,10 +195,10 @@ impl Layout {
             if !field.is_valid() || field.start() < end || field.end() > stride {
                 return Err(BadField(field.offset));
             }
-            pad(&mut fields, field.start());
+            fields.extend(tile(end..field.start(), UNUSED));
             fields.push(field);
         }
-        pad(&mut fields, stride);
+        fields.extend(tile(fields.last().map_or(0, Field::end)..stride, UNUSED));
 
         // Largest first needs no padding inside, and keeps arrays and inline text contiguous.
         let mut used = 0;
@@ -261,10 +263,8 @@ impl Layout {
     /// The fields that hold any of the `len` bytes at `offset`.
     pub fn overlapping(&self, offset: usize, len: usize) -> &[Field] {
         let rest = &self.fields[self.fields.partition_point(|field| field.end() <= offset)..];
-        &rest[..rest
-            .iter()
-            .take_while(|field| field.start() < offset + len)
-            .count()]
+        let inside = rest.iter().take_while(|field| field.start() < offset + len);
+        &rest[..inside.count()]
     }
 
     /// Whether it saves enough to pay for translating every access.
@@ -273,14 +273,14 @@ impl Layout {
     }
 }
 
-/// Extends `fields` to `end` with constant zeros.
-fn pad(fields: &mut Vec<Field>, end: usize) {
-    let mut at = fields.last().map_or(0, Field::end);
-    while at < end {
-        let size = 1 << (at | 8).trailing_zeros().min((end - at).ilog2());
-        fields.push(Field::new(at, size, Encoding::Constant { value: 0 }));
-        at += size;
-    }
+/// Cuts `bytes` into naturally aligned fields.
+pub(crate) fn tile(mut bytes: Range<usize>, encoding: Encoding) -> impl Iterator<Item = Field> {
+    std::iter::from_fn(move || {
+        let at = bytes.start;
+        let size = 1 << (at | 8).trailing_zeros().min(bytes.len().checked_ilog2()?);
+        bytes.start += size;
+        Some(Field::new(at, size, encoding))
+    })
 }
 
 #[cfg(test)]

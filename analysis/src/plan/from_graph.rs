@@ -9,8 +9,8 @@ use lifter::Program;
 
 use super::{Access, MAX_POOLS, Module, Plan, Pool};
 use crate::dsa;
-use crate::graph::{Extent, Graph, Kind, Node};
-use crate::layout::{Encoding, Field, Layout, MAX_OBJECT_BYTES, Packing, stride_of};
+use crate::graph::{self, Extent, Graph, Kind, Node};
+use crate::layout::{Encoding, Field, Layout, MAX_OBJECT_BYTES, Packing, stride_of, tile};
 use crate::site::Site;
 
 /// How many lengths of a node that ends in an array are planned.
@@ -30,13 +30,8 @@ impl Plan {
             address,
         };
         let sizes = |(id, node)| pool_sizes(node).map(move |bytes| (id, bytes));
-        let pooled: Vec<(usize, u64)> = graph
-            .nodes
-            .iter()
-            .enumerate()
-            .flat_map(sizes)
-            .take(MAX_POOLS)
-            .collect();
+        let nodes = graph.nodes.iter().enumerate();
+        let pooled: Vec<(usize, u64)> = nodes.flat_map(sizes).take(MAX_POOLS).collect();
         let pool_of = |id: usize| pooled.binary_search(&(id, graph.nodes[id].size()?)).ok();
 
         let mut accesses = Vec::new();
@@ -85,11 +80,8 @@ impl Plan {
 /// The object sizes that get a pool: the node's one size, or, for a header that ends in an array of
 /// pointers, as in a skip list, the few shortest.
 fn pool_sizes(node: &Node) -> impl Iterator<Item = u64> + use<> {
-    let has_links = || {
-        node.fields
-            .iter()
-            .any(|it| it.stride.is_some() && it.points_to().is_some())
-    };
+    let is_links = |it: &graph::Field| it.stride.is_some() && it.points_to().is_some();
+    let has_links = || node.fields.iter().any(is_links);
     let (first, step, count) = match node.extent {
         Extent::Fixed(bytes) => (bytes, 0, 1),
         Extent::Growing {
@@ -113,7 +105,7 @@ pub fn static_layout(node: &Node, pool_of: &dyn Fn(usize) -> Option<usize>) -> O
 fn static_fields(node: &Node, pool_of: &dyn Fn(usize) -> Option<usize>) -> Vec<Field> {
     let mut fields = Vec::new();
     for field in &node.fields {
-        let (mut offset, end) = (field.offset as usize, (field.offset + field.size) as usize);
+        let (offset, end) = (field.offset as usize, (field.offset + field.size) as usize);
         let encoding = match field.kind {
             _ if field.overlaid || field.size != 8 || !offset.is_multiple_of(8) => Encoding::Raw,
             Kind::Pointer { node, to_starts } => match pool_of(node).filter(|_| to_starts) {
@@ -131,11 +123,7 @@ fn static_fields(node: &Node, pool_of: &dyn Fn(usize) -> Option<usize>) -> Vec<F
             Kind::Float | Kind::Bytes => Encoding::Raw,
         };
         // A layout's fields are naturally aligned, so text and packed members are cut up.
-        while offset < end {
-            let size = 1 << (offset | 8).trailing_zeros().min((end - offset).ilog2());
-            fields.push(Field::new(offset, size, encoding));
-            offset += size;
-        }
+        fields.extend(tile(offset..end, encoding));
     }
     fields
 }

@@ -248,11 +248,8 @@ impl Plan {
         if !(1..=MAX_OBJECT_BYTES).contains(&pool.object_bytes) {
             return Err(BadPlan::ObjectBytes(position));
         }
-        if !pool
-            .sites
-            .iter()
-            .all(|path| (1..=MAX_PATH).contains(&path.len()))
-        {
+        let mut lengths = pool.sites.iter().map(Vec::len);
+        if !lengths.all(|len| (1..=MAX_PATH).contains(&len)) {
             return Err(BadPlan::Path(position));
         }
         (pool.layout(Packing::Tight)).map_err(|field| BadPlan::Field(position, field))?;

@@ -77,8 +77,8 @@ pub(crate) struct Search<'p, 'a> {
     steps: FxHashMap<u64, Step<'a>>,
     leaders: FxHashSet<u64>,
     tables: FxHashMap<u64, Vec<Label>>,
-    /// The targets of a table that has just been read, waiting to be walked.
-    new_cases: Vec<Label>,
+    /// The blocks that are waiting to be walked, each with the instruction that leads to it.
+    pending: Vec<(u64, Option<u64>)>,
     /// Functions that this one calls or tail-calls.
     pub callees: Vec<u64>,
     /// Code addresses that it computes.
@@ -96,15 +96,14 @@ impl<'p, 'a> Search<'p, 'a> {
             steps: FxHashMap::default(),
             leaders: FxHashSet::from_iter([entry]),
             tables: FxHashMap::default(),
-            new_cases: Vec::new(),
+            pending: vec![(entry, None)],
             callees: Vec::new(),
             taken: Vec::new(),
             calls_unknown: false,
             returns: false,
         };
-        let mut pending = vec![(entry, None)];
-        while let Some((start, previous)) = pending.pop() {
-            search.run(start, previous, &mut pending);
+        while let Some((start, previous)) = search.pending.pop() {
+            search.run(start, previous);
         }
         search
     }
@@ -114,12 +113,7 @@ impl<'p, 'a> Search<'p, 'a> {
     }
 
     /// Follows straight-line code from `start` to the end of its block.
-    fn run(
-        &mut self,
-        start: u64,
-        mut previous: Option<u64>,
-        pending: &mut Vec<(u64, Option<u64>)>,
-    ) {
+    fn run(&mut self, start: u64, mut previous: Option<u64>) {
         let mut decoder = self.program.decoder(start);
         let limit = self.program.end_of_code(start);
         loop {
@@ -140,12 +134,7 @@ impl<'p, 'a> Search<'p, 'a> {
                 })
             });
             if let Some((_, labels)) = &end {
-                for label in labels.iter().chain(&std::mem::take(&mut self.new_cases)) {
-                    if let Label::Code(target) = *label {
-                        self.leaders.insert(target);
-                        pending.push((target, Some(at)));
-                    }
-                }
+                self.reach(labels, at);
             }
             let ended = end.is_some();
             let step = Step {
@@ -158,6 +147,15 @@ impl<'p, 'a> Search<'p, 'a> {
                 return;
             }
             previous = Some(at);
+        }
+    }
+
+    fn reach(&mut self, labels: &[Label], from: u64) {
+        for label in labels {
+            if let Label::Code(target) = *label {
+                self.leaders.insert(target);
+                self.pending.push((target, Some(from)));
+            }
         }
     }
 
@@ -244,8 +242,9 @@ impl<'p, 'a> Search<'p, 'a> {
         let table = jump_table::find(jump, self.path_back(previous))?;
         if !self.tables.contains_key(&table.address) {
             let targets = self.program.cases(&table, jump.ip(), self.entry);
-            self.new_cases = targets.into_iter().map(Label::Code).collect();
-            self.tables.insert(table.address, self.new_cases.clone());
+            let cases: Vec<_> = targets.into_iter().map(Label::Code).collect();
+            self.reach(&cases, jump.ip());
+            self.tables.insert(table.address, cases);
         }
         (!self.tables[&table.address].is_empty()).then_some(table.address)
     }

@@ -78,14 +78,9 @@ impl<'a> Program<'a> {
     pub fn function_containing(&self, address: u64) -> Option<u64> {
         // The nearest entry below is right, except in a `.cold` part.
         let below = self.functions.range(..=address).rev();
-        below
-            .chain(self.functions.range(address..))
-            .find_map(|(&entry, found)| {
-                let mut blocks = found.cfg.blocks.iter();
-                blocks
-                    .any(|block| block.code.contains(&address))
-                    .then_some(entry)
-            })
+        let mut functions = below.chain(self.functions.range(address..));
+        let holds = |block: &cfg::Block| block.code.contains(&address);
+        functions.find_map(|(&entry, found)| found.cfg.blocks.iter().any(holds).then_some(entry))
     }
 
     /// The callee's symbol, if it has one.
@@ -134,6 +129,11 @@ impl<'a> Program<'a> {
         }
     }
 
+    /// Whether it is code, and no PLT stub.
+    fn is_own_code(&self, address: u64) -> bool {
+        self.callee_at(address) == Callee::Function(address)
+    }
+
     fn through(&self, slot: Option<u64>) -> Callee<'a> {
         match slot.and_then(|slot| self.image.fixed_pointer_at(slot)) {
             Some(Pointer::Import(name)) => Callee::Import(name),
@@ -145,12 +145,8 @@ impl<'a> Program<'a> {
     }
 
     pub(crate) fn decoder(&self, address: u64) -> Decoder<'a> {
-        Decoder::with_ip(
-            64,
-            self.image.bytes_at(address),
-            address,
-            DecoderOptions::NONE,
-        )
+        let code = self.image.bytes_at(address);
+        Decoder::with_ip(64, code, address, DecoderOptions::NONE)
     }
 
     pub(crate) fn returns(&self, callee: Callee<'a>) -> bool {
@@ -240,12 +236,10 @@ impl<'a> Program<'a> {
 
     fn absolute_immediate(&self, instruction: &Instruction) -> Option<u64> {
         use OpKind::{Immediate32, Immediate32to64, Immediate64};
-        matches!(
-            instruction.op1_kind(),
-            Immediate32 | Immediate32to64 | Immediate64
-        )
-        .then(|| instruction.immediate(1))
-        .filter(|&number| self.image.is_absolute_address(number))
+        let (Immediate32 | Immediate32to64 | Immediate64) = instruction.op1_kind() else {
+            return None;
+        };
+        Some(instruction.immediate(1)).filter(|&number| self.image.is_absolute_address(number))
     }
 
     /// Decodes all the code in address order, for the addresses that it mentions, and for the
@@ -266,13 +260,11 @@ impl<'a> Program<'a> {
                     if instruction.is_call_near() {
                         called.insert(target);
                     } else if target != 0 {
-                        if !(start..end).contains(&target)
+                        let is_in_middle = |it: &Extent| it.range.start != target;
+                        if target > end
                             && self.extent(instruction.ip()).is_some()
-                            && self
-                                .extent(target)
-                                .is_some_and(|it| it.range.start != target)
-                            && self.callee_at(target) == Callee::Function(target)
-                            && target > end
+                            && self.extent(target).is_some_and(is_in_middle)
+                            && self.is_own_code(target)
                         {
                             parts.push(start);
                         }
@@ -310,7 +302,7 @@ impl<'a> Program<'a> {
             .chain(self.image.relocated_addresses())
             .filter(|&address| self.can_be_entry(address))
             .chain(self.image.entries.iter().copied())
-            .filter(|&address| self.callee_at(address) == Callee::Function(address))
+            .filter(|&address| self.is_own_code(address))
             .collect();
         self.entries = pending.clone();
 
@@ -337,9 +329,7 @@ impl<'a> Program<'a> {
                 let taken = taken.into_iter().filter(|&it| self.can_be_entry(it));
                 let met: Vec<u64> = taken.chain(callees.iter().copied()).collect();
                 for address in met {
-                    if self.callee_at(address) == Callee::Function(address)
-                        && self.entries.insert(address)
-                    {
+                    if self.is_own_code(address) && self.entries.insert(address) {
                         next.insert(address);
                     }
                 }

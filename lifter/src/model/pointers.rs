@@ -55,6 +55,14 @@ pub enum Returns {
 pub const TREE_LINKS: &[i64] = &[8, 16, 24];
 const LIST_LINKS: &[i64] = &[0, 8];
 
+fn allocator(name: &'static str, size: Factor, resizes: Option<u8>) -> Allocator {
+    Allocator {
+        name,
+        size,
+        resizes,
+    }
+}
+
 const ALLOCATORS: &[(&str, Factor, Option<u8>)] = &[
     ("malloc", Factor::Argument(0), None),
     ("valloc", Factor::Argument(0), None),
@@ -68,90 +76,66 @@ const ALLOCATORS: &[(&str, Factor, Option<u8>)] = &[
 ];
 
 pub fn model(symbol: &str) -> Option<Model> {
+    use Model::{Allocate, AllocateInto, Uses};
     use Returns::{First, Foreign, IntoFirst, Nothing};
-    let allocator = |name, size, resizes| Allocator {
-        name,
-        size,
-        resizes,
-    };
+    const LOCKS: [&str; 4] = ["pthread_mutex_", "pthread_cond_", "pthread_rwlock_", "sem_"];
     if symbol.starts_with("_Z") {
         return standard_library(symbol);
     }
     let name = plain_name(symbol);
     if let Some(&(name, size, resizes)) = ALLOCATORS.iter().find(|it| it.0 == name) {
-        return Some(Model::Allocate(allocator(name, size, resizes)));
+        return Some(Allocate(allocator(name, size, resizes)));
     }
-    let (arguments, returns) = match name {
-        "posix_memalign" => {
-            return Some(Model::AllocateInto(allocator(
-                "posix_memalign",
-                Factor::Argument(2),
-                None,
-            )));
-        }
-        "memcpy" | "memmove" | "mempcpy" => return Some(Model::Copy),
-        "memset" => return Some(Model::Fill),
-        "qsort" | "qsort_r" => {
-            return Some(Model::Compare {
-                array: 0,
-                function: 3,
-            });
-        }
-        "bsearch" => {
-            return Some(Model::Compare {
-                array: 1,
-                function: 4,
-            });
-        }
-        "pthread_create" => return Some(Model::Spawn),
-        "free" | "malloc_usable_size" => ("p", Nothing),
+    let compare = |array, function| Model::Compare { array, function };
+    Some(match name {
+        "posix_memalign" => AllocateInto(allocator("posix_memalign", Factor::Argument(2), None)),
+        "memcpy" | "memmove" | "mempcpy" => Model::Copy,
+        "memset" => Model::Fill,
+        "qsort" | "qsort_r" => compare(0, 3),
+        "bsearch" => compare(1, 4),
+        "pthread_create" => Model::Spawn,
+        "free" | "malloc_usable_size" => Uses("p", Nothing),
         "strlen" | "strnlen" | "atoi" | "atol" | "atoll" | "atof" | "puts" | "fputs" | "perror"
-        | "wcslen" => ("r", Nothing),
+        | "wcslen" => Uses("r", Nothing),
         "strcmp" | "strncmp" | "strcasecmp" | "strncasecmp" | "strcoll" | "strverscmp"
-        | "memcmp" | "bcmp" | "strspn" | "strcspn" => ("rr", Nothing),
+        | "memcmp" | "bcmp" | "strspn" | "strcspn" => Uses("rr", Nothing),
         "strchr" | "strrchr" | "strchrnul" | "memchr" | "memrchr" | "rawmemchr" | "basename" => {
-            ("r", IntoFirst)
+            Uses("r", IntoFirst)
         }
-        "strstr" | "strcasestr" | "strpbrk" | "strtok" => ("rr", IntoFirst),
-        "strcpy" | "strncpy" | "strcat" | "strncat" => ("wr", First),
-        "stpcpy" | "stpncpy" => ("wr", IntoFirst),
-        "fgets" => ("w", First),
+        "strstr" | "strcasestr" | "strpbrk" | "strtok" => Uses("rr", IntoFirst),
+        "strcpy" | "strncpy" | "strcat" | "strncat" => Uses("wr", First),
+        "stpcpy" | "stpncpy" => Uses("wr", IntoFirst),
+        "fgets" => Uses("w", First),
         "sprintf" | "snprintf" | "vsprintf" | "vsnprintf" | "strftime" | "bzero"
-        | "explicit_bzero" => ("w", Nothing),
+        | "explicit_bzero" => Uses("w", Nothing),
         "strtol" | "strtoul" | "strtoll" | "strtoull" | "strtod" | "strtof" | "strtoimax"
-        | "strtoumax" => ("re", Nothing),
-        "getline" | "getdelim" | "asprintf" | "vasprintf" => ("o", Nothing),
+        | "strtoumax" => Uses("re", Nothing),
+        "getline" | "getdelim" | "asprintf" | "vasprintf" => Uses("o", Nothing),
         "read" | "write" | "pread" | "pwrite" | "recv" | "send" | "recvfrom" | "sendto"
         | "recvmsg" | "sendmsg" | "readv" | "writev" | "fstat" | "openat" | "connect" | "bind"
-        | "accept" | "clock_gettime" | "epoll_wait" => ("-k", Nothing),
-        "stat" | "lstat" | "rename" | "readlink" | "execv" | "execvp" => ("kk", Nothing),
+        | "accept" | "clock_gettime" | "epoll_wait" => Uses("-k", Nothing),
+        "stat" | "lstat" | "rename" | "readlink" | "execv" | "execvp" => Uses("kk", Nothing),
         "fread" | "fwrite" | "open" | "access" | "unlink" | "mkdir" | "chdir" | "poll" | "pipe"
-        | "nanosleep" | "gettimeofday" => ("k", Nothing),
+        | "nanosleep" | "gettimeofday" => Uses("k", Nothing),
         // A contended lock is a futex.
-        _ if ["pthread_mutex_", "pthread_cond_", "pthread_rwlock_", "sem_"]
-            .iter()
-            .any(|it| name.starts_with(it)) =>
-        {
-            ("k", Nothing)
-        }
-        "fopen" | "opendir" | "popen" => ("k", Foreign),
-        "getenv" | "gettext" => ("r", Foreign),
-        _ if returns_its_own(name) => ("", Foreign),
-        _ if keeps_no_pointer(name) => ("", Nothing),
-        _ if is_math(name) || is_math(name.strip_suffix('f').unwrap_or(name)) => ("", Nothing),
+        _ if LOCKS.iter().any(|it| name.starts_with(it)) => Uses("k", Nothing),
+        "fopen" | "opendir" | "popen" => Uses("k", Foreign),
+        "getenv" | "gettext" => Uses("r", Foreign),
+        _ if returns_its_own(name) => Uses("", Foreign),
+        _ if keeps_no_pointer(name) => Uses("", Nothing),
+        _ if is_math(name) || is_math(name.strip_suffix('f').unwrap_or(name)) => Uses("", Nothing),
         _ => return None,
-    };
-    Some(Model::Uses(arguments, returns))
+    })
 }
 
 /// The name without glibc's decorations: `__memcpy_chk`, `fputs_unlocked`, `fopen64`.
 fn plain_name(symbol: &str) -> &str {
     let name = symbol.trim_start_matches('_');
     let name = name.strip_prefix("isoc23_").unwrap_or(name);
-    let plain = ["_chk", "_unlocked", "64"]
-        .iter()
-        .find_map(|suffix| name.strip_suffix(suffix));
-    plain.unwrap_or(name)
+    let mut suffixes = ["_chk", "_unlocked", "64"].iter();
+    suffixes
+        .find_map(|it| name.strip_suffix(it))
+        .unwrap_or(name)
 }
 
 #[rustfmt::skip]
@@ -184,13 +168,7 @@ fn is_math(name: &str) -> bool {
 fn standard_library(symbol: &str) -> Option<Model> {
     let starts = |prefix| symbol.starts_with(prefix);
     let links = |arguments, offsets| Model::Links { arguments, offsets };
-    let new = |name| {
-        Model::Allocate(Allocator {
-            name,
-            size: Factor::Argument(0),
-            resizes: None,
-        })
-    };
+    let new = |name| Model::Allocate(allocator(name, Factor::Argument(0), None));
     Some(match () {
         _ if starts("_Znwm") => new("new"),
         _ if starts("_Znam") => new("new[]"),

@@ -107,12 +107,8 @@ impl<'a> Builder<'a> {
         }
         let mut value = self.latest[self.position(home, variable)];
         if value == UNSET {
-            let op = if home == 0 {
-                Op::Entry(variable)
-            } else {
-                Op::Phi(variable)
-            };
-            value = self.push(op, 8, &[]);
+            let op = if home == 0 { Op::Entry } else { Op::Phi };
+            value = self.push(op(variable), 8, &[]);
             self.homes[value.index()] = home;
             self.function.insts[value.index()].at = self.function.blocks[home as usize].code.start;
             self.unfilled_phis.extend((home != 0).then_some(value));
@@ -182,11 +178,8 @@ impl<'a> Builder<'a> {
                 break;
             }
         }
-        let exits = self
-            .function
-            .blocks
-            .iter_mut()
-            .flat_map(|it| &mut it.exit_operands);
+        let blocks = self.function.blocks.iter_mut();
+        let exits = blocks.flat_map(|it| &mut it.exit_operands);
         for operand in self.function.operands.iter_mut().chain(exits) {
             *operand = resolve(&mut replacement, *operand);
         }
@@ -204,12 +197,8 @@ impl<'a> Builder<'a> {
             }
         }
         let mut order: Vec<Value> = function.values().filter(|it| live[it.index()]).collect();
-        order.sort_by_key(|&it| {
-            (
-                self.homes[it.index()],
-                !matches!(function[it].op, Op::Phi(_)),
-            )
-        });
+        let is_phi = |it: Value| matches!(function[it].op, Op::Phi(_));
+        order.sort_by_key(|&it| (self.homes[it.index()], !is_phi(it)));
         order
     }
 
@@ -226,12 +215,8 @@ impl<'a> Builder<'a> {
             let first = insts.len() as u32;
             while let Some(&old) = rest.next_if(|it| self.homes[it.index()] == index) {
                 let start = operands.len() as u32;
-                operands.extend(
-                    self.function
-                        .operands_of(old)
-                        .iter()
-                        .map(|it| renamed[it.index()]),
-                );
+                let old_operands = self.function.operands_of(old);
+                operands.extend(old_operands.iter().map(|it| renamed[it.index()]));
                 insts.push(Inst {
                     operands: start..operands.len() as u32,
                     ..self.function[old].clone()

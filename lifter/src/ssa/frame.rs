@@ -39,10 +39,7 @@ impl Frame {
             }
         }
         Frame {
-            at_block: at_block
-                .into_iter()
-                .map(Option::unwrap_or_default)
-                .collect(),
+            at_block: at_block.iter().map(|it| it.unwrap_or_default()).collect(),
             slots: uses.private_slots(),
         }
     }

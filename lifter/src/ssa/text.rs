@@ -107,10 +107,8 @@ impl Listing<'_, '_> {
         };
         write!(out, "{:12}{name}", "")?;
         let operands = block.exit_operands.iter().map(Value::to_string);
-        list(
-            out,
-            operands.chain(block.successors.iter().map(|it| format!("b{it}"))),
-        )?;
+        let successors = block.successors.iter().map(|it| format!("b{it}"));
+        list(out, operands.chain(successors))?;
         writeln!(out)
     }
 }

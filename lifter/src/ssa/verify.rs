@@ -8,6 +8,9 @@
 //! 5. Every other operation has its number of operands, and a result's operand is a call.
 //! 6. Every operand is a value, and its definition dominates its use.
 
+use petgraph::algo::dominators;
+use petgraph::graph::{DiGraph, NodeIndex};
+
 use crate::functions::cfg::Exit;
 use crate::ssa::{Function, Op, Value};
 
@@ -52,13 +55,8 @@ fn check_blocks(function: &Function) -> Result<(), (usize, &'static str)> {
         if earliest.map_or(index != 0, |&earliest| earliest as usize >= index) {
             return Err((index, "it is not in reverse postorder"));
         }
-        forward.extend(block.successors.iter().map(|&to| (index, to as usize)));
-        backward.extend(
-            block
-                .predecessors
-                .iter()
-                .map(|&from| (from as usize, index)),
-        );
+        forward.extend(block.successors.iter().map(|&to| (index as u32, to)));
+        backward.extend(block.predecessors.iter().map(|&from| (from, index as u32)));
     }
     forward.sort_unstable();
     backward.sort_unstable();
@@ -73,19 +71,16 @@ fn check_blocks(function: &Function) -> Result<(), (usize, &'static str)> {
 
 fn check_values(function: &Function) -> Result<(), (String, &'static str)> {
     let dominators = immediate_dominators(function);
-    let home = |value: Value| {
-        function
-            .blocks
-            .partition_point(|it| it.insts.end <= value.0)
-    };
+    let blocks = &function.blocks;
     // Whether `operand` can be used in `block`, just before the position `before`.
     let available = |operand: Value, mut block: usize, before: u32| {
-        let defined = home(operand);
+        let defined = blocks.partition_point(|it| it.insts.end <= operand.0);
         while block > defined {
             block = dominators[block];
         }
         operand.0 < before && block == defined && function[operand].op.has_value()
     };
+    let at_end = |operand, block: usize| available(operand, block, blocks[block].insts.end);
     const UNAVAILABLE: &str = "an operand is not defined on every path to it";
     for (index, block) in function.blocks.iter().enumerate() {
         let mut past_phis = false;
@@ -97,23 +92,14 @@ fn check_values(function: &Function) -> Result<(), (String, &'static str)> {
                     return fail("a phi is misplaced, or does not match its block's predecessors");
                 }
                 let mut edges = operands.iter().zip(&block.predecessors);
-                if !edges.all(|(&operand, &from)| {
-                    available(
-                        operand,
-                        from as usize,
-                        function.blocks[from as usize].insts.end,
-                    )
-                }) {
+                if !edges.all(|(&operand, &from)| at_end(operand, from as usize)) {
                     return fail(UNAVAILABLE);
                 }
                 continue;
             }
             past_phis = true;
-            if op
-                .signature()
-                .1
-                .is_some_and(|count| count != operands.len())
-            {
+            let (_, arity) = op.signature();
+            if arity.is_some_and(|count| count != operands.len()) {
                 return fail("it has the wrong number of operands");
             }
             if !operands.iter().all(|&it| available(it, index, value.0)) {
@@ -123,39 +109,21 @@ fn check_values(function: &Function) -> Result<(), (String, &'static str)> {
                 return fail("it is the result of something that is not a call");
             }
         }
-        if !block
-            .exit_operands
-            .iter()
-            .all(|&it| available(it, index, block.insts.end))
-        {
+        if !block.exit_operands.iter().all(|&it| at_end(it, index)) {
             return Err((format!("b{index}"), UNAVAILABLE));
         }
     }
     Ok(())
 }
 
-/// Cooper, Harvey and Kennedy's iteration, on blocks numbered in reverse postorder.
+/// The entry stands for its own.
 fn immediate_dominators(function: &Function) -> Vec<usize> {
-    const UNSET: usize = usize::MAX;
-    let mut dominators = vec![UNSET; function.blocks.len()];
-    dominators[0] = 0;
-    let mut changed = true;
-    while std::mem::take(&mut changed) {
-        for (index, block) in function.blocks.iter().enumerate().skip(1) {
-            let predecessors = block.predecessors.iter().map(|&it| it as usize);
-            let common =
-                predecessors
-                    .filter(|&it| dominators[it] != UNSET)
-                    .reduce(|mut left, mut right| {
-                        while left != right {
-                            let later = if left > right { &mut left } else { &mut right };
-                            *later = dominators[*later];
-                        }
-                        left
-                    });
-            let common = common.unwrap_or(UNSET);
-            changed |= std::mem::replace(&mut dominators[index], common) != common;
-        }
+    let mut graph = DiGraph::<(), ()>::new();
+    let nodes: Vec<NodeIndex> = function.blocks.iter().map(|_| graph.add_node(())).collect();
+    for (block, &from) in function.blocks.iter().zip(&nodes) {
+        graph.extend_with_edges(block.successors.iter().map(|&to| (from, to.into())));
     }
-    dominators
+    let tree = dominators::simple_fast(&graph, nodes[0]);
+    let parent = |node| tree.immediate_dominator(node).map_or(0, NodeIndex::index);
+    nodes.into_iter().map(parent).collect()
 }

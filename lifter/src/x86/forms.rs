@@ -4,7 +4,7 @@ use iced_x86::{
     Code, ConditionCode, CpuidFeature, EncodingKind, Instruction, MemoryOperand, Mnemonic, Register,
 };
 
-use super::registers::{Reg, number};
+use super::registers::{Reg, is_high_byte, number};
 
 /// The registers of an instruction on two whole general registers.
 pub fn two_registers(instruction: &Instruction) -> Option<(Reg, Reg)> {
@@ -52,10 +52,8 @@ pub fn with_memory(mut instruction: Instruction, memory: MemoryOperand) -> Instr
     instruction
 }
 
-/// `ah` and its kind, which cannot be encoded beside a register that needs a REX prefix.
 pub fn has_high_byte(instruction: &Instruction) -> bool {
-    (0..instruction.op_count())
-        .any(|op| (Register::AH..=Register::BH).contains(&instruction.op_register(op)))
+    (0..instruction.op_count()).any(|op| is_high_byte(instruction.op_register(op)))
 }
 
 pub fn is_x87(instruction: &Instruction) -> bool {

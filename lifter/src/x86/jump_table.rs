@@ -12,6 +12,7 @@ const REACH: usize = 2000;
 /// How many definitions deep an expression is followed.
 const DEPTH: u32 = 6;
 
+#[derive(Clone, Copy)]
 pub struct Table {
     pub address: u64,
     /// Entries are 32-bit distances from this address, or else whole addresses.
@@ -24,11 +25,15 @@ enum Holds {
     Address(u64),
     /// A 32-bit entry of the table at this address.
     Distance(u64),
-    Target {
-        table: u64,
-        from: Option<u64>,
-    },
+    Target(Table),
     Other,
+}
+
+fn target(address: u64, relative_to: Option<u64>) -> Holds {
+    Holds::Target(Table {
+        address,
+        relative_to,
+    })
 }
 
 trait Path: Iterator<Item = Instruction> + Clone {}
@@ -37,10 +42,7 @@ impl<T: Iterator<Item = Instruction> + Clone> Path for T {}
 /// `path` is the instructions that lead to `jump`, latest first.
 pub fn find(jump: &Instruction, path: impl Iterator<Item = Instruction> + Clone) -> Option<Table> {
     match operand(jump, 0, path.take(REACH), DEPTH) {
-        Holds::Target { table, from } => Some(Table {
-            address: table,
-            relative_to: from,
-        }),
+        Holds::Target(table) => Some(table),
         _ => None,
     }
 }
@@ -51,14 +53,13 @@ fn operand(instruction: &Instruction, index: u32, path: impl Path, depth: u32) -
         OpKind::Immediate32 | OpKind::Immediate32to64 => {
             Holds::Address(instruction.immediate(index))
         }
-        OpKind::Memory => match (
-            indexed(instruction, path, depth),
-            instruction.memory_size().size(),
-        ) {
-            (Some(table), 4) => Holds::Distance(table),
-            (Some(table), 8) => Holds::Target { table, from: None },
-            _ => Holds::Other,
-        },
+        OpKind::Memory if let Some(table) = indexed(instruction, path, depth) => {
+            match instruction.memory_size().size() {
+                4 => Holds::Distance(table),
+                8 => target(table, None),
+                _ => Holds::Other,
+            }
+        }
         _ => Holds::Other,
     }
 }
@@ -109,10 +110,7 @@ fn register(wanted: Register, mut path: impl Path, depth: u32) -> Holds {
 fn sum(left: Holds, right: Holds) -> Holds {
     match (left, right) {
         (Holds::Distance(table), Holds::Address(from))
-        | (Holds::Address(from), Holds::Distance(table)) => Holds::Target {
-            table,
-            from: Some(from),
-        },
+        | (Holds::Address(from), Holds::Distance(table)) => target(table, Some(from)),
         // Unoptimised code adds the table's address to the scaled index before the load.
         (Holds::Other, Holds::Address(table)) => Holds::Address(table),
         _ => Holds::Other,

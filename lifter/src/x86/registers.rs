@@ -39,6 +39,11 @@ pub(crate) fn any_bit(register: Register) -> AnyRegs {
     }
 }
 
+/// `ah` and its kind, which cannot be encoded beside a register that needs a REX prefix.
+pub(crate) fn is_high_byte(register: Register) -> bool {
+    (Register::AH..=Register::BH).contains(&register)
+}
+
 pub fn has(regs: Regs, reg: Reg) -> bool {
     regs & (1 << reg) != 0
 }

@@ -88,35 +88,23 @@ impl Ahead {
             let after = regions.partition_point(|region| program.live(region.cold) <= address);
             Some(program.live(regions[..after].last()?.hot))
         };
-        rewritten::holds_code(address)
-            .then(find)
-            .flatten()
-            .unwrap_or(address)
+        let found = rewritten::holds_code(address).then(find);
+        found.flatten().unwrap_or(address)
     }
 
     pub fn has_code_for(&self, generation: (PoolId, u32)) -> bool {
-        (self.catalogue()).is_some_and(|(_, it)| {
-            it.regions
-                .iter()
-                .any(|it| it.generations.contains(&generation))
-        })
+        let mut regions = self.catalogue().into_iter().flat_map(|it| &it.1.regions);
+        regions.any(|region| region.generations.contains(&generation))
     }
 
     /// The stored regions that have `address` for an entry.
     pub fn candidates(&self, address: u64) -> Vec<Listed<'static>> {
-        let Some((
-            program,
-            Catalogue {
-                entries, regions, ..
-            },
-        )) = self.catalogue()
-        else {
+        let Some((program, catalogue)) = self.catalogue() else {
             return Vec::new();
         };
+        let (entries, regions) = (&catalogue.entries, &catalogue.regions);
         let rest = &entries[entries.partition_point(|entry| program.live(entry.0) < address)..];
-        let found = rest
-            .iter()
-            .take_while(|entry| program.live(entry.0) == address);
+        let found = rest.iter().take_while(|it| program.live(it.0) == address);
         found.map(|entry| regions[entry.1].clone()).collect()
     }
 
@@ -133,20 +121,17 @@ impl Ahead {
 impl Jit {
     /// The region, if the program's code is as it assumed and does nothing that it does not expect.
     pub fn agreeable(&self, listed: &Listed) -> Option<Stored> {
-        let (program, catalogue) = self
-            .ahead
-            .catalogue()
-            .filter(|_| self.ahead.may_be_had(&listed.generations))?;
+        let (program, catalogue) = self.ahead.catalogue()?;
+        if !self.ahead.may_be_had(&listed.generations) {
+            return None;
+        }
         let stored: Stored = postcard::from_bytes(listed.stored).ok()?;
         let is_foreseen = |&address: &u64| {
-            (self
-                .facts
-                .seen(program.live(address))
-                .into_iter()
-                .flat_map(|fact| fact.accesses()))
-            .filter(|&(id, _)| store::get(id).generation().is_some())
-            .flat_map(|(id, offsets)| offsets.iter().map(move |&offset| (address, id, offset)))
-            .all(|access| catalogue.accesses.binary_search(&access).is_ok())
+            let fact = self.facts.seen(program.live(address));
+            (fact.iter().flat_map(|fact| fact.accesses()))
+                .filter(|&(id, _)| store::get(id).generation().is_some())
+                .flat_map(|(id, offsets)| offsets.iter().map(move |&offset| (address, id, offset)))
+                .all(|access| catalogue.accesses.binary_search(&access).is_ok())
         };
         let agrees = stored.threaded == THREADED.load(Relaxed)
             && !(stored.unpatched.iter()).any(|&it| self.text.patches.contains(program.live(it)))
@@ -172,12 +157,10 @@ impl Jit {
             .or(Err(Declined::Unwritable))?;
             executable::synchronise();
         }
-        let addresses = stored
-            .region
-            .addresses
-            .iter_mut()
-            .chain(&mut stored.entries);
-        addresses.for_each(|address| *address = program.live(*address));
+        let addresses = stored.region.addresses.iter_mut();
+        for address in addresses.chain(&mut stored.entries) {
+            *address = program.live(*address);
+        }
         (self.regions).install(origin, stored.region, stored.entries, &self.text.patches);
         Ok(())
     }

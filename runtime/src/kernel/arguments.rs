@@ -35,6 +35,10 @@ fn words(address: u64, count: u64, step: u64) -> impl Iterator<Item = u64> {
         .map_while(move |position| read_word(address.wrapping_add(position * step)))
 }
 
+fn word(address: u64) -> Option<u64> {
+    words(address, 1, 8).next()
+}
+
 pub fn strings(array: u64) -> impl Iterator<Item = u64> {
     words(array, MAX_STRINGS, 8).take_while(|&string| string != 0)
 }
@@ -44,11 +48,7 @@ fn pin_vectors(address: u64, count: u64) {
 }
 
 fn pin_message(address: u64) {
-    let field = |position: u64| {
-        words(address.wrapping_add(8 * position), 1, 8)
-            .next()
-            .unwrap_or(0)
-    };
+    let field = |position: u64| word(address.wrapping_add(8 * position)).unwrap_or(0);
     let [name, vectors, count, control] = [0, 2, 3, 4].map(field);
     [name, control].into_iter().for_each(pin);
     pin_vectors(vectors, count);
@@ -76,33 +76,27 @@ impl Search {
         if page == self.populated.get() || store::containing(address).is_some() {
             return Some(page != 0);
         }
-        let is_populated = self
-            .pages
-            .get_or_init(Pages::open)
-            .as_ref()?
-            .is_populated(page);
-        Some(is_populated).inspect(|_| self.populated.set(if is_populated { page } else { 0 }))
+        let pages = self.pages.get_or_init(Pages::open).as_ref()?;
+        let is_populated = pages.is_populated(page);
+        self.populated.set(if is_populated { page } else { 0 });
+        Some(is_populated)
     }
 
     /// Takes each word of the structure for a pointer, and with `deep` each word that those lead
     /// to. `size` is the structure's, if the call tells it.
     fn pin(&self, address: u64, size: Option<u64>, deep: bool) {
         let count = size.unwrap_or(UNKNOWN_BYTES).min(sys::PAGE) / 8;
-        let is_readable = |place: u64| {
+        let is_readable = |&place: &u64| {
             let is_given = size.is_some() || sys::page_down(place) == sys::page_down(address);
-            [place, place + 7]
-                .iter()
-                .all(|&it| self.is_populated(it).unwrap_or(is_given))
+            let is_there = |byte| self.is_populated(byte).unwrap_or(is_given);
+            is_there(place) && is_there(place + 7)
         };
         if !could_be_address(address) {
             return;
         }
         pin(address);
         let places = (address..).step_by(8).take(count as usize);
-        for word in places
-            .filter(|&place| is_readable(place))
-            .map_while(read_word)
-        {
+        for word in places.filter(is_readable).map_while(read_word) {
             pin(word);
             if deep && could_be_address(word) {
                 match self.is_populated(word) {
@@ -126,22 +120,13 @@ fn could_be_address(word: u64) -> bool {
 /// The kernel marks the robust mutexes that a thread still holds when it ends.
 pub fn robust_list(_: &Call) {
     let (mut head, mut len) = (0u64, 0u64);
+    let (to_head, to_len) = (
+        sys::address_of(&raw mut head),
+        sys::address_of(&raw mut len),
+    );
     // SAFETY: fills two locals.
-    unsafe {
-        sys::call(
-            libc::SYS_get_robust_list,
-            [
-                0,
-                sys::address_of(&raw mut head),
-                sys::address_of(&raw mut len),
-            ],
-        )
-    };
-    let next = |&entry: &u64| {
-        words(entry & !1, 1, 8)
-            .next()
-            .filter(|&next| next & !1 != head)
-    };
+    unsafe { sys::call(libc::SYS_get_robust_list, [0, to_head, to_len]) };
+    let next = |&entry: &u64| word(entry & !1).filter(|&next| next & !1 != head);
     std::iter::successors(Some(head), next)
         .take(MAX_ROBUST_MUTEXES)
         .for_each(pin);
@@ -161,12 +146,8 @@ pub fn message(call: &Call) {
     pin_message(call.arguments[1]);
 }
 
-pub fn messages(
-    &Call {
-        arguments: [_, array, count, ..],
-        ..
-    }: &Call,
-) {
+pub fn messages(call: &Call) {
+    let [_, array, count, ..] = call.arguments;
     let offsets = (0..u64::from(count as u32).min(MAX_VECTORS))
         .map(|it| it * size_of::<libc::mmsghdr>() as u64);
     offsets.for_each(|offset| pin_message(array.wrapping_add(offset)));
@@ -180,12 +161,8 @@ pub fn program<const AT: usize>(call: &Call) {
 }
 
 /// Each `struct futex_waitv` has an address in the second of its three words.
-pub fn waiters(
-    &Call {
-        arguments: [array, count, ..],
-        ..
-    }: &Call,
-) {
+pub fn waiters(call: &Call) {
+    let [array, count, ..] = call.arguments;
     words(array.wrapping_add(8), u64::from(count as u32).min(128), 24).for_each(pin);
 }
 
@@ -213,11 +190,8 @@ pub fn socket_option(call: &Call) {
 }
 
 pub fn attributes(call: &Call) {
-    Search::new(call).pin(
-        call.arguments[1],
-        Some(u64::from(call.arguments[2] as u32)),
-        true,
-    );
+    let [_, address, size, ..] = call.arguments;
+    Search::new(call).pin(address, Some(u64::from(size as u32)), true);
 }
 
 /// Any of the first arguments may point to a structure.

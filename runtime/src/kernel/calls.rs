@@ -12,10 +12,8 @@ use crate::os::phase::WATCHING;
 pub fn serve(caller: &mut Caller) {
     let result = WATCHING.load(Relaxed).then(|| intercept(caller)).flatten();
     caller.rcx = result.is_some().into();
-    match (
-        result,
-        thread::existing().filter(|_| WATCHING.load(Relaxed)),
-    ) {
+    let watched = thread::existing().filter(|_| WATCHING.load(Relaxed));
+    match (result, watched) {
         (Some(result), _) => caller.rax = result as u64,
         (None, Some(thread)) => dispatch::allow(thread),
         // The call may move the thread pointer, through which emitted code finds the runtime.
@@ -41,10 +39,9 @@ fn intercept(caller: &Caller) -> Option<i64> {
     };
     stress::moment(None);
     let row = table::row(&call);
-    call.arguments[..row.count]
-        .iter()
-        .copied()
-        .for_each(arguments::pin);
+    for &argument in &call.arguments[..row.count] {
+        arguments::pin(argument);
+    }
     call.thread.signals.waiting_mask.set(None);
     row.contents.inspect(|contents| contents(&call));
     // A signal that is waiting is handled at the call's instruction, which then runs again.

@@ -59,10 +59,9 @@ impl Context {
     }
 
     fn set_registers(&mut self, registers: [u64; 16]) {
-        PLACES
-            .into_iter()
-            .zip(registers)
-            .for_each(|(place, value)| self.general[place] = value);
+        for (place, value) in PLACES.into_iter().zip(registers) {
+            self.general[place] = value;
+        }
     }
 
     /// Leaves no trace of emitted code on the stack of a context that is the original program's.
@@ -78,12 +77,8 @@ impl Context {
         let mut registers = self.registers();
         // SAFETY: this thread's own, which only its interrupted code uses.
         let scratch = unsafe { &*thread::scratch() };
-        exit.recovery().apply(
-            &mut registers,
-            &mut self.flags,
-            scratch,
-            codec::decode_index,
-        );
+        let (recovery, flags) = (exit.recovery(), &mut self.flags);
+        recovery.apply(&mut registers, flags, scratch, codec::decode_index);
         self.set_registers(registers);
         self.instruction = exit.original();
     }

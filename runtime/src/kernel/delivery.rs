@@ -92,10 +92,8 @@ pub extern "C" fn handler(signal: i32, info: &Info, context: &mut Context) {
         match (was_watching, WATCHING.load(Relaxed)) {
             (true, true) => context.stack = thread.signal_stack(),
             (true, false) => {
-                (context.mask, context.stack) = (
-                    signals::hand_over_mask(context.mask, false),
-                    thread.believed(|believed| believed.stack),
-                )
+                context.mask = signals::hand_over_mask(context.mask, false);
+                context.stack = thread.believed(|believed| believed.stack);
             }
             _ => {}
         }
@@ -144,11 +142,8 @@ fn due_signal(
         thread.signals.stepping.set(Some(waiting));
         None
     };
-    match engine
-        .jit
-        .exit_at(emitted_at)
-        .filter(|exit| exit.snapshot.boundary || is_synchronous)
-    {
+    let exit = engine.jit.exit_at(emitted_at);
+    match exit.filter(|exit| exit.snapshot.boundary || is_synchronous) {
         Some(exit) => context.leave(&exit),
         None if is_synchronous => {}
         None if is_in_runtime(emitted_at) && helper::await_end() => return wait(context, 0),
@@ -209,30 +204,19 @@ fn consume(
 }
 
 /// Builds the program's frame, and makes the return from our handler the call of its own.
-fn enter(
-    Due {
-        info,
-        action,
-        in_runtime,
-    }: &Due,
-    context: &mut Context,
-    thread: &Thread,
-) {
+fn enter(due: &Due, context: &mut Context, thread: &Thread) {
+    let (info, action) = (&due.info, &due.action);
     let believed = thread.believed(|believed| *believed);
     let interrupted_wait = context.get(Register::RAX) == -libc::EINTR as u64;
     let own_mask = context.mask | believed.blocked;
-    let mask = thread
-        .signals
-        .waiting_mask
-        .take()
+    let waiting_mask = thread.signals.waiting_mask.take();
+    let mut mask = waiting_mask
         .filter(|_| interrupted_wait)
         .unwrap_or(own_mask)
-        | action.mask
-        | if action.has(libc::SA_NODEFER) {
-            0
-        } else {
-            bit(info.signal)
-        };
+        | action.mask;
+    if !action.has(libc::SA_NODEFER) {
+        mask |= bit(info.signal);
+    }
 
     let (mut top, bounded) = frame_top(&believed, action, context, thread);
     let mut push = |size: usize, alignment: u64| {
@@ -243,7 +227,7 @@ fn enter(
     let vector_bytes =
         unsafe { *((context.vector_state + EXTENDED_SIZE_AT) as *const u32) }.max(512) as usize;
     let vector_state = push(vector_bytes, 64);
-    let scratch = if *in_runtime {
+    let scratch = if due.in_runtime {
         push(size_of::<Scratch>(), 64)
     } else {
         0
@@ -255,18 +239,14 @@ fn enter(
         return;
     }
     let mut shown = *context;
-    (
-        shown.mask,
-        shown.stack,
-        shown.vector_state,
-        shown.reserved[0],
-    ) = (own_mask, believed.stack, vector_state, scratch);
+    (shown.mask, shown.stack) = (own_mask, believed.stack);
+    (shown.vector_state, shown.reserved[0]) = (vector_state, scratch);
     // SAFETY: the kernel would have written there too. If the stack has overflowed this faults with
     // SIGSEGV blocked, and the process dies of that, as it would have.
     unsafe {
         (context.vector_state as *const u8)
             .copy_to_nonoverlapping(vector_state as *mut u8, vector_bytes);
-        if *in_runtime {
+        if due.in_runtime {
             thread::scratch().copy_to_nonoverlapping(scratch as *mut Scratch, 1);
         }
         (frame as *mut Frame).write(Frame {
@@ -319,10 +299,8 @@ fn frame_top(
     let (ours, here) = (thread.signal_stack(), address_of(context));
     let in_the_way = here.wrapping_sub(ours.ss_sp as u64) >= ours.ss_size as u64
         && top.wrapping_sub(here) < 64 << 10;
-    (
-        if in_the_way { here - 4096 } else { top },
-        switches || nested,
-    )
+    let top = if in_the_way { here - 4096 } else { top };
+    (top, switches || nested)
 }
 
 /// The program's handler has returned, perhaps with a changed context.

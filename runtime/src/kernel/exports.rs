@@ -71,18 +71,9 @@ pub unsafe extern "C" fn prctl(
     fourth: u64,
     fifth: u64,
 ) -> c_int {
+    let first = option as u64;
     // SAFETY: the caller's.
-    unsafe {
-        syscall(
-            libc::SYS_prctl,
-            option as u64,
-            second,
-            third,
-            fourth,
-            fifth,
-            0,
-        ) as c_int
-    }
+    unsafe { syscall(libc::SYS_prctl, first, second, third, fourth, fifth, 0) as c_int }
 }
 
 pub extern "C" fn mlockall(flags: c_int) -> c_int {

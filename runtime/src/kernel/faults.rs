@@ -54,10 +54,7 @@ impl Fault<'_> {
         });
         let (address, patches) = (self.context.instruction, &jit.text.patches);
         match left {
-            Some(Left {
-                trap: Some(trap),
-                retired,
-            }) => self.trapped(trap, retired),
+            Some(left) if let Some(trap) = left.trap => self.trapped(trap, left.retired),
             None if halted => match patches.trampoline_at(address) {
                 Some(patch) => self.context.instruction = patch,
                 None if patches.contains(address) => also.extend(self.hit()),
@@ -93,17 +90,12 @@ impl Fault<'_> {
         self.context.instruction -= self.info.overshoot();
         self.thread.run_watched();
         self.engine.history.traps += 1;
-        let mut patched = None;
-        match self.engine.jit.exit_at(self.context.instruction) {
+        let (at, mut patched) = (self.context.instruction, None);
+        match self.engine.jit.exit_at(at) {
             // A signal's handler has run since the runtime allowed this call.
             Some(exit) => self.context.leave(&exit),
             None if !WATCHING.load(Relaxed) => {}
-            None => match self
-                .engine
-                .jit
-                .text
-                .trap_system_call(self.context.instruction)
-            {
+            None => match self.engine.jit.text.trap_system_call(at) {
                 Ok(()) => patched = self.hit(),
                 Err(reason) => self.engine.withdraw(reason),
             },
@@ -119,11 +111,8 @@ impl Fault<'_> {
     /// What caused the fault may have gone while this thread waited for the lock: the pool is wide
     /// again, or the patch removed. It is the program's only if it happens again with no switch between.
     fn is_first_try(&self) -> bool {
-        let fault = [
-            self.context.instruction,
-            self.info.address,
-            EPOCH.load(Relaxed),
-        ];
+        let epoch = EPOCH.load(Relaxed);
+        let fault = [self.context.instruction, self.info.address, epoch];
         let repeated = self.thread.signals.last_fault.replace(fault) == fault;
         if repeated {
             self.thread.signals.last_fault.take();
@@ -153,13 +142,8 @@ impl Fault<'_> {
         let misfit = unsafe { (*thread::scratch()).misfit };
         let (Trap::Misfit { at, len } | Trap::Demand { at, len, .. }) = trap else {
             let receiver = store::containing(self.context.get(Register::RDI)).map(|pool| pool.id);
-            let seconds = self.engine.clock.seconds();
-            return (self.engine.jit).learn_destination(
-                self.context.instruction,
-                misfit,
-                receiver,
-                seconds,
-            );
+            let (call, seconds) = (self.context.instruction, self.engine.clock.seconds());
+            return (self.engine.jit).learn_destination(call, misfit, receiver, seconds);
         };
         let address = self.context.effective_address(&self.instruction()) + u64::from(at);
         let Some(pool) = store::containing(address) else {
@@ -176,10 +160,8 @@ impl Fault<'_> {
 
     /// The program has run into a patch that is only a trap. Returns what has been patched for it.
     fn hit(&mut self) -> Option<u64> {
-        let (address, is_system_call) = (
-            self.context.instruction,
-            self.instruction().code() == Code::Syscall,
-        );
+        let address = self.context.instruction;
+        let is_system_call = self.instruction().code() == Code::Syscall;
         let jit = &mut self.engine.jit;
         let hits = jit.text.patches.count_hit(address);
         let patched = jit.patch_any(match hits {
@@ -196,32 +178,23 @@ impl Fault<'_> {
     /// The pool that the instruction touches, where in an object, and its fact's extent.
     fn access(&self, hidden: Option<Handle>) -> Option<(Handle, usize, i32)> {
         let (instruction, context) = (self.instruction(), &self.context);
-        let operand =
-            emitter::operand_of(&instruction).map(|_| context.effective_address(&instruction));
-        let pool = operand
-            .and_then(store::containing)
-            .filter(|pool| pool.generation().is_some());
-        if let Some((pool, address)) = pool
-            .zip(operand)
-            .filter(|it| hidden.is_none_or(|pool| pool.id == it.0.id))
+        let address = context.effective_address(&instruction);
+        if emitter::operand_of(&instruction).is_some()
+            && let Some(pool) = store::containing(address)
+            && pool.generation().is_some()
+            && hidden.is_none_or(|hidden| hidden.id == pool.id)
         {
             // Outside every object it counts as crossing an object's end, which is the slow path.
             let offset = pool.locate(address).map_or(pool.stride(), |place| place.1);
-            let base = context
-                .get(instruction.memory_base())
-                .wrapping_sub(address - offset as u64);
-            let base = i32::try_from(base as i64)
-                .ok()
-                .filter(|base| base.unsigned_abs() < 1 << 16);
-            return Some((pool, offset, base.unwrap_or(0)));
+            let object = address - offset as u64;
+            let base = context.get(instruction.memory_base()).wrapping_sub(object) as i64;
+            let is_near = base.unsigned_abs() < 1 << 16;
+            return Some((pool, offset, if is_near { base as i32 } else { 0 }));
         }
         let pool = hidden.filter(|_| is_plain_string(&instruction))?;
-        let offset = pool
-            .locate(context.get(Register::RDI))
-            .map_or(0, |place| place.1);
-        let len = context
-            .get(Register::RCX)
-            .saturating_mul(instruction.memory_size().size() as u64);
+        let [target, count] = [Register::RDI, Register::RCX].map(|it| context.get(it));
+        let offset = pool.locate(target).map_or(0, |place| place.1);
+        let len = count.saturating_mul(instruction.memory_size().size() as u64);
         Some((pool, offset, i32::try_from(len).unwrap_or(0)))
     }
 

@@ -47,14 +47,10 @@ fn lock_programs_own(engine: &mut Engine, flags: i32) -> i64 {
     }
     let on_fault = u64::from(flags & MCL_ONFAULT != 0);
     for range in theirs {
+        let arguments = [range.start, range.end - range.start, on_fault];
         // Like `mlockall`, this passes over what cannot be locked or read.
         // SAFETY: see above.
-        unsafe {
-            sys::call(
-                libc::SYS_mlock2,
-                [range.start, range.end - range.start, on_fault],
-            )
-        };
+        unsafe { sys::call(libc::SYS_mlock2, arguments) };
     }
     if flags & MCL_FUTURE != 0 {
         lock(flags & !MCL_CURRENT)

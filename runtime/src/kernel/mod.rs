@@ -25,12 +25,8 @@ use crate::store;
 
 /// Tells the layers below where those ways in are.
 pub fn prepare() {
-    OUR_HANDLER.get_or_init(|| {
-        [
-            delivery::handler as *const () as u64,
-            delivery::plain_restorer(),
-        ]
-    });
+    let handler = delivery::handler as *const () as u64;
+    OUR_HANDLER.get_or_init(|| [handler, delivery::plain_restorer()]);
     store::table()
         .helper
         .store(helper::entry as *const () as u64, Release);

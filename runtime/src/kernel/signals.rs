@@ -28,11 +28,12 @@ fn answer<const N: usize>(address: u64, words: Result<[u64; N], i32>) -> Option<
     Some(written.map_or_else(|error| -i64::from(error), |()| 0))
 }
 
+fn optional_word(address: u64) -> Option<u64> {
+    (address != 0).then(|| memory::read_word(address))?
+}
+
 fn wait_with(call: &Call, mask: u64) {
-    call.thread
-        .signals
-        .waiting_mask
-        .set((mask != 0).then(|| memory::read_word(mask)).flatten());
+    call.thread.signals.waiting_mask.set(optional_word(mask));
 }
 
 /// The thread has the mask in this argument for as long as it waits.
@@ -42,11 +43,10 @@ pub fn waits_with<const AT: usize>(call: &Call) {
 
 /// `pselect6` has no argument left for the mask, and points to it.
 pub fn selects(call: &Call) {
-    let mask = Some(call.arguments[5])
-        .filter(|&it| it != 0)
-        .and_then(memory::read_word);
-    mask.inspect(|&mask| arguments::pin(mask))
-        .inspect(|&mask| wait_with(call, mask));
+    if let Some(mask) = optional_word(call.arguments[5]) {
+        arguments::pin(mask);
+        wait_with(call, mask);
+    }
 }
 
 pub fn sigaction(call: &Call) -> Option<i64> {
@@ -68,13 +68,8 @@ pub fn sigaction(call: &Call) -> Option<i64> {
     answer(old, was)
 }
 
-pub fn sigprocmask(
-    &Call {
-        thread,
-        arguments: [how, new, old, size, ..],
-        ..
-    }: &Call,
-) -> Option<i64> {
+pub fn sigprocmask(call: &Call) -> Option<i64> {
+    let (thread, [how, new, old, size, ..]) = (call.thread, call.arguments);
     let was_blocked = thread.believed(|believed| believed.blocked);
     // SAFETY: a mask is a number.
     let new = unsafe { argument::<u64>(new) }.ok().filter(|_| size == 8)?;
@@ -94,14 +89,9 @@ pub fn sigprocmask(
     result
 }
 
-pub fn sigpending(
-    &Call {
-        thread,
-        arguments: [set, size, ..],
-        ..
-    }: &Call,
-) -> Option<i64> {
-    let held = Some(thread.believed(|believed| believed.pending_set()));
+pub fn sigpending(call: &Call) -> Option<i64> {
+    let [set, size, ..] = call.arguments;
+    let held = Some(call.thread.believed(|believed| believed.pending_set()));
     let (held, mut pending) = (held.filter(|&held| held != 0 && size == 8)?, 0u64);
     // SAFETY: fills a local.
     unsafe { sys::call(libc::SYS_rt_sigpending, [address_of(&raw mut pending), 8]) };
@@ -111,9 +101,7 @@ pub fn sigpending(
 pub fn sigtimedwait(call: &Call) -> Option<i64> {
     let [set, result, _, size, ..] = call.arguments;
     let set = memory::read_word(set).filter(|_| size == 8)?;
-    let info = call
-        .thread
-        .believed(|believed| believed.take_pending(set))?;
+    let info = call.thread.believed(|it| it.take_pending(set))?;
     // SAFETY: a siginfo is 128 bytes, and its padding is a field here.
     let words: [u64; 16] = unsafe { std::mem::transmute(info) };
     answer(result, Ok(words)).map(|error| if error < 0 { error } else { info.signal.into() })
@@ -132,11 +120,8 @@ pub fn sigaltstack(call: &Call) -> Option<i64> {
             let (stack, is_on) = (believed.stack, believed.is_on_stack(call.stack_pointer));
             let flags = stack.ss_flags | if is_on { SS_ONSTACK } else { 0 };
             new.map_or(Ok(()), |new| believed.set_stack(new, call.stack_pointer))?;
-            Ok([
-                stack.ss_sp as u64,
-                u64::from(flags as u32),
-                stack.ss_size as u64,
-            ])
+            let (start, size) = (stack.ss_sp as u64, stack.ss_size as u64);
+            Ok([start, u64::from(flags as u32), size])
         })
     });
     answer(call.arguments[1], was)

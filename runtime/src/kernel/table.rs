@@ -26,18 +26,14 @@ fn plain(count: usize) -> Row {
 }
 
 impl Row {
-    fn with(self, contents: fn(&Call)) -> Self {
-        Self {
-            contents: Some(contents),
-            ..self
-        }
+    fn with(mut self, contents: fn(&Call)) -> Self {
+        self.contents = Some(contents);
+        self
     }
 
-    fn then(self, action: Action) -> Self {
-        Self {
-            action: Some(action),
-            ..self
-        }
+    fn then(mut self, action: Action) -> Self {
+        self.action = Some(action);
+        self
     }
 }
 

@@ -101,10 +101,8 @@ pub fn suitable(
     let layout = |fields: &[Field]| Layout::new(pool.stride(), fields, packing()).ok();
     let most = largest_record(frozen, &layout(&planned)?, store)?;
     let has_code = |number| {
-        ahead.has_code_for((
-            pool.id,
-            generation_number(pool.id, number, THREADED.load(Relaxed)),
-        ))
+        let generation = generation_number(pool.id, number, THREADED.load(Relaxed));
+        ahead.has_code_for((pool.id, generation))
     };
     let mut layouts: Vec<Layout> = (alternatives(&planned).iter().enumerate())
         .filter(|&(number, _)| number == 0 || has_code(number))
@@ -127,15 +125,11 @@ fn largest_record(frozen: &Frozen, planned: &Layout, store: &mut Store) -> Optio
         };
         fields.extend(if is_pending { planned } else { &needed });
     }
-    let needed = Layout::new(pool.stride(), &fields, packing())
-        .ok()?
-        .record_bytes() as u64;
-    let others: u64 = store::all()
-        .filter(|it| it.id != pool.id)
-        .map(Handle::bytes_in_use)
-        .sum();
+    let needed = Layout::new(pool.stride(), &fields, packing()).ok()?;
+    let others = store::all().filter(|it| it.id != pool.id);
+    let share = others.map(Handle::bytes_in_use).sum::<u64>() / pool.objects().max(1);
     Some(Policy::largest_planned_record(
-        needed,
-        others / pool.objects().max(1),
+        needed.record_bytes() as u64,
+        share,
     ))
 }

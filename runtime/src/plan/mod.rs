@@ -47,19 +47,12 @@ pub fn size_class(size: usize) -> usize {
 impl Planned {
     pub fn new(plan: Option<Plan>, config: &Config) -> Self {
         let mut plan = plan.unwrap_or_else(|| Plan::new(Vec::new(), Vec::new(), Vec::new()));
-        for pool in &mut plan.pools {
-            pool.exclude |= pool
-                .sites
-                .iter()
-                .any(|path| config.exclude.contains(&path[0]));
-        }
         let mut paths = FxHashMap::<_, Vec<_>>::default();
-        for (position, pool) in plan.pools.iter().enumerate() {
+        for (position, pool) in plan.pools.iter_mut().enumerate() {
             for (site, callers) in pool.sites.iter().filter_map(|path| path.split_first()) {
-                paths
-                    .entry((site.clone(), size_class(pool.object_bytes)))
-                    .or_default()
-                    .push((callers.to_vec(), position));
+                pool.exclude |= config.exclude.contains(site);
+                let known = paths.entry((site.clone(), size_class(pool.object_bytes)));
+                known.or_default().push((callers.to_vec(), position));
             }
         }
         Self {
@@ -75,10 +68,9 @@ impl Planned {
     }
 
     pub fn redirect(&mut self, from: PoolId, into: PoolId) {
-        self.made
-            .iter_mut()
-            .filter(|made| **made == Some(from))
-            .for_each(|made| *made = Some(into));
+        for made in self.made.iter_mut().filter(|made| **made == Some(from)) {
+            *made = Some(into);
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -93,19 +85,13 @@ impl Planned {
         };
         let (site, paths) = stack.iter().enumerate().find_map(paths)?;
         let callers = &stack[site + 1..];
-        let pool = paths
-            .iter()
-            .filter(|path| callers.starts_with(&path.0))
-            .max_by_key(|path| path.0.len());
-        let deciding = |path: &[Site]| {
-            path.len()
-                .min(1 + path.iter().zip(callers).take_while(|(a, b)| a == b).count())
+        let matching = paths.iter().filter(|path| callers.starts_with(&path.0));
+        let pool = matching.max_by_key(|path| path.0.len());
+        let deciding = |(path, _): &CallPath| {
+            let shared = path.iter().zip(callers).take_while(|(a, b)| a == b).count();
+            path.len().min(1 + shared)
         };
-        let depth = paths
-            .iter()
-            .map(|path| deciding(&path.0))
-            .max()?
-            .min(callers.len());
+        let depth = paths.iter().map(deciding).max()?.min(callers.len());
         Some((site + 1 + depth, site, pool.map(|path| path.1)))
     }
 
@@ -136,12 +122,8 @@ impl Planned {
 
     /// The fields that a pool is to start with, as the plan has them.
     fn layout(&self, id: PoolId) -> Option<&[Field]> {
-        Some(
-            &self
-                .entry(id)
-                .filter(|it| it.is_compressed() && self.has_layouts)?
-                .fields,
-        )
+        let entry = self.entry(id)?;
+        (entry.is_compressed() && self.has_layouts).then_some(&entry.fields)
     }
 
     /// Like [`Self::layout`], with live pools for targets.
@@ -177,9 +159,9 @@ impl Planned {
             let instruction = jit.text.instruction(address);
             let offsets = accesses::offsets_of(&instruction, access.offset, pool.stride(), fields);
             let base = accesses::base_offset_of(&instruction, access.offset, &offsets);
-            offsets
-                .iter()
-                .for_each(|&offset| _ = jit.facts.learn(address, pool.id, offset, base));
+            for &offset in &offsets {
+                jit.facts.learn(address, pool.id, offset, base);
+            }
             if !offsets.is_empty() {
                 jit.retire_around(address);
                 addresses.push(address);
@@ -187,9 +169,8 @@ impl Planned {
         }
         // Last first, because a short jump borrows the bytes after it.
         addresses.sort_unstable();
-        addresses
-            .into_iter()
-            .rev()
-            .for_each(|address| _ = jit.patch(address));
+        for address in addresses.into_iter().rev() {
+            _ = jit.patch(address);
+        }
     }
 }

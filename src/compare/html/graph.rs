@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use maud::{Markup, html};
 
-use crate::compare::stats::Pool;
+use crate::compare::stats::{Field, Pool};
 use crate::units::printable;
 
 const WIDTH: usize = 960;
@@ -36,19 +36,13 @@ pub fn pools(pools: &[&Pool]) -> Markup {
     let mut nodes = Vec::new();
     let mut height = 1;
     for pool in pools {
-        let mut node = Node {
-            pool,
-            top: height,
-            ports: BTreeMap::new(),
-        };
-        for field in &pool.fields {
-            if let Some(target) = field.target {
-                node.ports
-                    .entry(target)
-                    .or_default()
-                    .push(format!("+{}", field.offset));
+        let (top, mut ports) = (height, BTreeMap::<_, Vec<_>>::new());
+        for Field { offset, target, .. } in &pool.fields {
+            if let Some(target) = *target {
+                ports.entry(target).or_default().push(format!("+{offset}"));
             }
         }
+        let node = Node { pool, top, ports };
         height += node.height() + GAP;
         nodes.push(node);
     }

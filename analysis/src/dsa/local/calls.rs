@@ -9,6 +9,8 @@ use crate::dsa::summary::{Call, Pointer, Root, SIZE_ARGUMENTS, Target, UNTRACEAB
 use crate::dsa::term::Base;
 use crate::dsa::uses::Uses;
 
+const FOREIGN: Pointer = Pointer::at(Root::Foreign, 0);
+
 impl<'a> Extractor<'_, 'a> {
     /// Returns the call's position in the summary, unless a model stands in for it.
     pub fn call(
@@ -18,7 +20,7 @@ impl<'a> Extractor<'_, 'a> {
         result: Option<Value>,
     ) -> Option<usize> {
         let mut through = operands.get(ARGUMENTS).and_then(|&it| self.pointer(it));
-        let target = match through.take_if(|it| it.root == Root::Data && it.stride == 0) {
+        let target = match through.take_if(|it| it.base == Root::Data && it.stride == 0) {
             Some(constant) => self.unit.target_at(constant.offset),
             None => self.unit.target(call.callee),
         };
@@ -31,10 +33,7 @@ impl<'a> Extractor<'_, 'a> {
             None | Some(Model::Allocate(_)) => {}
             Some(Model::AllocateInto(_)) => {
                 results[0] = Some(self.fresh());
-                self.store_through(
-                    operands[0],
-                    results[0].map(|it| Pointer::to(Root::Local(it))),
-                );
+                self.store_through(operands[0], results[0].map(Pointer::local));
             }
             Some(model) => {
                 self.apply(model, operands, result);
@@ -66,32 +65,23 @@ impl<'a> Extractor<'_, 'a> {
     fn is_hook(&self, target: Value) -> bool {
         matches!(self.function[target].op, Op::Load(_)) && {
             let slot = self.terms.of(self.function.operands_of(target)[0]);
-            slot.base == Base::Data
-                && self
-                    .unit
-                    .program
-                    .image()
-                    .pointer_at(slot.offset as u64)
-                    .is_none()
+            let image = self.unit.program.image();
+            slot.base == Base::Data && image.pointer_at(slot.offset as u64).is_none()
         }
     }
 
     /// A call that the library makes, from a stack depth that the analysis cannot know.
     fn call_back(&mut self, function: Value, arguments: &[Option<Pointer>]) {
         let mut through = self.pointer(function);
-        let constant = through.take_if(|it| it.root == Root::Data && it.stride == 0);
+        let constant = through.take_if(|it| it.base == Root::Data && it.stride == 0);
+        let target = constant.and_then(|it| self.unit.target_at(it.offset));
+        let positions = (0..).zip(arguments.iter().copied());
         self.summary.calls.push(Call {
             at: self.at,
             returns_to: Some(UNTRACEABLE),
-            targets: constant
-                .and_then(|it| self.unit.target_at(it.offset))
-                .into_iter()
-                .collect(),
+            targets: target.into_iter().collect(),
             through,
-            arguments: (0..)
-                .zip(arguments)
-                .filter_map(|(position, it)| Some((position, (*it)?)))
-                .collect(),
+            arguments: positions.filter_map(|(at, it)| Some((at, it?))).collect(),
             prepared: arguments.len() as u8,
             sizes: [Size::UNKNOWN; SIZE_ARGUMENTS],
             results: [None; 2],
@@ -105,6 +95,7 @@ impl<'a> Extractor<'_, 'a> {
     }
 
     fn apply(&mut self, model: Model, operands: &[Value], result: Option<Value>) {
+        let constant = |argument: usize| Size::of(self.function, operands[argument]).fixed();
         let returned = match model {
             Model::Allocate(_) | Model::AllocateInto(_) => None,
             Model::Uses(arguments, returns) => {
@@ -115,28 +106,21 @@ impl<'a> Extractor<'_, 'a> {
                     Returns::Nothing => None,
                     Returns::First => self.pointer(operands[0]),
                     Returns::IntoFirst => self.pointer(operands[0]).map(|it| it.strided(1)),
-                    Returns::Foreign => Some(Pointer::to(Root::Foreign)),
+                    Returns::Foreign => Some(FOREIGN),
                 }
             }
             Model::Copy | Model::Fill => {
-                let bytes = Size::of(self.function, operands[2])
-                    .fixed()
-                    .map(|it| it as i64);
+                let bytes = constant(2).map(|it| it as i64);
                 self.block_move(matches!(model, Model::Copy), operands, bytes, false);
                 self.pointer(operands[0])
             }
             Model::Compare { array, function } => {
-                let size = Size::of(self.function, operands[function - 1])
-                    .fixed()
-                    .unwrap_or(1);
-                let element = self
-                    .pointer(operands[array])
-                    .map(|it| it.strided(size as u32));
+                let size = constant(function - 1).unwrap_or(1) as u32;
+                let element = self.pointer(operands[array]).map(|it| it.strided(size));
                 // `bsearch` passes its key first, and `qsort` another element.
-                let first = if array == 0 {
-                    element
-                } else {
-                    self.pointer(operands[0])
+                let first = match array {
+                    0 => element,
+                    _ => self.pointer(operands[0]),
                 };
                 self.call_back(operands[function], &[first, element]);
                 element
@@ -150,7 +134,7 @@ impl<'a> Extractor<'_, 'a> {
         };
         if let (Some(result), Some(_)) = (result, returned) {
             let local = self.local(result);
-            self.flow(local, returned);
+            self.flow(local, returned, true);
         }
     }
 
@@ -165,14 +149,14 @@ impl<'a> Extractor<'_, 'a> {
             'w' => _ = self.access(pointer.strided(1), 1, write, None),
             'k' => _ = self.access(pointer, 0, Uses::KERNEL, None),
             'p' => _ = self.access(pointer, 0, Uses::NONE, None),
-            'o' => self.store_through(operand, Some(Pointer::to(Root::Foreign))),
+            'o' => self.store_through(operand, Some(FOREIGN)),
             'e' => {
                 let end = self.pointer(first).map(|it| it.strided(1));
                 self.store_through(operand, end);
             }
             // A pointer to the text, its length, and 16 bytes for short text.
             's' => {
-                self.store_through(operand, Some(Pointer::to(Root::Foreign)));
+                self.store_through(operand, Some(FOREIGN));
                 for offset in [8, 16, 24] {
                     let uses = Uses::READ | Uses::WRITE | Uses::TEXT.when(offset > 8);
                     self.access(pointer.shifted(offset), 8, uses, None);
@@ -184,10 +168,10 @@ impl<'a> Extractor<'_, 'a> {
 
     fn link(&mut self, operands: &[Value], arguments: &[usize], offsets: &[i64]) -> Pointer {
         let local = self.fresh();
-        let nodes = Pointer::to(Root::Local(local));
+        let nodes = Pointer::local(local);
         for &argument in arguments {
             let source = self.pointer(operands[argument]);
-            self.flow(local, source);
+            self.flow(local, source, true);
         }
         let uses = Uses::READ | Uses::WRITE | Uses::EXACT_WRITE;
         for &offset in offsets {

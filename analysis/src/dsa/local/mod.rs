@@ -66,9 +66,8 @@ impl<'a> Extractor<'_, 'a> {
                 }
                 Op::Store(access) => self.store(value, access),
                 Op::Copy | Op::Fill => {
-                    let bytes = function
-                        .constant(operands[2])
-                        .map(|it| it.wrapping_mul(inst.size.into()));
+                    let count = function.constant(operands[2]);
+                    let bytes = count.map(|it| it.wrapping_mul(inst.size.into()));
                     self.block_move(inst.op == Op::Copy, operands, bytes, true);
                 }
                 Op::Call(call) => {
@@ -85,10 +84,8 @@ impl<'a> Extractor<'_, 'a> {
             self.define(value, local);
         }
         for (value, position) in loads {
-            self.summary.accesses[position].value = self
-                .locals
-                .get(&value)
-                .map(|&it| Pointer::to(Root::Local(it)));
+            let local = self.locals.get(&value).copied();
+            self.summary.accesses[position].value = local.map(Pointer::local);
         }
         for (results, position) in calls {
             let locals = results.map(|result| self.locals.get(&result?).copied());
@@ -126,22 +123,18 @@ impl<'a> Extractor<'_, 'a> {
                 _ => (Root::Foreign, 0),
             },
         };
-        Some(Pointer {
-            root,
-            offset,
-            stride: term.stride,
-        })
+        Some(Pointer::at(root, offset).strided(term.stride))
     }
 
     fn pointer(&mut self, value: Value) -> Option<Pointer> {
         self.resolve(self.terms.of(value))
     }
 
-    fn flow(&mut self, local: Local, source: Option<Pointer>) {
+    fn flow(&mut self, local: Local, source: Option<Pointer>, sure: bool) {
         self.summary.flows.extend(source.map(|source| Flow {
             local,
             source,
-            sure: true,
+            sure,
         }));
     }
 
@@ -157,21 +150,14 @@ impl<'a> Extractor<'_, 'a> {
             Op::Phi(_) | Op::Select => {
                 for &choice in self.terms.choices(value) {
                     let source = self.pointer(choice);
-                    self.flow(local, source);
+                    self.flow(local, source, true);
                 }
             }
             Op::Add => {
-                for (pointer, integer) in [(0, 1), (1, 0)] {
-                    let sum = self
-                        .terms
-                        .of(operands[pointer])
-                        .plus(self.terms.of(operands[integer]).as_integer());
-                    let source = self.resolve(sum);
-                    self.summary.flows.extend(source.map(|source| Flow {
-                        local,
-                        source,
-                        sure: false,
-                    }));
+                let [left, right] = [0, 1].map(|it| self.terms.of(operands[it]));
+                for (pointer, integer) in [(left, right), (right, left)] {
+                    let source = self.resolve(pointer.plus(integer.as_integer()));
+                    self.flow(local, source, false);
                 }
             }
             _ => {}
@@ -197,7 +183,7 @@ impl<'a> Extractor<'_, 'a> {
                 };
                 let local = self.summary.returns[position].unwrap_or_else(|| self.fresh());
                 self.summary.returns[position] = Some(local);
-                self.flow(local, Some(source));
+                self.flow(local, Some(source), true);
             }
         }
     }
@@ -209,19 +195,14 @@ impl<'a> Extractor<'_, 'a> {
         uses: Uses,
         value: Option<Pointer>,
     ) -> &mut Access {
-        let access = Access {
+        self.summary.accesses.push_mut(Access {
             address,
             size,
             uses: uses | Uses::SURE | Uses::OWN,
             value,
             at: self.at,
             is_operand: false,
-        };
-        self.summary.accesses.push(access);
-        self.summary
-            .accesses
-            .last_mut()
-            .expect("it was just pushed")
+        })
     }
 
     fn load(&mut self, load: Value, access: ssa::Access) -> Option<usize> {
@@ -229,9 +210,8 @@ impl<'a> Extractor<'_, 'a> {
         let usage = self.terms.usage(load);
         let uses = Uses::READ
             | Uses::EXACT_READ.when(access.class != Class::Vector)
-            | Uses::FLOAT.when(access.class == Class::Float || usage.float)
-            | Uses::ADDRESS.when(usage.address)
-            | Uses::INTEGER.when(usage.integer && !usage.address);
+            | Uses::FLOAT.when(access.class == Class::Float)
+            | usage.without(Uses::INTEGER.when(usage.any(Uses::ADDRESS)));
         let address = address.shifted(access.lane_offset.into());
         self.access(address, self.function[load].size, uses, None)
             .is_operand = access.lane_offset == 0;
@@ -246,16 +226,15 @@ impl<'a> Extractor<'_, 'a> {
         let term = self.terms.of(operands[1]);
         let value = if size == 8 { self.resolve(term) } else { None };
         let is_constant = term.base == Base::None && term.stride == 0;
-        let is_float = matches!(
-            self.function[operands[1]].op,
-            Op::Opaque { float: true, .. }
-        );
+        let is_float = match self.function[operands[1]].op {
+            Op::Opaque { float: true, .. } => access.class != Class::Integer,
+            _ => access.class == Class::Float,
+        };
         let is_computed = access.class == Class::Integer && value.is_none() && !is_constant;
         let is_address = match term.base {
             // What a call returns may be a new node, even in a union with a number.
-            Base::Value(base) => {
-                self.terms.usage(base).address || matches!(self.function[base].op, Op::Result(_))
-            }
+            Base::Value(base) if let Op::Result(_) = self.function[base].op => true,
+            Base::Value(base) => self.terms.usage(base).any(Uses::ADDRESS),
             base => base != Base::None,
         };
         // Compilers merge stores of constants, so their size says nothing about the fields.
@@ -263,10 +242,7 @@ impl<'a> Extractor<'_, 'a> {
         let uses = Uses::CLEAR
             | Uses::WRITE.when(!term.is_zero())
             | Uses::EXACT_WRITE.when(is_exact)
-            | Uses::FLOAT.when(
-                !is_constant
-                    && (access.class == Class::Float || is_float && access.class == Class::Vector),
-            )
+            | Uses::FLOAT.when(is_float && !is_constant)
             | Uses::ADDRESS.when(is_address)
             | Uses::INTEGER.when(is_computed || self.is_update(store));
         let address = address.shifted(access.lane_offset.into());
@@ -293,11 +269,7 @@ impl<'a> Extractor<'_, 'a> {
         is_inline: bool,
     ) {
         let destination = self.pointer(operands[0]);
-        let source = if copies {
-            self.pointer(operands[1])
-        } else {
-            None
-        };
+        let source = copies.then(|| self.pointer(operands[1])).flatten();
         let clears = !copies && self.terms.of(operands[1]).is_zero();
         let written = Uses::CLEAR | Uses::WRITE.when(!clears);
         let (length, stride, bulk) = match bytes {
@@ -307,19 +279,17 @@ impl<'a> Extractor<'_, 'a> {
         };
         for offset in (0..length).step_by(8) {
             let size = (length - offset).min(8) as u8;
-            let value = (copies && size == 8).then(|| Pointer::to(Root::Local(self.fresh())));
+            let value = (copies && size == 8).then(|| Pointer::local(self.fresh()));
             for (pointer, uses) in [(source, Uses::READ), (destination, written)] {
                 let Some(pointer) = pointer else { continue };
                 let address = pointer.shifted(offset).strided(stride);
                 self.access(address, size, uses | bulk, value);
             }
         }
-        for pointer in [source, destination]
-            .into_iter()
-            .flatten()
-            .filter(|_| is_inline)
-        {
-            self.access(pointer, 0, Uses::NONE, None).is_operand = true;
+        if is_inline {
+            for pointer in [source, destination].into_iter().flatten() {
+                self.access(pointer, 0, Uses::NONE, None).is_operand = true;
+            }
         }
     }
 }

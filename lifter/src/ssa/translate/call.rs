@@ -22,11 +22,8 @@ impl<'a> Translator<'_, 'a> {
         let mut operands = Vec::with_capacity(ARGUMENTS + 1);
         operands.extend(ARGUMENT_REGISTERS.map(|register| self.read_register(register)));
         for position in 0..STACK_ARGUMENTS {
-            let offset = self
-                .stack
-                .rsp
-                .map(|rsp| rsp.wrapping_add(8 * position as i32));
-            let slot = offset.and_then(|offset| self.ssa.slot(offset));
+            let slot = (self.stack.rsp)
+                .and_then(|rsp| self.ssa.slot(rsp.wrapping_add(8 * position as i32)));
             // Unoptimised clang moves its stack arguments into place; others push them.
             let is_argument = position < self.pushed || prepared == 6;
             operands.push(match slot {
@@ -35,39 +32,30 @@ impl<'a> Translator<'_, 'a> {
             });
         }
         operands.extend(target);
-        let call = self.ssa.push(
-            Op::Call(Call {
-                callee,
-                length,
-                prepared,
-            }),
-            8,
-            &operands,
-        );
+        let op = Op::Call(Call {
+            callee,
+            length,
+            prepared,
+        });
+        let call = self.ssa.push(op, 8, &operands);
 
         let clobbers = self.program.clobbers(callee);
         self.ssa.write(Variable::Flags, undefined);
-        for number in 0..16u8 {
-            let register = Register::RAX + u32::from(number);
-            if clobbers & any_bit(register) != 0 {
-                let variable = Variable::Register(register);
-                let value = match RESULT_REGISTERS.contains(&register) {
-                    true => self.ssa.push(Op::Result(variable), 8, &[call]),
-                    false => undefined,
-                };
-                self.ssa.write(variable, value);
+        let mut clobber = |variable, is_result: bool| {
+            let result = is_result.then(|| self.ssa.push(Op::Result(variable), 8, &[call]));
+            self.ssa.write(variable, result.unwrap_or(undefined));
+        };
+        for register in 0..16u8 {
+            let general = Register::RAX + u32::from(register);
+            if clobbers & any_bit(general) != 0 {
+                clobber(
+                    Variable::Register(general),
+                    RESULT_REGISTERS.contains(&general),
+                );
             }
-            if clobbers & any_bit(Register::XMM0 + u32::from(number)) != 0 {
+            if clobbers & any_bit(Register::XMM0 + u32::from(register)) != 0 {
                 for lane in 0..4 {
-                    let variable = Variable::Lane {
-                        register: number,
-                        lane,
-                    };
-                    let value = match number < 2 && lane == 0 {
-                        true => self.ssa.push(Op::Result(variable), 8, &[call]),
-                        false => undefined,
-                    };
-                    self.ssa.write(variable, value);
+                    clobber(Variable::Lane { register, lane }, register < 2 && lane == 0);
                 }
             }
         }

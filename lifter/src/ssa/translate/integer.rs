@@ -79,11 +79,8 @@ impl<'a> Translator<'_, 'a> {
             M::Imul if instruction.op_count() > 1 => self.arithmetic(instruction, Op::Mul),
             M::Inc | M::Dec => {
                 let value = self.read(instruction, 0);
-                let step = self.constant(if instruction.mnemonic() == M::Inc {
-                    1
-                } else {
-                    -1
-                });
+                let increments = instruction.mnemonic() == M::Inc;
+                let step = self.constant(if increments { 1 } else { -1 });
                 let result = self.ssa.push(Op::Add, size, &[value, step]);
                 self.set_result(instruction, result);
             }
@@ -142,10 +139,7 @@ impl<'a> Translator<'_, 'a> {
 
     fn arithmetic(&mut self, instruction: &Instruction, op: Op<'a>) {
         let last = instruction.op_count() - 1;
-        let operands = [
-            self.read(instruction, last - 1),
-            self.read(instruction, last),
-        ];
+        let operands = [last - 1, last].map(|operand| self.read(instruction, operand));
         let result = self.ssa.push(op, size_of(instruction, 0), &operands);
         self.set_result(instruction, result);
     }
@@ -153,9 +147,8 @@ impl<'a> Translator<'_, 'a> {
     fn set_result(&mut self, instruction: &Instruction, result: Value) {
         self.write(instruction, 0, result);
         if instruction.rflags_modified() != 0 {
-            let flags = self
-                .ssa
-                .push(Op::FlagsOf, size_of(instruction, 0), &[result]);
+            let size = size_of(instruction, 0);
+            let flags = self.ssa.push(Op::FlagsOf, size, &[result]);
             self.ssa.write(Variable::Flags, flags);
         }
     }
@@ -191,12 +184,8 @@ impl<'a> Translator<'_, 'a> {
             true => self.read_register(Register::RCX),
             false => self.constant(1),
         };
-        let operands = [
-            self.read_register(Register::RDI),
-            self.read_register(source),
-            count,
-        ];
-        self.ssa.push(op, size, &operands);
+        let [to, from] = [Register::RDI, source].map(|it| self.read_register(it));
+        self.ssa.push(op, size, &[to, from, count]);
         let bytes = match self.ssa.inst(count).op {
             Op::Const(count) => self.constant(count.wrapping_mul(size.into())),
             _ => {
@@ -204,7 +193,7 @@ impl<'a> Translator<'_, 'a> {
                 self.ssa.push(Op::Mul, 8, &[count, size])
             }
         };
-        let pointers = [Register::RDI, source].into_iter().zip(operands);
+        let pointers = [(Register::RDI, to), (source, from)].into_iter();
         for (register, start) in pointers.filter(|it| it.0 != Register::RAX) {
             let end = self.ssa.push(Op::Add, 8, &[start, bytes]);
             self.write_register(register, end);

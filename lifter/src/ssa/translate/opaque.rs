@@ -19,37 +19,34 @@ impl Translator<'_, '_> {
             .find(|&operand| instruction.op_kind(operand) == OpKind::Memory)
             .map_or(OpAccess::None, |operand| info.op_access(operand));
         let bytes = instruction.memory_size().size().min(64) as u8;
-        let lanes = || {
-            (0..bytes)
-                .step_by(8)
-                .map(|offset| (offset, (bytes - offset).min(8)))
+        let lanes = (0..bytes).step_by(8).map(|at| (at, (bytes - at).min(8)));
+        let registers = |wanted: fn(OpAccess) -> bool| {
+            let used = info.used_registers().iter();
+            used.filter(move |it| wanted(it.access()))
+                .map(|it| it.register())
         };
 
         let mut inputs = Vec::new();
         if needs_value(memory) {
             let place = self.place(instruction);
-            inputs.extend(lanes().map(|(offset, size)| self.load(place, offset, size, class)));
+            inputs.extend(
+                lanes
+                    .clone()
+                    .map(|(at, size)| self.load(place, at, size, class)),
+            );
         }
         let is_operand = |register| {
             (0..instruction.op_count()).any(|it| instruction.op_register(it) == register)
         };
         let addresses = [instruction.memory_base(), instruction.memory_index()];
-        for used in info
-            .used_registers()
-            .iter()
-            .filter(|it| needs_value(it.access()))
-        {
-            let register = used.register();
+        for register in registers(needs_value) {
             if register.is_gpr() && (is_operand(register) || !addresses.contains(&register)) {
                 inputs.push(self.read_register(register));
             } else if register.is_vector_register() {
                 // Scalar arithmetic only passes the upper lanes along.
-                let count = if float && bytes <= 8 {
-                    1
-                } else {
-                    register.size() as u8 / 8
-                };
-                inputs.extend((0..count).map(|lane| self.read_lane(register, lane)));
+                let is_scalar = float && bytes <= 8;
+                let count = if is_scalar { 1 } else { register.size() / 8 };
+                inputs.extend((0..count as u8).map(|lane| self.read_lane(register, lane)));
             }
         }
         if instruction.rflags_read() != 0 {
@@ -64,14 +61,9 @@ impl Translator<'_, '_> {
         let result = self.ssa.push(Op::Opaque { mnemonic, float }, 8, &inputs);
         if may_write(memory) {
             let place = self.place(instruction);
-            lanes().for_each(|(offset, size)| self.store(place, offset, size, class, result));
+            lanes.for_each(|(at, size)| self.store(place, at, size, class, result));
         }
-        for used in info
-            .used_registers()
-            .iter()
-            .filter(|it| may_write(it.access()))
-        {
-            let register = used.register();
+        for register in registers(may_write) {
             if register.is_gpr() {
                 self.write_register(register, result);
             } else if register.is_vector_register() {

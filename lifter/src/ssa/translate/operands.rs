@@ -5,7 +5,7 @@ use iced_x86::{Instruction, Mnemonic, OpKind, Register};
 use super::Translator;
 use crate::elf::image::Pointer;
 use crate::ssa::{Access, Class, Op, Value, Variable};
-use crate::x86::any_bit;
+use crate::x86::{any_bit, is_high_byte};
 
 /// A memory operand.
 #[derive(Clone, Copy)]
@@ -127,6 +127,7 @@ impl Translator<'_, '_> {
                 self.truncate(value, size)
             }
             Err(address) => {
+                let access = Access { class, lane_offset };
                 let fixed = match self.ssa.inst(address).op {
                     Op::Address(slot) if size == 8 && lane_offset == 0 => {
                         self.program.image().fixed_pointer_at(slot)
@@ -136,10 +137,7 @@ impl Translator<'_, '_> {
                 match fixed {
                     Some(Pointer::Local(target)) => self.ssa.push(Op::Address(target), 8, &[]),
                     Some(Pointer::Import(name)) => self.ssa.push(Op::Import(name), 8, &[]),
-                    None => {
-                        self.ssa
-                            .push(Op::Load(Access { class, lane_offset }), size, &[address])
-                    }
+                    None => self.ssa.push(Op::Load(access), size, &[address]),
                 }
             }
         }
@@ -149,11 +147,8 @@ impl Translator<'_, '_> {
         match self.locate(place, lane_offset) {
             Ok(slot) => self.ssa.write(slot, value),
             Err(address) => {
-                self.ssa.push(
-                    Op::Store(Access { class, lane_offset }),
-                    size,
-                    &[address, value],
-                );
+                let store = Op::Store(Access { class, lane_offset });
+                self.ssa.push(store, size, &[address, value]);
             }
         }
     }
@@ -175,14 +170,8 @@ impl Translator<'_, '_> {
         if instruction.op_kind(operand) == OpKind::Register {
             self.write_register(instruction.op_register(operand), value);
         } else {
-            let place = self.place(instruction);
-            self.store(
-                place,
-                0,
-                size_of(instruction, operand),
-                Class::Integer,
-                value,
-            );
+            let (place, size) = (self.place(instruction), size_of(instruction, operand));
+            self.store(place, 0, size, Class::Integer, value);
         }
     }
 }
@@ -194,11 +183,4 @@ pub fn size_of(instruction: &Instruction, operand: u32) -> u8 {
         _ => instruction.memory_size().size(),
     }
     .clamp(1, 8) as u8
-}
-
-fn is_high_byte(register: Register) -> bool {
-    matches!(
-        register,
-        Register::AH | Register::CH | Register::DH | Register::BH
-    )
 }

@@ -14,6 +14,8 @@ enum Pick {
     First(u8),
     Second(u8),
     Zero,
+    /// This lane of both sources.
+    Sum,
 }
 
 impl Translator<'_, '_> {
@@ -45,16 +47,11 @@ impl Translator<'_, '_> {
 
     /// Translates a lane move, and says whether the instruction is one.
     pub fn vector(&mut self, instruction: &Instruction) -> bool {
-        use Mnemonic as M;
         if instruction.op_mask() != Register::None || instruction.is_broadcast() {
             return false;
         }
-        let is_data = |&operand: &u32| {
-            matches!(
-                instruction.op_kind(operand),
-                OpKind::Register | OpKind::Memory
-            )
-        };
+        let is_data =
+            |&it: &u32| matches!(instruction.op_kind(it), OpKind::Register | OpKind::Memory);
         let Some(second @ 1..) = (0..instruction.op_count()).rfind(is_data) else {
             return false;
         };
@@ -70,31 +67,22 @@ impl Translator<'_, '_> {
         } as u8;
 
         let mut values = Vec::new();
-        if matches!(instruction.mnemonic(), M::Paddq | M::Vpaddq) {
-            for lane in 0..lanes {
-                let operands = [first, second].map(|it| self.operand_lane(instruction, it, lane));
-                values.push(self.ssa.push(Op::Add, 8, &operands));
-            }
-        } else {
-            for lane in 0..lanes {
-                values.push(match pick(instruction, first, second, lane) {
-                    Some(Pick::First(lane)) => self.operand_lane(instruction, first, lane),
-                    Some(Pick::Second(lane)) => self.operand_lane(instruction, second, lane),
-                    Some(Pick::Zero) => self.constant(0),
-                    None => return false,
-                });
-            }
+        for lane in 0..lanes {
+            values.push(match pick(instruction, first, second, lane) {
+                Some(Pick::First(lane)) => self.operand_lane(instruction, first, lane),
+                Some(Pick::Second(lane)) => self.operand_lane(instruction, second, lane),
+                Some(Pick::Zero) => self.constant(0),
+                Some(Pick::Sum) => {
+                    let both = [first, second].map(|it| self.operand_lane(instruction, it, lane));
+                    self.ssa.push(Op::Add, 8, &both)
+                }
+                None => return false,
+            });
         }
         for (value, lane) in values.into_iter().zip(0..) {
             if destination == Register::None {
-                let place = self.place(instruction);
-                self.store(
-                    place,
-                    8 * lane,
-                    lane_size(instruction),
-                    class(instruction),
-                    value,
-                );
+                let (place, size) = (self.place(instruction), lane_size(instruction));
+                self.store(place, 8 * lane, size, class(instruction), value);
             } else if destination.is_gpr() {
                 self.write_register(destination, value);
             } else {
@@ -112,7 +100,7 @@ impl Translator<'_, '_> {
 /// The source of one lane of the result, for the instructions that move whole lanes.
 /// Whether there is one does not depend on the lane.
 fn pick(instruction: &Instruction, first: u32, second: u32, lane: u8) -> Option<Pick> {
-    use Mnemonic as M;
+    use Mnemonic::*;
     use Pick::{First, Second, Zero};
     let control = instruction.immediate8();
     let stores = instruction.op0_kind() == OpKind::Memory;
@@ -121,78 +109,41 @@ fn pick(instruction: &Instruction, first: u32, second: u32, lane: u8) -> Option<
     let (low, high) = (lane & !1, lane | 1);
     let by_lane = |even, odd| Some(if lane == low { even } else { odd });
     // A shuffle of 4-byte elements moves a lane if it picks elements 0 and 1, or 2 and 3.
-    let pair = |bits: u8| {
-        [0b0100, 0b1110]
-            .iter()
-            .position(|&it| it == bits)
-            .map(|it| low + it as u8)
+    let pair = |bits: u8| match bits {
+        0b0100 => Some(low),
+        0b1110 => Some(high),
+        _ => None,
     };
     match instruction.mnemonic() {
-        M::Movaps
-        | M::Movups
-        | M::Movapd
-        | M::Movupd
-        | M::Movdqa
-        | M::Movdqu
-        | M::Lddqu
-        | M::Movntdq
-        | M::Movntps
-        | M::Vmovaps
-        | M::Vmovups
-        | M::Vmovapd
-        | M::Vmovupd
-        | M::Vmovdqa
-        | M::Vmovdqu
-        | M::Vmovdqa64
-        | M::Vmovdqu64
-        | M::Vmovdqa32
-        | M::Vmovdqu32
-        | M::Vmovdqu8
-        | M::Vmovdqu16 => Some(Second(lane)),
-        M::Movq | M::Vmovq | M::Movd | M::Vmovd => by_lane(Second(0), Zero),
-        M::Movsd | M::Vmovsd | M::Movss | M::Vmovss if loads || stores => by_lane(Second(0), Zero),
-        M::Movsd | M::Vmovsd | M::Movlps | M::Movlpd | M::Vmovlps | M::Vmovlpd => {
-            by_lane(Second(0), First(1))
-        }
-        M::Movhps | M::Movhpd | M::Vmovhps | M::Vmovhpd if stores => Some(Second(1)),
-        M::Movhps
-        | M::Movhpd
-        | M::Vmovhps
-        | M::Vmovhpd
-        | M::Movlhps
-        | M::Vmovlhps
-        | M::Punpcklqdq
-        | M::Vpunpcklqdq
-        | M::Unpcklpd
-        | M::Vunpcklpd => by_lane(First(low), Second(low)),
-        M::Punpckhqdq | M::Vpunpckhqdq | M::Unpckhpd | M::Vunpckhpd => {
-            by_lane(First(high), Second(high))
-        }
-        M::Movhlps | M::Vmovhlps => by_lane(Second(1), First(1)),
-        M::Movddup | M::Vmovddup => Some(Second(low)),
-        M::Vpbroadcastq | M::Vbroadcastsd => Some(Second(0)),
-        M::Pinsrq | M::Vpinsrq => Some(if lane == control & 1 {
-            Second(0)
-        } else {
-            First(lane)
-        }),
-        M::Pextrq | M::Vpextrq => Some(Second(control & 1)),
-        M::Shufpd | M::Vshufpd => {
+        Movaps | Movups | Movapd | Movupd | Movdqa | Movdqu | Lddqu | Movntdq | Movntps
+        | Vmovaps | Vmovups | Vmovapd | Vmovupd | Vmovdqa | Vmovdqu | Vmovdqa64 | Vmovdqu64
+        | Vmovdqa32 | Vmovdqu32 | Vmovdqu8 | Vmovdqu16 => Some(Second(lane)),
+        Movq | Vmovq | Movd | Vmovd => by_lane(Second(0), Zero),
+        Movsd | Vmovsd | Movss | Vmovss if loads || stores => by_lane(Second(0), Zero),
+        Movsd | Vmovsd | Movlps | Movlpd | Vmovlps | Vmovlpd => by_lane(Second(0), First(1)),
+        Movhps | Movhpd | Vmovhps | Vmovhpd if stores => Some(Second(1)),
+        Movhps | Movhpd | Vmovhps | Vmovhpd | Movlhps | Vmovlhps | Punpcklqdq | Vpunpcklqdq
+        | Unpcklpd | Vunpcklpd => by_lane(First(low), Second(low)),
+        Punpckhqdq | Vpunpckhqdq | Unpckhpd | Vunpckhpd => by_lane(First(high), Second(high)),
+        Movhlps | Vmovhlps => by_lane(Second(1), First(1)),
+        Movddup | Vmovddup => Some(Second(low)),
+        Vpbroadcastq | Vbroadcastsd => Some(Second(0)),
+        Pinsrq | Vpinsrq if lane == control & 1 => Some(Second(0)),
+        Vinserti128 | Vinsertf128 if lane / 2 == control & 1 => Some(Second(lane & 1)),
+        Pinsrq | Vpinsrq | Vinserti128 | Vinsertf128 => Some(First(lane)),
+        Pextrq | Vpextrq => Some(Second(control & 1)),
+        Shufpd | Vshufpd => {
             let chosen = low + (control >> lane & 1);
             by_lane(First(chosen), Second(chosen))
         }
-        M::Pshufd | M::Vpshufd | M::Vpermilps if second == 1 => {
+        Pshufd | Vpshufd | Vpermilps if second == 1 => {
             by_lane(Second(pair(control & 15)?), Second(pair(control >> 4)?))
         }
-        M::Shufps | M::Vshufps => by_lane(First(pair(control & 15)?), Second(pair(control >> 4)?)),
-        M::Palignr | M::Vpalignr if control == 8 => by_lane(Second(high), First(low)),
-        M::Vinserti128 | M::Vinsertf128 => Some(if lane / 2 == control & 1 {
-            Second(lane & 1)
-        } else {
-            First(lane)
-        }),
-        M::Vextracti128 | M::Vextractf128 => Some(Second(2 * (control & 1) + lane)),
-        M::Pxor | M::Xorps | M::Xorpd | M::Vpxor | M::Vxorps | M::Vxorpd
+        Shufps | Vshufps => by_lane(First(pair(control & 15)?), Second(pair(control >> 4)?)),
+        Palignr | Vpalignr if control == 8 => by_lane(Second(high), First(low)),
+        Paddq | Vpaddq => Some(Pick::Sum),
+        Vextracti128 | Vextractf128 => Some(Second(2 * (control & 1) + lane)),
+        Pxor | Xorps | Xorpd | Vpxor | Vxorps | Vxorpd
             if instruction.op_register(first) == instruction.op_register(second) =>
         {
             Some(Zero)
@@ -212,18 +163,11 @@ fn lane_size(instruction: &Instruction) -> u8 {
 }
 
 fn class(instruction: &Instruction) -> Class {
-    use Mnemonic as M;
+    use Mnemonic::*;
     match instruction.mnemonic() {
-        M::Movsd
-        | M::Vmovsd
-        | M::Movss
-        | M::Vmovss
-        | M::Movupd
-        | M::Movapd
-        | M::Movhpd
-        | M::Movlpd
-        | M::Vmovupd
-        | M::Vmovapd => Class::Float,
+        Movsd | Vmovsd | Movss | Vmovss | Movupd | Movapd | Movhpd | Movlpd | Vmovupd | Vmovapd => {
+            Class::Float
+        }
         _ => Class::Vector,
     }
 }
