@@ -34,6 +34,8 @@ pub use declined::Declined;
 pub use descriptors::PoolId;
 #[doc(inline)]
 pub use lifter::x86::Operand;
+#[doc(hidden)]
+pub use options::Tier;
 pub use options::{Options, Pass};
 #[doc(hidden)]
 pub use output::{Emitted, Link, Target};

@@ -43,6 +43,30 @@ impl Pass {
     ];
 }
 
+/// How much code an access gets. Each tier runs faster than the one before, and takes more memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Tier {
+    /// None, if the runtime can do the instruction when it faults.
+    Cold,
+    /// A few instructions that call the generic routines, and so serve any pool and any layout.
+    Warm,
+    /// Tests and records in line, on the paths that have run.
+    Hot,
+    /// Versions for every path, with clones and every pass.
+    #[default]
+    Full,
+}
+
+impl Tier {
+    pub const ALL: [(&str, Self); 4] = [
+        ("cold", Self::Cold),
+        ("warm", Self::Warm),
+        ("hot", Self::Hot),
+        ("full", Self::Full),
+    ];
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     /// Where each thread's [`crate::descriptors::Scratch`] is, from the thread pointer.

@@ -6,7 +6,7 @@
 use std::ffi::CString;
 
 use analysis::site::Site;
-use emitter::Pass;
+use emitter::{Pass, Tier};
 use serde::{Deserialize, Serialize};
 
 use crate::program;
@@ -15,6 +15,19 @@ pub const PRELOAD: &[u8] = b"LD_PRELOAD=";
 /// Holds a [`Config`] as JSON.
 pub const VARIABLE: &[u8] = b"PTRPRESS_RUN=";
 pub const DEFAULT_THRESHOLD: u64 = 4 << 20;
+
+/// How much longer than natively a run may take.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum MaxSlowdown {
+    Percent(f64),
+    Off,
+}
+
+impl Default for MaxSlowdown {
+    fn default() -> Self {
+        Self::Percent(25.0)
+    }
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Mode {
@@ -30,6 +43,7 @@ pub enum Mode {
 pub struct Config {
     pub mode: Mode,
     pub threshold: u64,
+    pub max_slowdown: MaxSlowdown,
     pub short_indices: bool,
     pub exclude: Vec<Site>,
     pub verbose: bool,
@@ -42,6 +56,9 @@ pub struct Config {
     pub through_env: bool,
     pub stress: Option<u64>,
     pub disabled_passes: Vec<Pass>,
+    /// Gives every access this tier, however often it runs.
+    #[doc(hidden)]
+    pub tier: Option<Tier>,
     /// How many regions may be optimised.
     pub fuel: Option<u64>,
     pub wrong_offset: bool,

@@ -1,6 +1,7 @@
 //! Wires the layers together behind the one lock: it asks the policy, has the store or the JIT act,
 //! and tells the others.
 
+mod growth;
 mod lifecycle;
 pub mod memory;
 pub mod stress;

@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 use std::ffi::CString;
 use std::mem::offset_of;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::atomic::{AtomicPtr, AtomicU8};
+use std::sync::atomic::{AtomicPtr, AtomicU8, AtomicU32};
 
 use emitter::descriptors::{Cursor, Local, MAX_POOLS, Scratch};
 use rustc_hash::FxHashMap;
@@ -43,6 +43,8 @@ pub struct Thread {
     older: Option<&'static Thread>,
     /// Tells the kernel whether to dispatch this thread's system calls to the runtime.
     pub selector: AtomicU8,
+    /// The last flush of emitted code after which this thread has been seen outside that code.
+    pub passed: AtomicU32,
     /// The allocator underneath has been called on this thread.
     pub is_introduced: Cell<bool>,
     pub signals: ThreadSignals,
