@@ -9,7 +9,10 @@ sections:
   threshold  the default threshold beside others
   large      one run of a heap of 12 GiB, and one of a tenth of that
   debian     Debian's own programs, on seeded inputs
+  programs   large programs: a compiler, an analyser, a build tool and Python on malloc
   rewrite    rewritten files beside the launcher
+
+If several of samples, debian and programs are made, a last table has their means together.
 """
 
 import argparse
@@ -21,12 +24,13 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
+from large_workloads import LARGE_WORKLOADS
 from workloads import WORKLOADS, Source, Workload
 
 SAMPLES = Path(__file__).resolve().parent
@@ -37,6 +41,9 @@ COMPILERS = {
 }
 SOURCES = sorted(path for path in SAMPLES.iterdir() if path.suffix in COMPILERS)
 PEERS = ["mimalloc", "jemalloc", "tcmalloc"]
+# What every group of programs is measured with.
+VARIANTS = ["compressed", "pool-only", *PEERS]
+ALL_WORKLOADS = [*WORKLOADS, *LARGE_WORKLOADS]
 OTHER_PACKAGES = [
     "libmimalloc2.0",
     "libjemalloc2",
@@ -75,6 +82,8 @@ class Bench:
     scale: float
     only: list[str]
     failures: list[str] = field(default_factory=list)
+    # By title, the groups that count towards the overall means.
+    groups: dict[str, list[Comparison]] = field(default_factory=dict)
 
     def wants(self, name: str) -> bool:
         return not self.only or name in self.only
@@ -129,6 +138,7 @@ class Bench:
         options: Sequence[str] = (),
         also: dict[str, list[str]] | None = None,
         runs: int | None = None,
+        environment: dict[str, str] | None = None,
     ) -> Comparison:
         """Each variant's result by name, or none if the comparison failed."""
         print("measuring", shlex.join(command), file=sys.stderr)
@@ -145,7 +155,7 @@ class Bench:
         finished = subprocess.run(
             [*compare, *options, *(f"--also={text}" for text in names), "--", *command],
             stdout=subprocess.PIPE,
-            env={**os.environ, "LC_ALL": "C"},
+            env={**os.environ, "LC_ALL": "C", **(environment or {})},
             check=False,
         )
         report = json.loads(finished.stdout) if finished.returncode == 0 else None
@@ -164,29 +174,35 @@ class Bench:
         }
 
 
+def show(cell: Cell) -> str:
+    return cell if isinstance(cell, str) else f"{cell.time:.2f} / {cell.memory:.2f}"
+
+
+def mean(column: Sequence[Cell]) -> str:
+    results = [cell for cell in column if isinstance(cell, Result)]
+    if not results:
+        return ""
+    time = geometric_mean(result.time for result in results)
+    memory = geometric_mean(result.memory for result in results)
+    some = f" (of {len(results)})" if len(results) < len(column) else ""
+    return f"**{time:.2f} / {memory:.2f}**{some}"
+
+
+def print_rows(
+    title: str, heading: Sequence[str], rows: Sequence[Sequence[Cell]]
+) -> None:
+    print(f"\n## {title}\n")
+    for cells in [heading, ["---"] * len(heading), *rows]:
+        print("|", " | ".join(map(show, cells)), "|", flush=True)
+
+
 def print_table(
     title: str, heading: Sequence[str], rows: Sequence[Sequence[Cell]]
 ) -> None:
     """Results show as time / memory, and each column of them ends with its geometric means."""
-
-    def show(cell: Cell) -> str:
-        return cell if isinstance(cell, str) else f"{cell.time:.2f} / {cell.memory:.2f}"
-
-    def mean(column: Iterable[Cell]) -> str:
-        results = [cell for cell in column if isinstance(cell, Result)]
-        if not results:
-            return ""
-        time = geometric_mean(result.time for result in results)
-        memory = geometric_mean(result.memory for result in results)
-        some = f" (of {len(results)})" if len(results) < len(rows) else ""
-        return f"**{time:.2f} / {memory:.2f}**{some}"
-
-    if not rows:
-        return
-    means = ["**geometric mean**", *map(mean, list(zip(*rows, strict=True))[1:])]
-    print(f"\n## {title}\n")
-    for cells in [heading, ["---"] * len(heading), *rows, means]:
-        print("|", " | ".join(map(show, cells)), "|", flush=True)
+    if rows:
+        means = ["**geometric mean**", *map(mean, list(zip(*rows, strict=True))[1:])]
+        print_rows(title, heading, [*rows, means])
 
 
 def row(name: str, comparison: Comparison, variants: Sequence[str]) -> list[Cell]:
@@ -199,19 +215,15 @@ def row(name: str, comparison: Comparison, variants: Sequence[str]) -> list[Cell
 
 
 def samples(bench: Bench) -> None:
-    variants = ["compressed", "pool-only", *PEERS, "-m32"]
+    variants = [*VARIANTS, "-m32"]
     rows = []
     for source in bench.sources():
         also = (
             {"-m32": bench.sample(source, flags=M32)} if source.suffix == ".c" else {}
         )
-        rows.append(
-            row(
-                source.stem,
-                bench.compare(bench.sample(source), ["--peers"], also),
-                variants,
-            )
-        )
+        comparison = bench.compare(bench.sample(source), ["--peers"], also)
+        bench.groups.setdefault("Samples", []).append(comparison)
+        rows.append(row(source.stem, comparison, variants))
     print_table("Samples", ["sample", "native", *variants], rows)
 
 
@@ -308,19 +320,40 @@ def largest_pool(comparison: Comparison) -> str:
     return f"wide: {stats['reason'] or pool['reason'] or 'below the threshold'}"
 
 
-def debian(bench: Bench) -> None:
-    variants = ["compressed", "pool-only", *PEERS]
+def group(bench: Bench, title: str, workloads: Sequence[Workload]) -> None:
     rows = []
-    for workload in (workload for workload in WORKLOADS if bench.wants(workload.name)):
+    for workload in (workload for workload in workloads if bench.wants(workload.name)):
         if not (command := bench.job(workload)):
             continue
-        comparison = bench.compare(command, ["--peers", f"--input={bench.input}"])
+        options = ["--peers", f"--input={bench.input}"]
+        comparison = bench.compare(command, options, environment=workload.environment)
+        bench.groups.setdefault(title, []).append(comparison)
         rows.append(
-            [*row(workload.name, comparison, variants), largest_pool(comparison)]
+            [*row(workload.name, comparison, VARIANTS), largest_pool(comparison)]
         )
-    print_table(
-        "Debian's programs", ["program", "native", *variants, "largest pool"], rows
-    )
+    print_table(title, ["program", "native", *VARIANTS, "largest pool"], rows)
+
+
+def debian(bench: Bench) -> None:
+    group(bench, "Debian's programs", WORKLOADS)
+
+
+def programs(bench: Bench) -> None:
+    group(bench, "Large programs", LARGE_WORKLOADS)
+
+
+def overall(groups: dict[str, list[Comparison]]) -> None:
+    """In the last row each program counts once, whatever the size of its group."""
+    everything = [comparison for members in groups.values() for comparison in members]
+    rows = [
+        [
+            title,
+            str(len(members)),
+            *(mean([it.get(variant, "") for it in members]) for variant in VARIANTS),
+        ]
+        for title, members in {**groups, "**all**": everything}.items()
+    ]
+    print_rows("Geometric means", ["group", "programs", *VARIANTS], rows)
 
 
 def rewritten_row(
@@ -365,7 +398,17 @@ def rewrite(bench: Bench) -> None:
 
 SECTIONS: dict[str, Callable[[Bench], None]] = {
     section.__name__: section
-    for section in [samples, static, passes, sizes, threshold, large, debian, rewrite]
+    for section in [
+        samples,
+        static,
+        passes,
+        sizes,
+        threshold,
+        large,
+        debian,
+        programs,
+        rewrite,
+    ]
 }
 
 
@@ -380,7 +423,7 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     names = [source.stem for source in SOURCES] + [
-        workload.name for workload in WORKLOADS
+        workload.name for workload in ALL_WORKLOADS
     ]
     built = SAMPLES.parent / "target/release/ptrpress"
     parser.add_argument(
@@ -408,7 +451,9 @@ def main() -> int:
     )
     args = parser.parse_args()
     if args.packages:
-        print(*OTHER_PACKAGES, *sorted({workload.package for workload in WORKLOADS}))
+        print(
+            *OTHER_PACKAGES, *sorted({workload.package for workload in ALL_WORKLOADS})
+        )
         return 0
     if unknown := set(args.sections) - set(SECTIONS):
         parser.error(f"no section {min(unknown)}: choose from {', '.join(SECTIONS)}")
@@ -431,6 +476,8 @@ def main() -> int:
             sys.exit(
                 f"{error}\n--packages lists what is needed besides gcc, g++ and rustc"
             )
+    if len(bench.groups) > 1:
+        overall(bench.groups)
     for failure in bench.failures:
         print("failed:", failure, file=sys.stderr)
     return 1 if bench.failures else 0

@@ -7,7 +7,7 @@ import json
 import random
 import string
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 class Source(random.Random):
@@ -172,6 +172,7 @@ class Workload:
     command: str  # the input is its standard input, and {} is the input's path
     generate: Callable[[Source, int], Iterator[str]]
     count: int
+    environment: dict[str, str] = field(default_factory=dict)  # native runs too
 
 
 WORKLOADS = [

@@ -1,9 +1,9 @@
 //! `ptrpress compare`: is compression worth it for this program?
 //!
-//! A *variant* is one way to run the program: native, pool-only, compressed, under a peer
-//! allocator, or as another command. A *round* runs each variant once, so that a machine that
-//! drifts treats them alike. A *comparison* is all the rounds for one value of the scanned
-//! parameter, and the *report* is all the comparisons, which every format renders.
+//! A *variant* is one way to run the program: native, pool-only, compressed, compressed with a
+//! switch of its own, under a peer allocator, or as another command. A *round* runs each variant
+//! once, so that a machine that drifts treats them alike. A *comparison* is all the rounds for one
+//! value of the scanned parameter, and the *report* is all the comparisons, which every format renders.
 
 mod csv;
 mod html;
@@ -78,8 +78,9 @@ fn measure(args: &Args) -> anyhow::Result<Report> {
     for point in &points {
         let variants = variant::list(args, point)?;
         let rounds = u64::from(args.warmup + args.runs);
-        progress.set_length(rounds * (points.len() * variants.len()) as u64);
-        comparisons.push(rounds::run(args, point, &variants, &input, &progress)?);
+        let left = (points.len() - comparisons.len()) * variants.len();
+        progress.set_length(progress.position() + rounds * left as u64);
+        comparisons.push(rounds::run(args, point, variants, &input, &progress)?);
     }
     Ok(Report { comparisons })
 }

@@ -5,6 +5,7 @@
 //! emitted once their pools are compressed.
 
 mod account;
+mod choosing;
 mod input;
 mod output;
 mod placing;

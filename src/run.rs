@@ -20,14 +20,11 @@ use runtime::config::{Config, PRELOAD};
 use runtime::program;
 
 pub use image::RUNTIME;
+pub use runtime::program::LEAST_LIMIT;
 pub use tuning::{Mode, Tuning};
 
 use crate::binary::{self, c_string};
 use crate::exit::CannotStart;
-
-/// Under a lower limit on address space or data, the runtime's own few MiB could be what the
-/// program lacks.
-pub const LEAST_LIMIT: u64 = 32 << 20;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -133,7 +130,6 @@ fn launch(args: &Args, path: &Path, elf: &Path, arguments: &[CString]) -> anyhow
         perf_map: args.perf_map,
         wrong_offset: args.malfunction.is_some(),
         process: std::process::id().into(),
-        through_env: program::is_through_env(&c_string(path), &c_string(elf)),
         plan_at: plan.is_some().then_some(RUNTIME.len()),
         ..args.tuning.config()
     };

@@ -46,6 +46,7 @@ impl Bench {
         command
             .args(shlex::split(args).unwrap())
             .current_dir(&self.0)
+            .env("PTRPRESS_CLOCK", "100")
             .env("TMPDIR", self.0.path());
         command
     }

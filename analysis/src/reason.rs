@@ -31,6 +31,9 @@ pub enum Reason {
     Mdwe,
     LockedMemory,
     NoDescriptor,
+    Shrunk,
+    OverBudget,
+    CostlyCode,
 }
 
 impl Reason {
@@ -46,12 +49,12 @@ impl Reason {
             Self::Excluded => "its site is excluded",
             Self::NotPlanned => "the DS Graph gives it no layout",
             Self::Shared => "it holds the objects of many rarely used sites",
-            Self::Merged => "its sites moved to a pool that feeds the same structure",
+            Self::Merged => "its sites moved to a pool of the same structure or shape",
             Self::VariableSize => "it holds blocks of varying size with no pointers, such as text",
             Self::LittleSaved => "its values need nearly all of their bytes",
             Self::SystemCall => "an address in it was handed to the kernel",
             Self::Instruction => "an instruction that touches it cannot be translated",
-            Self::SlowAccesses => "its accesses cost more time than its memory is worth",
+            Self::SlowAccesses => "its accesses cost more time than --max-slowdown allows",
             Self::OutOfSpace => "the process is short of address space, memory or mappings",
             Self::Stress => "--stress expanded it",
             Self::AsyncIo => "the program uses io_uring or AIO, which hide addresses from ptrpress",
@@ -65,6 +68,9 @@ impl Reason {
             Self::Mdwe => "a policy such as PR_SET_MDWE forbids new code in the process",
             Self::LockedMemory => "the program locks all of its memory, and `ulimit -l` is finite",
             Self::NoDescriptor => "`ulimit -n` allows no descriptor for reading /proc/self/maps",
+            Self::OverBudget => "other pools have used up the time that --max-slowdown allows",
+            Self::CostlyCode => "the code for its accesses took more memory than compression saved",
+            Self::Shrunk => "realloc shrinks its blocks, so its sites went back to malloc",
         }
     }
 }

@@ -23,6 +23,8 @@ pub enum Declined {
     LosesStack,
 
     // An access.
+    /// Its tier has no code in line for it.
+    NotHot,
     TooManyPools,
     TooManyShapes,
     OutsideObject,

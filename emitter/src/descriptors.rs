@@ -43,17 +43,37 @@ pub struct Table {
     pub zero: u64,
     /// The routine that serves a [`Request`].
     pub helper: AtomicU64,
+    #[doc(hidden)]
+    pub routines: Routines,
     /// The address of each of [`ALLOCATORS`], or 0 if calling it may do more than use a pool.
     pub allocators: [AtomicU64; ALLOCATORS.len()],
     /// Whether a pool's wide view is hidden: the paper's `isComp`.
     pub hidden: [AtomicU8; MAX_POOLS],
     pub pools: [PoolDescriptor; MAX_POOLS],
+    /// For the generic routines: the address of each pool's present layout, or 0 while it is wide.
+    #[doc(hidden)]
+    pub routes: [AtomicU64; MAX_POOLS],
     /// What to add to a window code to get its value, by window number. Window 0 is the identity.
     pub window_deltas: [AtomicU64; WINDOWS],
     pub window_entries: [WindowEntry; WINDOW_ENTRIES],
     pub generations: [GenerationDescriptor; MAX_GENERATIONS],
     /// Where each patch leads.
     pub entries: [AtomicU64; MAX_ENTRIES],
+}
+
+/// The runtime's routines for any pool and layout, which change no register but the flags. They are
+/// called just below the red zone.
+///
+/// There is a load and a store for each power of two up to 64 bytes. Both take an address in a pool
+/// on the stack. A load of up to 8 bytes leaves the value in its place, and such a store has the
+/// value above it. Longer ones use [`Scratch::buffer`].
+#[doc(hidden)]
+#[repr(C)]
+pub struct Routines {
+    pub loads: [AtomicU64; 7],
+    pub stores: [AtomicU64; 7],
+    /// For when [`Local::meter`] has run out.
+    pub tick: AtomicU64,
 }
 
 /// What never changes about a pool, but for growing.
@@ -90,8 +110,9 @@ pub struct Cursor {
     /// The object for bit 0, as an address and as an index.
     pub start: Cell<u64>,
     pub first: Cell<u32>,
-    /// Objects of one group that this thread has freed, and the pool does not know of yet.
+    /// Unused.
     pub freed_group: Cell<u32>,
+    /// A bit for each place of the thread's stash that holds freed objects of this pool.
     pub freed: Cell<u64>,
 }
 
@@ -101,6 +122,9 @@ pub struct Local {
     pub scratch: Scratch,
     /// A cursor for each pool, or null until the thread first needs the runtime.
     pub cursors: *const Cursor,
+    /// The nanoseconds that emitted code may still add to the run before the runtime takes a sample.
+    #[doc(hidden)]
+    pub meter: i32,
 }
 
 #[repr(C)]
@@ -142,8 +166,11 @@ pub struct Scratch {
     pub returned_index: bool,
 }
 
+#[doc(hidden)]
+pub const RED_ZONE: i32 = 128;
+
 /// Below the red zone, emitted code pushes the original instruction's address and a request.
-pub const HELPER_FRAME: i32 = 128 + 16;
+pub const HELPER_FRAME: i32 = RED_ZONE + 16;
 
 /// What emitted code asks of the runtime.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -168,6 +195,9 @@ pub enum Request {
     /// Emitted code has made a system call, whose result is in `rax`. It may be in a new task.
     #[doc(hidden)]
     Returned,
+    /// The thread's meter has run out.
+    #[doc(hidden)]
+    Tick,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -190,7 +220,8 @@ pub enum Repeat {
 
 impl Request {
     /// The bytes of `self`, as `repr(u8)` lays them out.
-    pub(crate) fn bits(self) -> i32 {
+    #[doc(hidden)]
+    pub const fn bits(self) -> i32 {
         i32::from_le_bytes(match self {
             Self::Fetch(size) => [0, size, 0, 0],
             Self::Commit(size) => [1, size, 0, 0],
@@ -203,6 +234,7 @@ impl Request {
             Self::SystemCall => [4, 0, 0, 0],
             Self::CommitMasked(size) => [5, size, 0, 0],
             Self::Returned => [6, 0, 0, 0],
+            Self::Tick => [7, 0, 0, 0],
         })
     }
 }
@@ -236,6 +268,9 @@ pub(crate) mod at {
 
     pub const ZERO: i32 = table(offset_of!(Table, zero));
     pub const HELPER: i32 = table(offset_of!(Table, helper));
+    pub const LOADS: i32 = table(offset_of!(Table, routines.loads));
+    pub const STORES: i32 = table(offset_of!(Table, routines.stores));
+    pub const TICK: i32 = table(offset_of!(Table, routines.tick));
     pub const ALLOCATORS: i32 = table(offset_of!(Table, allocators));
     pub const HIDDEN: i32 = table(offset_of!(Table, hidden));
     pub const WINDOW_DELTAS: i32 = table(offset_of!(Table, window_deltas));

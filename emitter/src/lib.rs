@@ -63,6 +63,7 @@ pub fn emit_movable(
     origin: u64,
     options: &Options,
 ) -> Result<Emitted, OutOfReach> {
+    let options = &options.within(program.tier());
     let flow = graph::discover(program, entries, options);
     let mut emitted = lower::lower(program, &flow, origin, options)?;
     if options.wrong_offset {

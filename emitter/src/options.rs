@@ -79,6 +79,18 @@ pub struct Options {
 }
 
 impl Options {
+    /// The same without the passes that `tier` lacks.
+    pub(crate) fn within(&self, tier: Tier) -> Self {
+        let is_lacking = |pass: &Pass| match tier {
+            Tier::Cold | Tier::Warm => true,
+            Tier::Hot => !matches!(pass, Pass::Indices | Pass::MergeTests | Pass::Arrays),
+            Tier::Full => false,
+        };
+        let mut options = self.clone();
+        (options.disabled).extend(Pass::ALL.map(|pass| pass.1).into_iter().filter(is_lacking));
+        options
+    }
+
     pub(crate) fn has(&self, pass: Pass) -> bool {
         !self.disabled.contains(&pass)
     }

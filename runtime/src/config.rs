@@ -52,7 +52,7 @@ pub struct Config {
     pub dump_code: Option<CString>,
     pub perf_map: bool,
     pub follow_exec: bool,
-    /// This program is the `env` of a `#!` line, so the one that it starts is the one that is meant.
+    /// Has no effect: the launched process stays compressed through every `exec`, `env`'s too.
     pub through_env: bool,
     pub stress: Option<u64>,
     pub disabled_passes: Vec<Pass>,
@@ -75,10 +75,6 @@ pub struct Config {
 impl Config {
     pub(crate) fn wants_report(&self) -> bool {
         self.verbose || self.stats.is_some() || self.save_plan.is_some()
-    }
-
-    pub(crate) fn follows(&self) -> bool {
-        self.follow_exec || self.through_env
     }
 
     /// The two variables. The last `LD_PRELOAD` is the one that the loader obeys, so ours carries

@@ -2,7 +2,7 @@
 
 pub use crate::engine::finish;
 #[doc(hidden)]
-pub use crate::kernel::exports::{chroot, mlockall, syscall};
+pub use crate::kernel::exports::{chroot, exec, mlockall, syscall};
 pub use crate::kernel::exports::{exit, prctl};
 #[doc(hidden)]
 pub use crate::malloc::inspection::{mallinfo, mallinfo2, malloc_trim};
@@ -58,6 +58,15 @@ macro_rules! export {
         $crate::export!(syscall => syscall);
         $crate::export!(chroot => chroot);
         $crate::export!(mlockall => mlockall);
+        $crate::export!(execve => exec, "mov r11d, 0");
+        $crate::export!(execv => exec, "mov r11d, 1");
+        $crate::export!(execvp => exec, "mov r11d, 2");
+        $crate::export!(execvpe => exec, "mov r11d, 3");
+        $crate::export!(execl => exec, "mov r11d, 4");
+        $crate::export!(execlp => exec, "mov r11d, 5");
+        $crate::export!(execle => exec, "mov r11d, 6");
+        $crate::export!(fexecve => exec, "mov r11d, 7");
+        $crate::export!(execveat => exec, "mov r11d, 8");
 
         // libc's own may be patched to run emitted code, and use vector registers that the
         // runtime does not save.

@@ -1,5 +1,5 @@
-//! Whether a file can be run with the runtime loaded. The launcher asks, and so does
-//! `--follow-exec`.
+//! Whether a file can be run with the runtime loaded. The launcher asks, and so does the
+//! runtime at an `exec`.
 
 use std::ffi::{CStr, CString};
 use std::fmt;
@@ -15,6 +15,10 @@ use crate::os::sys;
 /// Starts the last segment of a rewritten file, followed by its version in eight bytes.
 #[doc(hidden)]
 pub const MAGIC: [u8; 8] = *b"\x7fptrprss";
+/// Under a lower limit on address space or data, the runtime's own few MiB could be what the
+/// program lacks.
+#[doc(hidden)]
+pub const LEAST_LIMIT: u64 = 32 << 20;
 /// Linux's limits on `#!`: the interpreters in a chain, and the length of the line.
 const MAX_INTERPRETERS: usize = 5;
 const MAX_LINE: usize = 256;

@@ -15,7 +15,7 @@ use crate::os::file::{self, File};
 use crate::os::{bounds, sys};
 use crate::program::{self, Mapped};
 use crate::standalone::RUNTIME_PATH;
-use crate::{engine, kernel, malloc, store};
+use crate::{engine, kernel, malloc, report, store};
 
 const STATS: &[u8] = b"PTRPRESS_STATS=";
 
@@ -40,20 +40,24 @@ pub unsafe extern "C" fn start(
         .get(clock::VARIABLE)
         .and_then(Clock::parse)
         .unwrap_or_default();
+    let advice = (config.wants_report()).then(|| report::advice(&environment));
     let text_end = environment.remove_last_two();
     let image = File(config.image);
-    let contents = (config.follows() || config.plan_at.is_some())
-        .then(|| Mapped::new(&image))
-        .flatten();
+    let is_handed_on = config.follow_exec || rewritten::program().is_none();
+    // A mapping of its own for the plan, so that reading it leaves nothing resident.
+    let [kept, contents] = [is_handed_on, config.plan_at.is_some()]
+        .map(|is_wanted| is_wanted.then(|| Mapped::new(&image)).flatten());
     drop(image);
+    if kept.is_some() {
+        kernel::exports::hand_on_from(config.process);
+    }
     // The stub's variable lies apart from the text that the kernel knows of.
     bounds::adjust(is_launched.then_some(text_end));
-    let plan = (contents.as_ref().zip(config.plan_at))
+    let plan = (contents.zip(config.plan_at))
         .and_then(|(contents, start)| Plan::parse(&contents.bytes()[start..]).ok())
         .or_else(|| rewritten::program()?.plan());
-    let image = contents.filter(|_| config.follows());
     // SAFETY: constructors run before any thread is created, and this one is the first.
-    unsafe { engine::install(config, clock, plan, image) };
+    unsafe { engine::install(config, clock, plan, kept) };
 
     let bypassed = symbols::is_bypassed().then_some(Reason::AllocatorBypassed);
     let allocators = symbols::plain_allocators();
@@ -69,7 +73,10 @@ pub unsafe extern "C" fn start(
         entry.store(address, Relaxed);
     }
     kernel::prepare();
-    engine::locked(|engine| engine.start_pooling(bypassed.or(claimed.err())));
+    engine::locked(|engine| {
+        engine.reporter().advice = advice.unwrap_or_default();
+        engine.start_pooling(bypassed.or(claimed.err()));
+    });
 }
 
 /// A rewritten file's settings, and what its stub has added.

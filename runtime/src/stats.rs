@@ -1,9 +1,15 @@
 //! The format of `--stats`.
 
+mod advice;
+mod ledger;
+
 use analysis::layout::{Encoding, Field};
 use analysis::reason::Reason;
 use emitter::PoolId;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
+
+pub use advice::{ADVICE, Advice};
+pub use ledger::{Ledger, Overhead, Seconds};
 
 pub const VERSION: u32 = 1;
 
@@ -21,8 +27,69 @@ pub struct Stats {
     pub slow_accesses: u64,
     pub reason: Option<Reason>,
     pub explanation: Option<&'static str>,
+    pub ledger: Ledger,
     pub pools: Vec<PoolStats>,
     pub events: Vec<Event>,
+    pub memory: Memory,
+    /// The switches that the program has, and that are not set.
+    pub advice: Vec<&'static Advice>,
+    /// The process went on as a program that could not have the runtime.
+    pub native_exec: Option<Exec>,
+    /// The last `exec` that failed.
+    pub failed_exec: Option<Exec>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Exec {
+    pub program: String,
+    /// A clause, such as "it is statically linked".
+    pub cause: String,
+}
+
+/// Where the process's memory was. The parts may have had their peaks at different times.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Memory {
+    pub peak_rss_bytes: u64,
+    /// The pools' objects, at their wide size.
+    pub pooled_bytes: u64,
+    /// The most that glibc's malloc has had handed out.
+    pub large_block_bytes: u64,
+    /// Resident code and other mapped files.
+    pub file_bytes: u64,
+    /// The rest of the peak: stacks, static data, and what the program has mapped itself.
+    pub own_mapping_bytes: u64,
+    /// The largest peak of a child that has been waited for.
+    pub child_peak_rss_bytes: u64,
+    /// Only if little was pooled, and there is enough memory to speak of.
+    pub mostly_in: Option<Place>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Place {
+    LargeBlocks,
+    OwnMappings,
+    Files,
+    Child,
+}
+
+impl Memory {
+    /// How much is where most of the memory is, and words to follow "that much is".
+    pub fn most(&self, follow_exec: bool) -> Option<(u64, &'static str)> {
+        Some(match self.mostly_in? {
+            Place::LargeBlocks => (
+                self.large_block_bytes,
+                "in large blocks from malloc, which are not pooled",
+            ),
+            Place::OwnMappings => (self.own_mapping_bytes, "in the program's own mappings"),
+            Place::Files => (self.file_bytes, "in code and other mapped files"),
+            Place::Child if follow_exec => (self.child_peak_rss_bytes, "in a child process"),
+            Place::Child => (
+                self.child_peak_rss_bytes,
+                "in a child process, which needs --follow-exec",
+            ),
+        })
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]

@@ -104,6 +104,7 @@ fn colour(index: usize, row: &Row) -> &'static str {
         Kind::Native => "native",
         Kind::PoolOnly => "pool-only",
         Kind::Compressed => "compressed",
+        Kind::Advised => "advised",
         Kind::Peer | Kind::Also => ["other-a", "other-b", "other-c", "other-d"][index % 4],
     }
 }

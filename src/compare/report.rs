@@ -38,6 +38,8 @@ pub struct Comparison {
 pub struct Row {
     pub name: String,
     pub kind: Kind,
+    /// The variables of an advised variant.
+    pub switches: Option<String>,
     pub seconds: f64,
     pub cpu_seconds: f64,
     pub peak_rss_bytes: u64,
@@ -78,6 +80,7 @@ impl Row {
         Self {
             name: name.to_owned(),
             kind,
+            switches: None,
             seconds: wall_spread.median,
             cpu_seconds: cpu_spread.median,
             peak_rss_bytes: rss_spread.median as u64,
@@ -106,8 +109,7 @@ impl Comparison {
         rows: Vec<Row>,
         notes: Vec<String>,
     ) -> Self {
-        // What another allocator does to the program is shown, but is no failure of ours.
-        let matches = |row: &Row| row.kind == Kind::Peer || row.differences.is_empty();
+        let matches = |row: &Row| !row.kind.must_match() || row.differences.is_empty();
         let mut comparison = Self {
             command: command.iter().map(|it| it.display().to_string()).collect(),
             parameter,
@@ -128,6 +130,10 @@ impl Comparison {
 
     pub fn compressed(&self) -> &Row {
         &self.rows[2]
+    }
+
+    pub fn advised(&self) -> Option<&Row> {
+        self.rows.iter().find(|row| row.kind == Kind::Advised)
     }
 
     pub fn large_pools(&self) -> Vec<&Pool> {

@@ -55,7 +55,7 @@ impl Tally {
 pub fn run(
     args: &Args,
     point: &Point,
-    variants: &[Variant],
+    mut variants: Vec<Variant>,
     input: &Input,
     progress: &ProgressBar,
 ) -> anyhow::Result<Comparison> {
@@ -66,8 +66,10 @@ pub fn run(
     };
     let mut tallies: Vec<Tally> = variants.iter().map(|_| Tally::default()).collect();
     let mut native = None;
-    for round in 0..args.warmup + args.runs {
-        for (variant, tally) in variants.iter().zip(&mut tallies) {
+    let rounds = args.warmup + args.runs;
+    for round in 0..rounds {
+        let mut position = 0;
+        while let Some((variant, tally)) = variants.get(position).zip(tallies.get_mut(position)) {
             let run = run_once(variant)?;
             (tally.stats, tally.notice) = (run.stats, run.output.notice()?);
             if round >= args.warmup {
@@ -81,6 +83,16 @@ pub fn run(
                 None => native = Some(run.output),
             }
             progress.inc(1);
+            if round == 0
+                && variant.kind == Kind::Compressed
+                && let Some(stats) = &tally.stats
+                && let Some(advised) = variant.advised(&stats.known_advice())
+            {
+                variants.insert(position + 1, advised);
+                tallies.insert(position + 1, Tally::default());
+                progress.inc_length(rounds.into());
+            }
+            position += 1;
         }
     }
     let native = native.context("nothing was run")?;
@@ -115,6 +127,7 @@ pub fn run(
         differences: tally.differences,
         stats: tally.stats,
         notice: tally.notice,
+        switches: variant.switches(),
         ..Row::new(&variant.name, variant.kind, &tally.measurements, &baseline)
     });
     let (command, parameter) = (&variants[0].command, point.0.clone());

@@ -1,6 +1,6 @@
 //! The part of the file from `run --stats` that explains a comparison.
 //!
-//! These are not the runtime's types, because they are also the `stats` member of `compare`'s own
+//! Most are not the runtime's types, because they are also the `stats` member of `compare`'s own
 //! JSON, which has fewer members and a version of its own.
 
 use std::fs;
@@ -8,6 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use anyhow::Context;
+use runtime::stats::{ADVICE, Advice, Exec, Memory};
 use serde::{Deserialize, Serialize};
 
 /// A report lists the largest pools, and none that holds under 1% of what is pooled.
@@ -23,6 +24,18 @@ pub struct Stats {
     pub explanation: Option<String>,
     pub pools: Vec<Pool>,
     pub events: Vec<Event>,
+    #[serde(default)]
+    pub memory: Memory,
+    #[serde(default)]
+    pub advice: Vec<Switch>,
+    pub native_exec: Option<Exec>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Switch {
+    pub runtime: String,
+    pub variable: String,
+    pub value: String,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -62,7 +75,8 @@ pub struct Event {
 
 impl Stats {
     /// Reads `file` and the `file.PID` that `--follow-exec` adds, and keeps the one with the most
-    /// in its pools. There is none if the program was killed, or ran without the runtime.
+    /// in its pools, with the advice of all. There is none if the program was killed, or ran without
+    /// the runtime.
     pub fn of_largest_process(file: &Path) -> anyhow::Result<Option<Self>> {
         let mut all = Vec::new();
         for entry in fs::read_dir(file.parent().unwrap_or(file))? {
@@ -75,7 +89,20 @@ impl Stats {
                 all.push(stats.context("cannot read the stats of a run")?);
             }
         }
-        Ok(all.into_iter().max_by_key(Self::pooled_bytes))
+        let mut advice = Vec::new();
+        for switch in all.iter().flat_map(|stats| &stats.advice) {
+            if !advice.contains(switch) {
+                advice.push(switch.clone());
+            }
+        }
+        let largest = all.into_iter().max_by_key(Self::pooled_bytes);
+        Ok(largest.map(|stats| Self { advice, ..stats }))
+    }
+
+    /// Only what the table has, since these become variables of a run.
+    pub fn known_advice(&self) -> Vec<&'static Advice> {
+        let is_given = |known: &&Advice| self.advice.iter().any(|it| it.variable == known.variable);
+        ADVICE.iter().filter(is_given).collect()
     }
 
     pub fn pooled_bytes(&self) -> u64 {

@@ -5,6 +5,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
+use runtime::stats::Advice;
 use serde::Serialize;
 
 use super::Args;
@@ -17,10 +18,20 @@ pub enum Kind {
     Native,
     PoolOnly,
     Compressed,
+    /// Compressed, with the switches that put the program's objects on malloc.
+    Advised,
     Peer,
     Also,
 }
 
+impl Kind {
+    /// What another allocator does to the program is shown, but is no failure of ours.
+    pub fn must_match(self) -> bool {
+        !matches!(self, Self::Peer | Self::Advised)
+    }
+}
+
+#[derive(Clone)]
 pub struct Variant {
     pub name: String,
     pub kind: Kind,
@@ -40,9 +51,33 @@ impl Variant {
             command,
         }
     }
+
+    /// This variant with the switches on, if there are any.
+    pub fn advised(&self, advice: &[&Advice]) -> Option<Self> {
+        let switches = advice
+            .iter()
+            .map(|it| (it.variable.into(), it.value.into()));
+        let mut advised = Self {
+            kind: Kind::Advised,
+            environment: switches.collect(),
+            ..self.clone()
+        };
+        advised.name = format!("{} with {}", self.name, advised.switches()?);
+        Some(advised)
+    }
+
+    /// An advised variant's variables, as a shell would set them.
+    pub fn switches(&self) -> Option<String> {
+        let show = |(name, value): &(OsString, OsString)| {
+            format!("{}={}", name.display(), value.display())
+        };
+        let words: Vec<String> = self.environment.iter().map(show).collect();
+        (self.kind == Kind::Advised && !words.is_empty()).then(|| words.join(" "))
+    }
 }
 
-/// Native comes first: the others are checked against its output.
+/// Native comes first: the others are checked against its output. An advised variant joins them
+/// once a run has shown what the program is, which may be behind any wrapper.
 pub fn list(args: &Args, point: &Point) -> anyhow::Result<Vec<Variant>> {
     let command: Vec<OsString> = args.command.iter().map(|word| point.fill(word)).collect();
     let program = |name, kind| Variant::plain(name, kind, command.clone());

@@ -1,9 +1,10 @@
-//! What a comparison means: its verdict in one sentence, its notes, and what makes it fail.
+//! What a comparison means: its verdict, its notes, and what makes it fail.
+
+use runtime::stats::Exec;
 
 use super::output::Difference;
 use super::report::{Comparison, Report, Row};
 use super::stats;
-use super::variant::Kind;
 use crate::units;
 
 /// A smaller change in memory is no reason to use ptrpress or to avoid it, however steady.
@@ -13,22 +14,50 @@ pub fn sentence(comparison: &Comparison) -> String {
     if let Some(mismatch) = mismatch(comparison) {
         return format!("No verdict: {mismatch}.");
     }
-    let row = comparison.compressed();
-    let [before, after] = [comparison.native(), row].map(|it| units::bytes(it.peak_rss_bytes));
+    let advised = comparison.advised().map(|row| advised(comparison, row));
+    compressed(comparison) + &advised.unwrap_or_default()
+}
+
+/// The change in memory as a share of native's, if there is one to speak of.
+fn change(row: &Row) -> Option<f64> {
     let change = row.memory_ratio - 1.0;
-    let changed = change.abs() >= LEAST_CHANGE && row.memory_within_noise != Some(true);
-    let memory = if changed {
-        let share = more_or_less(change * 100.0);
-        format!("{share} memory ({before} to {after})")
-    } else {
-        "the same memory".to_owned()
+    (change.abs() >= LEAST_CHANGE && row.memory_within_noise != Some(true)).then_some(change)
+}
+
+fn needs(comparison: &Comparison, row: &Row) -> String {
+    let [before, after] = [comparison.native(), row].map(|it| units::bytes(it.peak_rss_bytes));
+    let memory = match change(row) {
+        Some(change) => format!(
+            "{} memory ({before} to {after})",
+            more_or_less(change * 100.0)
+        ),
+        None => "the same memory".to_owned(),
     };
-    let needs = format!("the program needs {memory} and {}", time(row));
+    format!("needs {memory} and {}", time(row))
+}
+
+/// A second sentence. Its figures too are against the program's default.
+fn advised(comparison: &Comparison, row: &Row) -> String {
+    let switches = row.switches.as_deref().unwrap_or_default();
+    if !row.differences.is_empty() {
+        format!(" With {switches} as well, its output changes.")
+    } else if row.stats.as_ref().is_some_and(|it| !it.advice.is_empty()) {
+        format!(" {switches} might help, but the command does not pass that on to the program.")
+    } else {
+        format!(" With {switches} as well, it {}.", needs(comparison, row))
+    }
+}
+
+fn compressed(comparison: &Comparison) -> String {
+    let row = comparison.compressed();
+    let needs = format!("the program {}", needs(comparison, row));
     let pools = row.stats.iter().flat_map(|stats| &stats.pools);
     let compressed = pools.filter(|pool| pool.is_compressed()).count();
     let cause = cause(comparison);
     match compressed {
-        _ if !changed || change > 0.0 => format!("No memory is gained: {needs}, because {cause}."),
+        _ if change(row).is_none_or(|change| change > 0.0) => {
+            format!("No memory is gained: {needs}, because {cause}.")
+        }
         0 => format!("Under ptrpress, {needs}, though no pool ends compressed, because {cause}."),
         1 => format!("Under ptrpress, {needs}, by compressing 1 pool."),
         _ => format!("Under ptrpress, {needs}, by compressing {compressed} pools."),
@@ -64,13 +93,20 @@ fn cause(comparison: &Comparison) -> String {
     if let Some(why) = stats::why(&stats.reason, &stats.explanation) {
         return format!("the whole process is wide: {why}");
     }
+    if let Some(Exec { program, cause }) = &stats.native_exec {
+        return format!("it executes {program:?}, which runs unchanged: {cause}");
+    }
     let (pooled, peak) = (stats.pooled_bytes(), comparison.native().peak_rss_bytes);
     let pools = stats.large_pools();
     let Some(largest) = pools.first().filter(|_| pooled >= peak / 10) else {
+        // Had children been followed, a larger one's stats would be here instead.
+        let most = stats.memory.most(false);
+        let most = most.map(|(bytes, place)| format!(", and {} is {place}", units::bytes(bytes)));
         return format!(
-            "only {} of its {} is in small objects from malloc (child processes count only with --follow-exec)",
+            "only {} of its {} is in small objects from malloc{}",
             units::bytes(pooled),
-            units::bytes(peak)
+            units::bytes(peak),
+            most.unwrap_or_default()
         );
     };
     if !largest.is_compressed() {
@@ -92,7 +128,7 @@ fn mismatch(comparison: &Comparison) -> Option<String> {
              --ignore leaves a part unchecked"
         ));
     }
-    let mut rows = comparison.rows.iter().filter(|row| row.kind != Kind::Peer);
+    let mut rows = comparison.rows.iter().filter(|row| row.kind.must_match());
     rows.find_map(|row| {
         let (name, detail) = (&row.name, &row.differences.first()?.detail);
         Some(format!("the {name} run differs from native: {detail}"))
@@ -185,6 +221,27 @@ mod tests {
                 .ends_with("it is static.")
         );
         assert!(no_gain(|row| row.time_within_noise = Some(true)).contains("within the noise"));
+    }
+
+    #[test]
+    fn no_gain_says_where_the_memory_is() {
+        let verdict = no_gain(|row| {
+            let stats = row.stats.as_mut().unwrap();
+            stats.pools.clear();
+            stats.memory.child_peak_rss_bytes = 100 << 20;
+            stats.memory.mostly_in = Some(runtime::stats::Place::Child);
+        });
+        assert!(verdict.ends_with("100.0 MiB is in a child process, which needs --follow-exec."));
+    }
+
+    #[test]
+    fn an_advised_variant_has_a_sentence() {
+        let mut comparison = example::comparison();
+        comparison.rows[3].kind = super::super::variant::Kind::Advised;
+        comparison.rows[3].switches = Some("A=1".into());
+        assert!(sentence(&comparison).ends_with(
+            "2 pools. With A=1 as well, it needs 35% less memory (110.0 MiB to 72.0 MiB) and 10% less time."
+        ));
     }
 
     #[test]

@@ -1,9 +1,8 @@
 //! Emits regions for a plan's accesses in the program's own code.
 //!
-//! Any access may be the first to fault, so each is an entry of some region. A region is emitted
-//! for every circumstance that changes its code: with and without threads, with and without
-//! the instructions that a patch may have to overwrite, and, while there is room, with each of the
-//! alternatives to one pool's layout.
+//! Any access may be the first to fault, so each is an entry of some region, and [`choosing`] keeps
+//! those that are likely to run. They are emitted for every circumstance that changes their code:
+//! with and without threads, and, while there is room, with the alternatives to one pool's layout.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -22,6 +21,7 @@ use runtime::standalone::{
     Relocation, Stored, alternatives, base_offset_of, digest, generation_number, offsets_of,
 };
 
+use super::choosing::{self, Candidate, MAX_CODE_BYTES};
 use super::input::Input;
 use super::placing::{self, Code, Unplaced};
 
@@ -29,13 +29,11 @@ use super::placing::{self, Code, Unplaced};
 /// instructions too, so only this many do, each within this distance of the last.
 const MAX_ENTRIES: usize = 32;
 const MAX_GAP: u64 = 128;
-/// Accesses beyond this much code are left to the JIT.
-const MAX_CODE_BYTES: usize = 4 << 20;
+/// No more candidates are emitted once they have this much code.
+const MAX_CANDIDATE_BYTES: usize = 4 * MAX_CODE_BYTES;
 /// An access to more pools than this is left to the JIT, which tests only those that it meets,
 /// largest first.
 const MAX_POOLS_AT_ACCESS: usize = 3;
-/// Alternative layouts get code only up to this much in all.
-const ALTERNATIVES_BYTES: usize = 1 << 20;
 /// How far before a string instruction its count is looked for.
 const LOOK_BACK: u64 = 48;
 /// The bytes of a patch's jump.
@@ -127,9 +125,9 @@ pub fn emit(input: &Input, plan: &Plan, config: &Config, guessed: bool) -> Code 
     };
     let facts = blank.planned_facts();
     let accesses: Vec<u64> = facts.keys().copied().collect();
-    let only_accesses: BTreeSet<u64> = accesses.iter().copied().collect();
+    // A region cannot be adopted if it leaves for an instruction that a patch has overwritten.
     let overwritten = accesses.iter().flat_map(|&at| blank.overwritten(at));
-    let with_victims = overwritten.collect();
+    let patched = &overwritten.collect();
     let threadings = &[false, true][..1 + usize::from(input.image.imports().any(starts_threads))];
     let neighbours = accesses.chunk_by(|last, next| next - last <= MAX_GAP);
     let groups: Vec<&[u64]> = neighbours.flat_map(|run| run.chunks(MAX_ENTRIES)).collect();
@@ -140,41 +138,62 @@ pub fn emit(input: &Input, plan: &Plan, config: &Config, guessed: bool) -> Code 
             Some(fuel) if group as u64 >= fuel => Pass::ALL.map(|pass| pass.1).to_vec(),
             _ => config.disabled_passes.clone(),
         };
-        let mut regions = Vec::new();
-        for &threaded in threadings {
-            let layouts = &layouts(plan, changed, threaded);
-            let [faster, surer] = [&only_accesses, &with_victims].map(|patched| {
-                let program = Offline {
-                    facts: &facts,
-                    layouts,
-                    threaded,
-                    patched,
-                    ..blank
-                };
-                program.region(groups[group], &disabled).ok()
-            });
-            let code = |it: &Unplaced| it.0.region.code.clone();
-            regions.extend(faster.filter(|it| Some(code(it)) != surer.as_ref().map(code)));
-            regions.extend(surer);
-        }
-        regions
+        let regions = threadings.iter().filter_map(|&threaded| {
+            let program = Offline {
+                facts: &facts,
+                layouts: &layouts(plan, changed, threaded),
+                threaded,
+                patched,
+                ..blank
+            };
+            program.region(groups[group], &disabled).ok()
+        });
+        regions.collect::<Vec<Unplaced>>()
     };
     let size = |all: &[Unplaced]| all.iter().map(|it| it.0.region.code.len()).sum::<usize>();
+
+    let sites = plan
+        .pools
+        .iter()
+        .flat_map(|pool| pool.sites.iter().flatten());
+    let sites: BTreeSet<u64> = (sites
+        .filter(|site| site.module == input.name)
+        .map(|site| site.address))
+    .collect();
+    let (mut emitted, mut candidates, mut total) = (Vec::new(), Vec::new(), 0);
+    for (group, &entries) in groups.iter().enumerate() {
+        if total > MAX_CANDIDATE_BYTES {
+            break;
+        }
+        let new = emit_group(group, (0, 0));
+        let addresses = new.iter().take(1).flat_map(|it| &it.0.region.addresses);
+        let own: BTreeSet<u64> = addresses
+            .copied()
+            .filter(|at| facts.contains_key(at))
+            .collect();
+        let span = entries[0].saturating_sub(MAX_GAP)..=entries[entries.len() - 1];
+        candidates.push(Candidate {
+            entries,
+            accesses: own.into_iter().collect(),
+            bytes: size(&new),
+            follows_allocation: sites.range(span).next().is_some(),
+        });
+        total += size(&new);
+        emitted.push(new);
+    }
+    let (chosen, mut room) = choosing::choose(&candidates);
 
     // By pool, the groups that work on it and the size of their code.
     let mut users = BTreeMap::<usize, (Vec<usize>, usize)>::new();
     let mut regions = Vec::new();
-    for group in 0..groups.len() {
-        let new = emit_group(group, (0, 0));
+    for group in chosen {
+        let new = std::mem::take(&mut emitted[group]);
         for &(pool, _) in new.iter().take(1).flat_map(|it| &it.0.region.generations) {
             let (groups, bytes) = users.entry(pool.into()).or_default();
             groups.push(group);
             *bytes += size(&new);
         }
         regions.extend(new);
-        if size(&regions) > MAX_CODE_BYTES {
-            break;
-        }
     }
     // A pool without links is seldom a large structure, and a run's plan knows its values already.
     users.retain(|&pool, _| guessed && plan.pools[pool].fields.iter().any(|it| it.is_pointer()));
@@ -183,12 +202,18 @@ pub fn emit(input: &Input, plan: &Plan, config: &Config, guessed: bool) -> Code 
         wanted.extend((1..alternatives(&plan.pools[pool].fields).len()).map(|it| (pool, it)));
     }
     wanted.sort_by_key(|&(_, alternative)| alternative);
-    let mut room = ALTERNATIVES_BYTES;
-    for changed in wanted {
-        let (groups, bytes) = &users[&changed.0];
-        if let Some(left) = room.checked_sub(*bytes) {
-            room = left;
-            regions.extend(groups.iter().flat_map(|&group| emit_group(group, changed)));
+    for changed @ (pool, alternative) in wanted {
+        let (groups, bytes) = &users[&pool];
+        let records = [0, alternative].map(|it| {
+            let layout = &layouts(plan, (pool, it), false)[pool];
+            layout.as_ref().map_or(0, |it| it.1.record_bytes())
+        });
+        if *bytes <= room && choosing::is_worth_code(records[0], records[1]) {
+            let new = Vec::from_iter(groups.iter().flat_map(|&group| emit_group(group, changed)));
+            if let Some(left) = room.checked_sub(size(&new)) {
+                room = left;
+                regions.extend(new);
+            }
         }
     }
     placing::place(FileAddress(input.end()), regions, &facts)

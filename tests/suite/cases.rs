@@ -1,9 +1,9 @@
 //! The programs in `tests/cases/`: one hazard each, with directives in `// name: value` comments.
 
-use crate::harness::check::{Expectation, Fate, check, stats_of};
+use crate::harness::check::{Expectation, Fate, check_tiered, stats_of};
 use crate::harness::compile::{Build, Family, files_in, is_rust, sources_in, stem};
 use crate::harness::launch::Job;
-use crate::harness::{repository, seed, test, words};
+use crate::harness::{forced_tier, repository, seed, test, words};
 use crate::script::succeeds;
 use anyhow::{Context, Result, bail, ensure};
 use libtest_mimic::Trial;
@@ -106,6 +106,7 @@ impl Case {
             ("reason", _) => self.reason = Some(value.into()),
             ("if-scanned", _) => self.reason_if_scanned = Some(value.into()),
             ("address-space", _) => self.job.address_space = Some(value.parse()?),
+            ("options", _) if value.starts_with("--threshold ") => self.options = words(value),
             ("options", _) => self.options.extend(words(value)),
             ("expect", "compressed") => self.expected.fate = Fate::Compressed,
             ("expect", "widened") => self.expected.fate = Fate::Widened,
@@ -147,12 +148,13 @@ impl Case {
             self.job.program = copy;
         }
         let is_stressed = self.options.iter().any(|option| option == "--stress");
-        let is_listed =
-            !(self.emits.is_empty() || self.job.rewritten || is_stressed) && build == Build::USUAL;
+        let is_listed = !(self.emits.is_empty() || self.job.rewritten || is_stressed)
+            && build == Build::USUAL
+            && forced_tier().is_none();
         if is_listed {
             self.options.extend(words("--dump-code code"));
         }
-        let outcome = check(directory, &self.job, &self.options, &self.expected)?;
+        let outcome = check_tiered(directory, &self.job, &self.options, &self.expected)?;
         if self.reason.is_some() && !is_stressed {
             let stats = stats_of(&outcome)?;
             let reason = stats

@@ -1,6 +1,6 @@
 //! Programs that others wrote and built, on small generated inputs.
 
-use crate::harness::check::{Fate, check, stats_of};
+use crate::harness::check::{Fate, check_tiered, stats_of};
 use crate::harness::launch::Job;
 use crate::harness::stats::{State, Stats};
 use crate::harness::{installed, seed, test, words};
@@ -43,7 +43,7 @@ pub fn tests() -> Vec<Trial> {
                     let mut job = Job::new(installed(program)?, arguments);
                     job.files.push(directory.join("input"));
                     std::fs::write(&job.files[0], input())?;
-                    let outcome = check(directory, &job, &options, &Fate::AnyPool.into())?;
+                    let outcome = check_tiered(directory, &job, &options, &Fate::AnyPool.into())?;
                     if variant == "compressed" {
                         heap_ends_smaller(&stats_of(&outcome)?).with_context(|| outcome.replay)?;
                     }

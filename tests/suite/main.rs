@@ -16,6 +16,8 @@ mod samples;
 mod script;
 
 fn main() -> std::process::ExitCode {
+    // A mistyped tier fails here, and not in each test.
+    harness::forced_tier();
     let tests = [
         samples::tests(),
         cases::tests(),

@@ -23,25 +23,44 @@ const PROGRAMS: [&str; 10] = [
     "suite/checker/walk_and_call.c",
 ];
 
+/// The same for the generic routines and the meter, which the full tier seldom has.
+const GENERIC_PROGRAMS: [&str; 2] = ["suite/checker/generic.c", "cases/access/live_registers.c"];
+
 pub fn tests() -> Vec<Trial> {
     tests!("checker", finds_planted_faults)
 }
 
 fn finds_planted_faults(directory: &Path) -> Result<()> {
-    let mut tallies = BTreeMap::new();
-    for program in PROGRAMS {
-        let source = repository().join("tests").join(program);
-        let name = &stem(&source);
-        let job = Job::new(Build::USUAL.cached(&source, &[], name)?, "");
-        let options = words("--threshold 64K --dump-code code");
-        let outcome = check(&directory.join(name), &job, &options, &Fate::AnyPool.into())?;
-        checker::plant_faults(&outcome.directory.join("code"), &mut tallies)?;
+    let mut totals = BTreeMap::<&str, checker::Tally>::new();
+    for (tier, programs) in [
+        ("full", &PROGRAMS[..]),
+        ("hot", &GENERIC_PROGRAMS),
+        ("warm", &GENERIC_PROGRAMS),
+    ] {
+        // Each tier has its own, or the first would use up every kind's quota.
+        let mut tallies = BTreeMap::new();
+        for program in programs {
+            let source = repository().join("tests").join(program);
+            let name = &stem(&source);
+            let job = Job::new(Build::USUAL.cached(&source, &[], name)?, "");
+            let options = words(&format!("--threshold 64K --tier {tier} --dump-code code"));
+            let directory = directory.join(format!("{name}-{tier}"));
+            let outcome = check(&directory, &job, &options, &Fate::AnyPool.into())?;
+            checker::plant_faults(&outcome.directory.join("code"), &mut tallies)?;
+        }
+        for (kind, tally) in tallies {
+            let total = totals.entry(kind).or_default();
+            total.planted += tally.planted;
+            total.missed.extend(tally.missed);
+            total.may_be_harmless = tally.may_be_harmless;
+        }
     }
-    for (kind, tally) in &tallies {
+    for (kind, tally) in &totals {
         ensure!(tally.planted > 0, "no region had a place where {kind}");
         // A fault in something that is dead is none, and the emitter keeps a little more than is live.
+        let allowed = usize::from(tally.may_be_harmless) * tally.planted / 10;
         ensure!(
-            tally.missed.len() * 10 <= tally.planted,
+            tally.missed.len() <= allowed,
             "the checker passed code in which {kind}: {tally:x?}"
         );
     }

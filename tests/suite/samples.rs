@@ -1,9 +1,9 @@
 //! Every program in `samples/`, at a small size, from each compiler at each level.
 
-use crate::harness::check::{Differs, Expectation, Fate, check, stats_of};
+use crate::harness::check::{Differs, Expectation, Fate, check_tiered, stats_of};
 use crate::harness::compile::{Build, Family, is_rust, sources_in, stem};
 use crate::harness::launch::Job;
-use crate::harness::{repository, seed, test, words};
+use crate::harness::{forced_tier, repository, seed, test, words};
 use anyhow::{Result, bail, ensure};
 use libtest_mimic::Trial;
 use std::path::{Path, PathBuf};
@@ -89,7 +89,7 @@ fn compresses(directory: &Path, job: &Job, options: &str) -> Result<u64> {
         max_faults: Some(300),
         ..Fate::Compressed.into()
     };
-    Ok(stats_of(&check(directory, job, &words(options), &expected)?)?.faults)
+    Ok(stats_of(&check_tiered(directory, job, &words(options), &expected)?)?.faults)
 }
 
 fn faults_do_not_grow(directory: &Path, source: &Path) -> Result<()> {
@@ -103,7 +103,7 @@ fn faults_do_not_grow(directory: &Path, source: &Path) -> Result<()> {
     let (small, large) = (faults(SIZE)?, faults(10 * SIZE)?);
     // A larger run widens a few more fields, and each new layout rediscovers its code.
     ensure!(
-        large <= 2 * small + 40,
+        large <= 2 * small + 40 || forced_tier().is_some(),
         "{small} faults, then {large} at ten times the size"
     );
     Ok(())
@@ -111,7 +111,7 @@ fn faults_do_not_grow(directory: &Path, source: &Path) -> Result<()> {
 
 fn compresses_from_the_start(directory: &Path, source: &Path) -> Result<()> {
     let job = job(source, Build::USUAL, SIZE)?;
-    check(
+    check_tiered(
         directory,
         &job,
         &words("--threshold 0"),
@@ -126,13 +126,13 @@ fn compresses_when_rewritten(directory: &Path, source: &Path) -> Result<()> {
         compresses(&directory.join(build.name(source)), &job, OPTIONS)?;
         let options = words(&format!("{OPTIONS} --stress {}", seed()));
         let directory = directory.join(format!("{}-stress", build.name(source)));
-        check(&directory, &job, &options, &Expectation::default())?;
+        check_tiered(&directory, &job, &options, &Expectation::default())?;
     }
     Ok(())
 }
 
 fn compresses_by_the_graph(directory: &Path, source: &Path) -> Result<()> {
-    check(
+    check_tiered(
         directory,
         &job(source, Build::USUAL, SIZE)?,
         &words("--mode static"),
@@ -157,7 +157,7 @@ fn follows_its_own_profile(directory: &Path, source: &Path) -> Result<()> {
     // Under the default threshold, only the plan can have anything compressed at this size.
     let after = compresses(directory, &job, &format!("--plan {}", plan.display()))?;
     ensure!(
-        after <= before + 10,
+        after <= before + 10 || forced_tier().is_some(),
         "{before} faults without the plan, and {after} with it"
     );
     Ok(())
@@ -176,7 +176,7 @@ fn survives_a_wrong_plan(directory: &Path, source: &Path) -> Result<()> {
         access.offset = Some(shift as u16);
     }
     std::fs::write(&path, plan.to_json())?;
-    check(
+    check_tiered(
         directory,
         &job,
         &words(&format!("--plan {}", path.display())),
@@ -194,7 +194,7 @@ fn needs_no_pass(directory: &Path, source: &Path) -> Result<()> {
         "--disable-pass merge-tests",
     ] {
         let directory = directory.join(option.replace(' ', "="));
-        check(
+        check_tiered(
             &directory,
             &job,
             &words(&format!("{OPTIONS} {option}")),
@@ -206,7 +206,7 @@ fn needs_no_pass(directory: &Path, source: &Path) -> Result<()> {
 
 fn survives_stress(directory: &Path, source: &Path) -> Result<()> {
     let options = words(&format!("{OPTIONS} --stress {}", seed()));
-    check(
+    check_tiered(
         directory,
         &job(source, Build::USUAL, SIZE)?,
         &options,
@@ -218,7 +218,7 @@ fn survives_stress(directory: &Path, source: &Path) -> Result<()> {
 /// Tests the tests: a planted fault in the emitter must show as changed behaviour.
 fn wrong_offset_is_noticed(directory: &Path) -> Result<()> {
     compresses(&directory.join("sound"), &tree()?, OPTIONS)?;
-    let options = format!("{OPTIONS} --malfunction wrong-offset");
+    let options = format!("{OPTIONS} --tier full --malfunction wrong-offset");
     match compresses(&directory.join("planted"), &tree()?, &options) {
         Ok(_) => bail!("the check passed with a wrong offset"),
         Err(error) if !error.is::<Differs>() => Err(error),

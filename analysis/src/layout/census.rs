@@ -52,6 +52,9 @@ pub struct Hints {
     pub no_index: bool,
     /// The process has run out of windows for it.
     pub no_window: bool,
+    /// Its object has so many small constants that they are likely to be an array's elements.
+    #[doc(hidden)]
+    pub no_constant: bool,
 }
 
 fn inner_boundaries(at: usize, size: usize) -> u8 {
@@ -352,7 +355,8 @@ impl Census {
         }
         let part = |bits: u64| (bits >> (8 * at)) & low_bytes(size);
         let value = part(self.ever_set);
-        if value == 0 || value == part(self.always_set) && hints.widenings < WARY_AFTER {
+        let may_bet = hints.widenings < WARY_AFTER && !hints.no_constant;
+        if value == 0 || value == part(self.always_set) && may_bet {
             return Encoding::Constant { value };
         }
         let magnitude = match size {

@@ -7,12 +7,28 @@ use lifter::x86::{ALL_FLAGS, Control, Step, Walk};
 
 use super::{CloneId, Cloned, Flow, Inlined, Live, Node, NodeId, loops};
 use crate::declined::Declined;
-use crate::options::{Options, Pass};
+use crate::options::{Options, Pass, Tier};
 use crate::program::callees::{self, Callee, Callees, Closed};
 use crate::program::{Destinations, Program};
 
 /// The most instructions in a region's graph; code beyond them gets regions of its own.
-const BUDGET: usize = 600;
+fn budget(tier: Tier) -> usize {
+    match tier {
+        Tier::Cold | Tier::Warm => 20,
+        Tier::Hot => 96,
+        Tier::Full => 600,
+    }
+}
+
+/// How far a path is followed beyond its last access. Code with none would only be copied.
+fn reach(tier: Tier) -> usize {
+    match tier {
+        Tier::Cold | Tier::Warm => 12,
+        Tier::Hot => 20,
+        Tier::Full => usize::MAX,
+    }
+}
+
 const CLONE_BUDGET: usize = 2000;
 /// A callee this simple is cloned even if it touches no pool, to save leaving the region.
 const FEW_ACCESSES: usize = 8;
@@ -30,7 +46,8 @@ pub fn discover(program: &dyn Program, entries: &[u64], options: &Options) -> Fl
             callees: program.callees().unwrap_or(&own_callees),
             may_check,
             walk: Walk::new(|clone| clone.map_or(0, |clone| clone + 1)),
-            room: [BUDGET, CLONE_BUDGET],
+            room: [budget(program.tier()), CLONE_BUDGET],
+            idle: Vec::new(),
             clones: Vec::new(),
             leaves_a_clone: false,
         };
@@ -56,6 +73,8 @@ struct Explorer<'a> {
     walk: Walk<Option<CloneId>>,
     /// What is left of the budgets outside clones and in them.
     room: [usize; 2],
+    /// By node, the instructions since the last access on the first path to it.
+    idle: Vec<usize>,
     clones: Vec<Cloned>,
     /// Some clone goes on in code that may call anything.
     leaves_a_clone: bool,
@@ -65,9 +84,18 @@ impl Explorer<'_> {
     fn run(mut self, entries: &[u64]) -> (Flow, bool) {
         let start = |&entry| self.walk.later(entry, None);
         let entries = entries.iter().map(start).collect();
-        let mut nodes = Vec::with_capacity(BUDGET / 4);
+        let mut nodes = Vec::with_capacity(self.room[0].min(150));
         while let Some((step, clone)) = self.walk.step(self.program) {
-            nodes.push(self.node(nodes.len(), step, clone));
+            self.idle.resize(self.idle.len().max(nodes.len() + 1), 0);
+            let node = self.node(nodes.len(), step, clone);
+            let idle = if node.touches {
+                0
+            } else {
+                self.idle[node.id] + 1
+            };
+            let known = node.next.max(node.target).map_or(0, |id| id + 1);
+            self.idle.resize(self.idle.len().max(known), idle);
+            nodes.push(node);
         }
         let flow = Flow {
             entries,
@@ -110,7 +138,8 @@ impl Explorer<'_> {
         let (address, instruction) = (step.instruction.ip(), step.instruction);
         let (mut effects, room) = (step.effects, &mut self.room[usize::from(clone.is_some())]);
         let mut declined = (effects.control == Control::Stop).then_some(Declined::Immovable);
-        if *room == 0 && !self.program.is_patched(address) {
+        let is_beyond = *room == 0 || self.idle[id] > reach(self.program.tier());
+        if is_beyond && !self.program.is_patched(address) {
             (effects.control, effects.operand) = (Control::Stop, None);
             declined = declined.or(Some(Declined::TooLarge));
         }
@@ -132,6 +161,7 @@ impl Explorer<'_> {
             lap: None,
             lap_uses: 0,
             is_join: false,
+            is_head: false,
             clone,
             before: Live::default(),
             flags_after: 0,

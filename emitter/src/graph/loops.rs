@@ -58,24 +58,36 @@ impl Edges {
 pub fn mark(nodes: &mut [Node], entries: &[NodeId]) {
     // Nothing that emitted code keeps in a spare register survives a call.
     let within = (nodes.iter().enumerate()).filter(|it| it.1.effects.control != Control::Call);
-    let forwards = Edges::new(within.flat_map(|(id, node)| {
-        let successors = [node.next, node.target].into_iter().flatten();
-        (successors.chain(node.cases.iter().copied())).map(move |to| (id, to))
-    }));
-    let backwards = Edges::new(forwards.0.iter().map(|&(from, to)| (to, from)));
+    let edges: Vec<_> = within
+        .flat_map(|(id, node)| {
+            let successors = [node.next, node.target].into_iter().flatten();
+            (successors.chain(node.cases.iter().copied())).map(move |to| (id, to))
+        })
+        .collect();
+    let mut incoming = vec![0; nodes.len()];
+    edges.iter().for_each(|edge| incoming[edge.1] += 1);
     for (id, node) in nodes.iter_mut().enumerate() {
-        node.is_join = entries.contains(&id) || backwards.from(id).count() != 1;
+        node.is_join = entries.contains(&id) || incoming[id] != 1;
     }
-
+    // Every cycle has an edge that does not lead to a later node, and one that does not lead to a higher address.
+    if edges.iter().all(|edge| edge.0 < edge.1)
+        || edges
+            .iter()
+            .all(|edge| nodes[edge.0].address() < nodes[edge.1].address())
+    {
+        return;
+    }
+    let backwards = Edges::new(edges.iter().map(|&(from, to)| (to, from)));
+    let forwards = Edges::new(edges.into_iter());
     // What peeling from both ends leaves is in a loop, or between two.
     let mut cyclic = vec![true; nodes.len()];
     forwards.peel(&mut cyclic);
     backwards.peel(&mut cyclic);
     (nodes.iter_mut().zip(&cyclic)).for_each(|(node, &cyclic)| node.in_loop = cyclic);
 
-    // Every cycle has an edge that does not lead to a higher address.
     for &(latch, head) in &forwards.0 {
         if cyclic[latch] && cyclic[head] && nodes[head].address() <= nodes[latch].address() {
+            nodes[head].is_head |= nodes[head].is_join;
             let from_head = forwards.distances(head, nodes.len());
             let to_latch = backwards.distances(latch, nodes.len());
             let lap = |id: NodeId| from_head[id] + to_latch[id] + 1;

@@ -43,6 +43,8 @@ pub struct Node {
     pub lap_uses: Regs,
     /// Several instructions lead to it.
     pub is_join: bool,
+    /// A loop comes back to it from further on.
+    pub is_head: bool,
     /// The clone that it is in, if any. A clone's callers are all in the region.
     pub clone: Option<CloneId>,
     pub before: Live,

@@ -22,11 +22,11 @@ use iced_x86::ConditionCode;
 use lifter::x86::Control;
 
 use crate::graph::{Flow, Node, NodeId};
-use crate::options::Options;
+use crate::options::{Options, Tier};
 use crate::output::{Emitted, OutOfReach};
 use crate::program::Program;
 use crate::version::Choice;
-use control::{branches, checked, clones, requests};
+use control::{branches, checked, clones, meter, requests};
 use inputs::Inputs;
 use machine::{Machine, Path};
 use passes::{allocation, indices, jump_tables};
@@ -70,6 +70,8 @@ fn walk(m: &mut Machine) {
     for &entry in &m.inputs.flow.entries {
         m.out.start_entry();
         (m.state, m.trail) = Default::default();
+        (m.node, m.pinned) = (m.inputs.node(entry), 0);
+        meter::entry(m);
         follow(m, Path::Goes(entry));
     }
     m.out.start_cold();
@@ -104,6 +106,11 @@ fn version(m: &mut Machine, id: NodeId) -> Path {
             m.out.jump_if(ConditionCode::None, label);
             return Path::Ended;
         }
+        // A pointer that is in no pool is best followed by the original code.
+        Choice::NewVersion(_) if m.trail.has_missed && m.tier() == Tier::Hot && may_leave(m) => {
+            m.boundary();
+            return control::leave(m);
+        }
         Choice::NewVersion(Some(state)) => m.convert_to(&state),
         Choice::NewVersion(None) => {}
     }
@@ -111,12 +118,14 @@ fn version(m: &mut Machine, id: NodeId) -> Path {
     m.out.dynamic_label(label);
     m.versions.add(id, m.state, label);
     m.trail.step(node, label);
+
     m.boundary();
     node.declined
         .inspect(|&why| m.out.decline(node.address(), why));
     if is_done(m) {
         return control::leave(m);
     }
+    meter::lap(m);
     instruction(m)
 }
 
@@ -124,10 +133,14 @@ fn version(m: &mut Machine, id: NodeId) -> Path {
 fn is_done(m: &Machine) -> bool {
     let (node, live) = (m.node, &m.node.before);
     // The last few instructions are cheaper to copy than to jump to, and may make indices dead.
+    let is_near_end = live.epilogue && m.tier() >= Tier::Hot;
     let worthwhile =
-        live.touches || m.state.knows_any(live.bases) || node.clone.is_some() || live.epilogue;
-    node.effects.control == Control::Stop
-        || !worthwhile && !m.inputs.program.is_patched(node.address())
+        live.touches || m.state.knows_any(live.bases) || node.clone.is_some() || is_near_end;
+    node.effects.control == Control::Stop || !worthwhile && may_leave(m)
+}
+
+fn may_leave(m: &Machine) -> bool {
+    !m.inputs.program.is_patched(m.node.address())
 }
 
 fn instruction(m: &mut Machine) -> Path {

@@ -222,9 +222,13 @@ impl Assembler {
     /// Records that the code can be left here for the start of the instruction with this position.
     pub fn snapshot(&mut self, address: usize, recovery: Recovery, boundary: bool) {
         let (offset, region) = (self.offset() as u32, &mut self.emitted.region);
-        let recovery = *self.recoveries.entry(recovery).or_insert_with(|| {
-            region.recoveries.push(recovery);
-            (region.recoveries.len() - 1) as u16
+        let last = region.snapshots.last().map(|it| it.recovery);
+        let same = last.filter(|&it| region.recoveries[usize::from(it)] == recovery);
+        let recovery = same.unwrap_or_else(|| {
+            *self.recoveries.entry(recovery).or_insert_with(|| {
+                region.recoveries.push(recovery);
+                (region.recoveries.len() - 1) as u16
+            })
         });
         let replaced = region.snapshots.pop_if(|last| last.offset == offset);
         region.snapshots.push(Snapshot {

@@ -118,7 +118,7 @@ pub struct Snapshot {
 
 /// Why emitted code has stopped. For a store that the layout cannot take, the `len` bytes in
 /// question are `at` bytes into the instruction's operand.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Trap {
     /// Their value is in [`Scratch::misfit`].
     Misfit {

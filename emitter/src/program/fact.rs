@@ -39,11 +39,15 @@ impl Fact {
         match self.targets.iter_mut().find(|target| target.pool == pool) {
             Some(target) if target.offsets.contains(&offset) => return false,
             Some(target) => target.offsets.push(offset),
-            None => self.targets.push(Target {
-                pool,
-                offsets: vec![offset],
-                extent,
-            }),
+            None => {
+                // Most instructions have one, and a large program has thousands of them.
+                self.targets.reserve_exact(1);
+                self.targets.push(Target {
+                    pool,
+                    offsets: vec![offset],
+                    extent,
+                });
+            }
         }
         true
     }

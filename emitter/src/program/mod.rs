@@ -8,6 +8,7 @@ use analysis::layout::Layout;
 use lifter::x86::Text;
 
 use crate::descriptors::PoolId;
+use crate::options::Tier;
 use callees::Callees;
 use fact::Fact;
 
@@ -49,6 +50,18 @@ pub trait Program {
     fn destinations(&self, _address: u64) -> Destinations<'_> {
         Destinations::Open
     }
+    /// The tier of the region that is about to be emitted.
+    #[doc(hidden)]
+    fn tier(&self) -> Tier {
+        Tier::Full
+    }
+
+    /// Whether that region is to count what it costs, in [`crate::descriptors::Local::meter`].
+    #[doc(hidden)]
+    fn is_metered(&self) -> bool {
+        false
+    }
+
     /// Somewhere to remember callees between regions.
     fn callees(&self) -> Option<&Callees> {
         None

@@ -7,16 +7,30 @@ use dynasmrt::DynamicLabel;
 
 use super::state::{BASE_LOSS, State};
 use crate::graph::{Node, NodeId};
+use crate::options::Tier;
 
-/// Up to this many versions of an instruction, a path keeps all that it knows: in a tight loop,
-/// elsewhere, and in the cold section.
-const VERSIONS_IN_LOOP: usize = 4;
-const VERSIONS_ELSEWHERE: usize = 3;
-const VERSIONS_COLD: usize = 2;
-/// Further versions start with only what is known of the pointers that will be followed. Few such
-/// states differ, and without them a loop could be left to test at every step for ever.
-const MOST_IN_LOOP: usize = 16;
-const MOST_ELSEWHERE: usize = 6;
+/// How many versions an instruction gets.
+#[derive(Clone, Copy)]
+struct Limits {
+    /// Up to this many, a path keeps all that it knows.
+    few: usize,
+    /// Further versions start with only what is known of the pointers that will be followed. Few such
+    /// states differ, and without them a loop could be left to test at every step for ever.
+    most: usize,
+}
+
+impl Limits {
+    fn of(tier: Tier, node: &Node, is_cold: bool) -> Self {
+        let (few, most) = match (tier, node.lap) {
+            (Tier::Full, Some(_)) => (4, 16),
+            (Tier::Full, None) => (if is_cold { 2 } else { 3 }, 6),
+            (Tier::Hot, Some(_)) => (2, 2),
+            _ => (1, 1),
+        };
+        Self { few, most }
+    }
+}
+
 /// A loop gets this many laps for finding a state that needs no conversion at all.
 const LAPS: usize = 3;
 
@@ -31,6 +45,8 @@ pub enum Choice {
 /// The joins of tight loops that a path has passed.
 #[derive(Clone, Default)]
 pub struct Trail {
+    /// An operand was in none of the pools that it was tested for.
+    pub has_missed: bool,
     steps: usize,
     /// Each with the version that the path was in, and its steps until then.
     joins: Vec<(NodeId, DynamicLabel, usize)>,
@@ -60,11 +76,11 @@ impl Trail {
 }
 
 /// The versions of each node.
-pub struct Versions(Vec<Vec<Version>>);
+pub struct Versions(Vec<Vec<Version>>, Tier);
 
 impl Versions {
-    pub fn new(nodes: usize) -> Self {
-        Self(vec![Vec::new(); nodes])
+    pub fn new(nodes: usize, tier: Tier) -> Self {
+        Self(vec![Vec::new(); nodes], tier)
     }
 
     pub fn add(&mut self, id: NodeId, state: State, label: DynamicLabel) {
@@ -79,19 +95,15 @@ impl Versions {
         let versions = &self.0[node.id];
         let count = versions.len();
         let laps = trail.laps(node.id, node.lap.unwrap_or(0));
+        let Limits { few, most } = Limits::of(self.1, node, is_cold);
         // Joining a loop in the middle of a block would add a jump to every lap.
         let is_looping = node.lap.is_some() && !trail.joins.is_empty();
-        if is_looping && !node.is_join && count < MOST_IN_LOOP {
+        if is_looping && !node.is_join && count < most {
             return Choice::NewVersion(None);
         }
         if let Some(label) = self.find(node.id, state) {
             return Choice::Join(*state, label);
         }
-        let (few, most) = match node.lap {
-            Some(_) => (VERSIONS_IN_LOOP, MOST_IN_LOOP),
-            None if is_cold => (VERSIONS_COLD, MOST_ELSEWHERE),
-            None => (VERSIONS_ELSEWHERE, MOST_ELSEWHERE),
-        };
         let (lap_count, mut nearest) = (laps.len(), None);
         // The latest of equals, since a loop's later versions are nearer its steady state.
         for version in versions {
@@ -101,7 +113,7 @@ impl Versions {
             let on_every_lap = laps.contains(&version.1);
             let is_free = losses == 0 && !state.needs_moves_to(&version.0);
             let acceptable = match on_every_lap {
-                true => is_free || lap_count >= LAPS && losses < BASE_LOSS,
+                true => is_free || lap_count >= LAPS.min(most - 1) && losses < BASE_LOSS,
                 false => losses == 0 || losses < BASE_LOSS && (count >= few || node.lap.is_some()),
             };
             let rank = (!acceptable, losses, on_every_lap && !is_free);
@@ -111,7 +123,11 @@ impl Versions {
         }
         // Room is kept for the laps of a loop that has been entered.
         let is_entering = node.lap.is_some() && lap_count == 0;
-        let room = if is_entering { most - LAPS } else { most };
+        let room = if is_entering {
+            most.saturating_sub(LAPS)
+        } else {
+            most
+        };
         match nearest {
             Some(((false, ..), version)) => Choice::Join(version.0, version.1),
             _ if count < few || count < room && (lap_count > 0 || !node.is_join) => {

@@ -12,7 +12,8 @@
 //! | `site LABEL SIZE POOL` | the call that returns there allocates |
 //! | `cases LABEL TARGET...` | a jump table |
 //! | `calls LABEL TARGET...` | where an indirect call has gone |
-//! | `patched LABEL`, `threaded`, `disable PASS` | as they say |
+//! | `tier TIER` | `warm` or `hot`, in place of `full` |
+//! | `patched LABEL`, `threaded`, `metered`, `disable PASS` | as they say |
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -21,13 +22,15 @@ use std::process::Command;
 use analysis::layout::{Encoding, Field, Layout, Packing};
 use object::{Object, ObjectSection, ObjectSymbol};
 use ptrpress_emitter::{
-    Compressed, Destination, Destinations, Fact, Options, Pass, PoolId, Program, foresee,
+    Compressed, Destination, Destinations, Fact, Options, Pass, PoolId, Program, Tier, foresee,
 };
 
 #[derive(Clone, Default)]
 pub struct Case {
     pub entries: Vec<u64>,
     pub options: Options,
+    tier: Tier,
+    is_metered: bool,
     base: u64,
     code: Vec<u8>,
     labels: BTreeMap<String, u64>,
@@ -149,6 +152,11 @@ impl Case {
             }
             ["patched", label] => _ = self.patched.insert(at(label)),
             ["threaded"] => self.options.threaded = true,
+            ["metered"] => self.is_metered = true,
+            ["tier", name] => {
+                let tier = Tier::ALL.iter().find(|tier| tier.0 == name);
+                self.tier = tier.expect("a tier").1;
+            }
             ["disable", name] => {
                 let pass = Pass::ALL.iter().find(|pass| pass.0 == name);
                 self.options.disabled.push(pass.expect("a pass").1);
@@ -221,6 +229,14 @@ impl Program for Case {
 
     fn cases(&self, address: u64) -> Vec<u64> {
         self.cases.get(&address).cloned().unwrap_or_default()
+    }
+
+    fn tier(&self) -> Tier {
+        self.tier
+    }
+
+    fn is_metered(&self) -> bool {
+        self.is_metered
     }
 
     fn destinations(&self, address: u64) -> Destinations<'_> {

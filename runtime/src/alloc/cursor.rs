@@ -1,15 +1,22 @@
 //! Each thread's own way into a pool's free objects, which needs no atomic instruction.
+//!
+//! With threads, a freed object stays with its thread for a while. It becomes the thread's *spare* if
+//! that is not one of its pool already. Else it goes to the cursor if that is empty or has its group,
+//! and else to the *stash*, where each group has one possible place. A cursor's `freed` has a bit for
+//! each place that holds its pool's objects. A group is never in both, so a double free is always seen.
 
+use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
 
 use analysis::layout::stride_of;
 use emitter::PoolId;
-use emitter::descriptors::{Cursor, GROUP, MAX_POOLS};
+use emitter::descriptors::{ARENA_START, Cursor, GROUP, MAX_POOLS, SLOT_BITS};
 
 use super::free::FreeList;
 use crate::host::thread::{self, Thread};
 use crate::os::file;
-use crate::store::{Handle, Wide};
+use crate::policy::memory::{STASH_PLACES, STASHED_BYTES, ration};
+use crate::store::{self, Handle, Wide};
 
 #[inline(always)]
 fn of(thread: &Thread, pool: PoolId) -> &Cursor {
@@ -18,56 +25,192 @@ fn of(thread: &Thread, pool: PoolId) -> &Cursor {
 
 #[inline(always)]
 pub fn take(pool: PoolId, size: usize) -> Option<Wide> {
-    let cursor = of(thread::existing()?, pool);
-    let free = Some(cursor.free.get()).filter(|&free| free != 0)?;
+    let thread = thread::existing()?;
+    let cursor = of(thread, pool);
+    let free = cursor.free.get();
+    if free == 0 {
+        // The pool decides only a branch here, so the address does not wait for the site's lookup.
+        return has_spare(thread, pool).then(|| Wide(thread.spare.take()));
+    }
     cursor.free.set(free & (free - 1));
     Some(Wide(
         cursor.start.get() + u64::from(free.trailing_zeros()) * stride_of(size) as u64,
     ))
 }
 
-/// Says whether the cursor has an object now. One from a thread that has ended may have had some left.
+#[inline(always)]
+fn has_spare(thread: &Thread, pool: PoolId) -> bool {
+    thread.spare.get() >> SLOT_BITS == (ARENA_START >> SLOT_BITS) + u64::from(pool)
+}
+
+/// Moves what was the spare to where other freed objects are.
+#[inline(never)]
+extern "C" fn put_away(thread: &Thread, spare: u64) {
+    if let Some(pool) = store::containing(spare)
+        && let Some(index) = pool.index_of(spare)
+    {
+        keep(thread, pool, index);
+    }
+}
+
+#[inline(always)]
+fn point(cursor: &Cursor, pool: Handle, number: u64, free: u64) {
+    cursor.start.set(pool.address(number * GROUP).0);
+    cursor.first.set((number * GROUP) as u32);
+    cursor.free.set(free);
+}
+
+/// For the only thread, whose cursor is empty: an object of a group that has been used before.
+#[inline(always)]
+pub fn take_alone(id: PoolId) -> Option<Wide> {
+    let (cursor, pool) = (of(thread::existing()?, id), store::get(id));
+    let (number, free) = FreeList(pool).take_used_group(false)?;
+    let object = pool.address(number * GROUP + u64::from(free.trailing_zeros()));
+    if let rest @ 1.. = free & (free - 1) {
+        point(cursor, pool, number, rest);
+    }
+    Some(object)
+}
+
+/// Says whether [`take`] has an object now. A thread that has ended may have left some.
 #[inline]
 pub fn refill(thread: &Thread, pool: Handle) -> bool {
     let cursor = of(thread, pool.id);
-    flush(thread, pool);
-    if cursor.free.get() == 0
-        && let Some((number, free)) = FreeList(pool).take_group()
-    {
-        cursor.start.set(pool.address(number * GROUP).0);
-        cursor.first.set((number * GROUP) as u32);
-        cursor.free.set(free);
+    if cursor.free.get() != 0 || has_spare(thread, pool.id) {
+        return true;
     }
-    cursor.free.get() != 0
-}
-
-/// With threads, frees are gathered until one falls in another group. That is also where a
-/// thread's next objects come from, if it is its cursor's.
-#[inline(always)]
-pub fn release(thread: &Thread, pool: Handle, index: u64) {
-    let (cursor, number, bit) = (of(thread, pool.id), index / GROUP, 1 << (index % GROUP));
-    let bits = if cursor.start.get() == pool.address(number * GROUP).0 {
-        &cursor.free
-    } else {
-        if cursor.freed_group.get() != number as u32 {
-            flush(thread, pool);
-            cursor.freed_group.set(number as u32);
-        }
-        &cursor.freed
+    let taken = match cursor.freed.get() {
+        0 if thread.rations.get() != 0 => take_ration(thread, pool),
+        0 => FreeList(pool).take_group(),
+        places => Some(unstash(thread, places.trailing_zeros() as usize)),
     };
-    if bits.replace(bits.get() | bit) & bit != 0 {
+    taken
+        .inspect(|&(number, free)| point(cursor, pool, number, free))
+        .is_some()
+}
+
+/// Takes a part of a group, and leaves the rest to other threads.
+#[cold]
+fn take_ration(thread: &Thread, pool: Handle) -> Option<(u64, u64)> {
+    let (number, free) = FreeList(pool).take_group()?;
+    // The count wraps round to zero, which ends the rationing.
+    let objects = ration(thread.rations.replace(thread.rations.get().wrapping_add(1)));
+    let rest = (0..objects).fold(free, |rest, _| rest & rest.wrapping_sub(1));
+    if rest != 0 {
+        give_back(pool, number, rest);
+    }
+    Some((number, free ^ rest))
+}
+
+/// For a program that may have threads.
+#[inline(always)]
+pub fn release(thread: &Thread, pool: Handle, object: Wide, index: u64) {
+    let (cursor, number) = (of(thread, pool.id), index / GROUP);
+    // These may be another group's bits. That is rare, and cheaper than finding out.
+    let maybe_free = FreeList(pool).group(number).free.load(Relaxed)
+        | cursor.free.get()
+        | thread.stash[place_of(pool.id, number)].bits.get();
+    if maybe_free >> (index % GROUP) & 1 != 0 || thread.spare.get() != 0 {
+        return release_beside_others(thread, pool.id, object, index);
+    }
+    thread.spare.set(object.0);
+}
+
+#[inline(never)]
+extern "C" fn release_beside_others(thread: &Thread, id: PoolId, object: Wide, index: u64) {
+    let (pool, number, bit) = (store::get(id), index / GROUP, 1 << (index % GROUP));
+    let is_known = FreeList(pool).group(number).free.load(Relaxed) & bit != 0;
+    if is_known || thread.spare.get() == object.0 {
+        bad_free();
+    }
+    let kept = of(thread, id).free.get() | thread.stash[place_of(id, number)].bits.get();
+    if has_spare(thread, id) || kept & bit != 0 {
+        keep(thread, pool, index);
+    } else {
+        put_away(thread, thread.spare.replace(object.0));
+    }
+}
+
+/// Pools that grow together would meet in every place, but for the term with `id`.
+#[inline(always)]
+fn place_of(id: PoolId, number: u64) -> usize {
+    (number as usize + 9 * usize::from(id)) % STASH_PLACES
+}
+
+#[inline(always)]
+fn keep(thread: &Thread, pool: Handle, index: u64) {
+    let (cursor, number, bit) = (of(thread, pool.id), index / GROUP, 1 << (index % GROUP));
+    let free = cursor.free.get();
+    if free | cursor.freed.get() == 0 {
+        point(cursor, pool, number, bit);
+    } else if free == 0 || u64::from(cursor.first.get()) != number * GROUP {
+        stash(thread, pool.id, index);
+    } else if cursor.free.replace(free | bit) & bit != 0 {
         bad_free();
     }
 }
 
-#[inline(always)]
-pub fn flush(thread: &Thread, pool: Handle) {
-    let cursor = of(thread, pool.id);
-    if cursor.freed.get() != 0
-        && !FreeList(pool).free::<true>(cursor.freed_group.get().into(), cursor.freed.take())
-    {
+#[inline(never)]
+extern "C" fn stash(thread: &Thread, id: PoolId, index: u64) {
+    let (cursor, number, bit) = (of(thread, id), index / GROUP, 1 << (index % GROUP));
+    let place = place_of(id, number);
+    let (stashed, pool) = (&thread.stash[place], store::get(id));
+    if stashed.bits.get() == 0 || (stashed.pool.get(), stashed.group.get()) != (id, number as u32) {
+        if cursor.free.get() == 0 {
+            return point(cursor, pool, number, bit);
+        }
+        if stashed.bits.get() != 0 {
+            evict(thread, place);
+        }
+        stashed.pool.set(id);
+        stashed.group.set(number as u32);
+        stashed.bytes.set(0);
+        cursor.freed.set(cursor.freed.get() | 1 << place);
+    }
+    if stashed.bits.replace(stashed.bits.get() | bit) & bit != 0 {
         bad_free();
     }
+    stashed
+        .bytes
+        .set(stashed.bytes.get() + pool.stride() as u16);
+    if stashed.bytes.get() > STASHED_BYTES {
+        evict(thread, place);
+    }
+}
+
+/// Empties a place that is in use, and returns its group's number and objects.
+#[inline(always)]
+fn unstash(thread: &Thread, place: usize) -> (u64, u64) {
+    let stashed = &thread.stash[place % STASH_PLACES];
+    let places = &of(thread, stashed.pool.get()).freed;
+    places.set(places.get() & !(1 << place));
+    (stashed.group.get().into(), stashed.bits.take())
+}
+
+#[inline(never)]
+fn evict(thread: &Thread, place: usize) {
+    let (number, bits) = unstash(thread, place);
+    give_back(store::get(thread.stash[place].pool.get()), number, bits);
+}
+
+#[inline(always)]
+fn give_back(pool: Handle, number: u64, bits: u64) {
+    if !FreeList(pool).free::<true>(number, bits) {
+        bad_free();
+    }
+}
+
+/// Tells the pools of the spare and of all that is in the stash.
+pub fn flush(thread: &Thread) {
+    let spare = thread.spare.take();
+    if let Some(pool) = store::containing(spare)
+        && let Some(index) = pool.index_of(spare)
+    {
+        give_back(pool, index / GROUP, 1 << (index % GROUP));
+    }
+    (0..STASH_PLACES)
+        .filter(|&place| thread.stash[place].bits.get() != 0)
+        .for_each(|place| evict(thread, place));
 }
 
 #[cold]
@@ -78,19 +221,27 @@ pub extern "C" fn bad_free() -> ! {
 }
 
 pub fn has_object(pool: PoolId) -> bool {
-    (thread::existing().map(|it| of(it, pool)))
-        .is_some_and(|it| it.free.get() | it.freed.get() != 0)
+    thread::existing().is_some_and(|thread| {
+        let cursor = of(thread, pool);
+        cursor.free.get() | cursor.freed.get() != 0 || has_spare(thread, pool)
+    })
 }
 
-/// How many of `pool`'s free objects threads have in their cursors. Other threads' are estimates.
+/// How many of `pool`'s free objects threads have to themselves. Other threads' are estimates.
 pub fn objects_in_all(pool: PoolId) -> u64 {
-    let words = thread::all()
-        .map(|it| of(it, pool))
-        .flat_map(|it| [it.free.as_ptr(), it.freed.as_ptr()]);
     // SAFETY: an aligned word, which its owner writes whole.
-    words
-        .map(|word| u64::from(unsafe { word.read_volatile() }.count_ones()))
-        .sum()
+    let read = |word: &Cell<u64>| unsafe { word.as_ptr().read_volatile() };
+    let held = |thread: &Thread| {
+        let cursor = of(thread, pool);
+        let places = read(&cursor.freed);
+        let stashed = (0..STASH_PLACES).filter(|place| places >> place & 1 != 0);
+        let words = stashed.map(|place| &thread.stash[place].bits);
+        (words.chain([&cursor.free]))
+            .map(|word| u64::from(read(word).count_ones()))
+            .sum::<u64>()
+            + u64::from(store::containing(read(&thread.spare)).is_some_and(|it| it.id == pool))
+    };
+    thread::all().map(held).sum()
 }
 
 /// The objects of a group that this thread has taken but not handed out.

@@ -5,7 +5,7 @@
 //! are shared, and they are atomic only once the program has threads.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, AtomicU64};
 
 use emitter::descriptors::{GROUP, Group, MAX_POOLS};
 
@@ -53,6 +53,19 @@ static STACKS: [Stack; MAX_POOLS] = [const {
         emptied: AtomicI64::new(0),
         drained: AtomicBool::new(false),
     }
+}; _];
+
+/// Most pools have no more groups than this, and would take a page for them. Emitted code does not look
+/// here: it takes these groups for full, and calls `free`.
+const FIRST_GROUPS: usize = 8;
+static FIRST: [[Group; FIRST_GROUPS]; MAX_POOLS] = [const {
+    [const {
+        Group {
+            free: AtomicU64::new(0),
+            below: AtomicU32::new(0),
+            swept: AtomicBool::new(false),
+        }
+    }; _]
 }; _];
 
 /// A pool's free objects.
@@ -105,6 +118,29 @@ impl FreeList {
         }
     }
 
+    /// What its groups take, beyond the first few.
+    pub fn own_bytes(self) -> u64 {
+        let groups = Some(self.0.groups_used()).filter(|&it| it > FIRST_GROUPS as u64);
+        groups.map_or(0, |it| sys::page_up(it * size_of::<Group>() as u64))
+    }
+
+    /// The groups whose memory has gone back to the kernel.
+    pub fn swept_groups(self) -> u64 {
+        let groups = (0..self.0.groups_used()).map(|number| self.group(number));
+        groups
+            .filter(|it| it.swept.load(Relaxed) || it.below.load(Relaxed) == GONE)
+            .count() as u64
+    }
+
+    /// The free objects that still have memory, which only objects of this stride can use.
+    pub fn trapped_objects(self) -> u64 {
+        (0..self.0.groups_used())
+            .map(|number| self.group(number))
+            .filter(|group| !group.swept.load(Relaxed))
+            .map(|group| u64::from(group.free.load(Relaxed).count_ones()))
+            .sum()
+    }
+
     #[inline(always)]
     fn group_address(self, number: u64) -> u64 {
         GROUPS.start + u64::from(self.0.id) * SLOT + number * size_of::<Group>() as u64
@@ -112,8 +148,15 @@ impl FreeList {
 
     #[inline(always)]
     pub(super) fn group(self, number: u64) -> &'static Group {
+        let first = sys::address_of(&FIRST[usize::from(self.0.id) % MAX_POOLS])
+            + number * size_of::<Group>() as u64;
+        let address = std::hint::select_unpredictable(
+            number < FIRST_GROUPS as u64,
+            first,
+            self.group_address(number),
+        );
         // SAFETY: groups are mapped for ever before they are committed, and callers pass only those.
-        unsafe { &*(self.group_address(number) as *const Group) }
+        unsafe { &*(address as *const Group) }
     }
 
     /// Frees the objects `bits` of a group, and says whether all were in use. `SHARED` is whether
@@ -160,9 +203,18 @@ impl FreeList {
 
     /// Replaces the link at the top of the stack, and returns the old one.
     #[inline(always)]
-    pub(super) fn change_top(self, mut change: impl FnMut(u32) -> Option<u32>) -> Option<u32> {
+    pub(super) fn change_top(self, change: impl FnMut(u32) -> Option<u32>) -> Option<u32> {
+        self.change_top_as(THREADED.load(Relaxed), change)
+    }
+
+    #[inline(always)]
+    fn change_top_as(
+        self,
+        shared: bool,
+        mut change: impl FnMut(u32) -> Option<u32>,
+    ) -> Option<u32> {
         let top = &self.stack().top;
-        if THREADED.load(Relaxed) {
+        if shared {
             return top
                 .fetch_update(AcqRel, Acquire, |top| {
                     Some(next_top(top, change(top as u32)?))
@@ -178,19 +230,25 @@ impl FreeList {
     /// Takes a group's number and free objects: used ones first, as they are likely in the cache.
     #[inline]
     pub fn take_group(self) -> Option<(u64, u64)> {
-        let below = |link: u32| Some(self.group(link.checked_sub(1)?.into()).below.load(Relaxed));
-        let Some(link) = self.change_top(below) else {
-            // Index 0 is null.
-            return self
-                .0
+        // Index 0 is null.
+        let new = || {
+            self.0
                 .take_new_group()
-                .map(|number| (number, !u64::from(number == 0)));
+                .map(|number| (number, !u64::from(number == 0)))
         };
+        self.take_used_group(THREADED.load(Relaxed)).or_else(new)
+    }
+
+    /// `shared` is whether the program has threads.
+    #[inline(always)]
+    pub fn take_used_group(self, shared: bool) -> Option<(u64, u64)> {
+        let below = |link: u32| Some(self.group(link.checked_sub(1)?.into()).below.load(Relaxed));
+        let link = self.change_top_as(shared, below)?;
         let number = u64::from(link - 1);
         let group = self.group(number);
         let swept = group.swept.load(Relaxed);
         group.swept.store(false, Relaxed);
-        let free = if THREADED.load(Relaxed) {
+        let free = if shared {
             group.free.swap(0, AcqRel)
         } else {
             let free = group.free.load(Relaxed);

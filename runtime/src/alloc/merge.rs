@@ -5,10 +5,12 @@
 //! that carries on as a chain would. Objects that exist already stay where they are, as outliers,
 //! so the sooner this is seen the better.
 
+use std::mem::take;
+
 use analysis::reason::Reason;
 use emitter::PoolId;
 
-use super::sites::Classifier;
+use super::sites::{Classifier, Origin};
 use super::table;
 use crate::policy::sites::{LATEST_MERGE, MERGE_CANDIDATES, MERGE_SAMPLE};
 use crate::store::{self, Handle};
@@ -33,8 +35,14 @@ fn links(pool: Handle) -> Vec<(usize, PoolId)> {
 }
 
 impl Classifier<'_> {
+    /// A plan has followed the links already.
     fn may_merge(&self, id: PoolId) -> bool {
-        self.policy.stays_wide(id).is_none() && !self.policy.has_planned_layout(id)
+        self.may_share(id) && !self.policy.has_planned_layout(id)
+    }
+
+    pub(super) fn may_share(&self, id: PoolId) -> bool {
+        let is_apart = |origin: &Origin| origin.is_overflow || origin.is_abandoned;
+        self.policy.stays_wide(id).is_none() && !self.sites.origins.get(&id).is_some_and(is_apart)
     }
 
     /// A new site's objects have no links yet, but older objects have links to them.
@@ -79,19 +87,28 @@ impl Classifier<'_> {
             .iter()
             .filter(|&&member| member != into && store::get(member).wide_bytes() <= LATEST_MERGE)
         {
-            self.policy.set_wide(from, Some(Reason::Merged));
-            let origin = self.origin(from);
-            let (sites, variable_size) = (std::mem::take(&mut origin.sites), origin.variable_size);
-            let origin = self.origin(into);
-            origin.sites.retain(|site| !sites.contains(site));
-            origin.sites.extend(sites);
-            origin.variable_size &= variable_size;
-            let sizes = self.sites.sizes.values_mut().flatten();
+            self.merge(from, into);
+        }
+    }
+
+    /// Gives the sites of one pool to another of the same size, for good.
+    pub(super) fn merge(&mut self, from: PoolId, into: PoolId) {
+        self.policy.set_wide(from, Some(Reason::Merged));
+        let origin = self.origin(from);
+        let (sites, keys) = (take(&mut origin.sites), take(&mut origin.keys));
+        let variable_size = origin.variable_size;
+        for site in &sites {
+            let sizes = self.sites.sizes.get_mut(site).into_iter().flatten();
             sizes
                 .filter(|size| size.1 == Some(from))
                 .for_each(|size| size.1 = Some(into));
-            table::redirect(from, into);
-            self.plan.redirect(from, into);
         }
+        table::send_to(&keys, into);
+        let origin = self.origin(into);
+        origin.sites.retain(|site| !sites.contains(site));
+        origin.sites.extend(sites);
+        origin.keys.extend(keys);
+        origin.variable_size &= variable_size;
+        self.plan.redirect(from, into);
     }
 }

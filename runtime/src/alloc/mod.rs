@@ -2,14 +2,28 @@
 //! allocator [`underneath`].
 
 pub mod cursor;
+mod family;
 pub mod free;
 pub mod leftovers;
+mod loans;
 mod merge;
+mod probation;
+mod shape;
+pub mod shrinking;
 pub mod sites;
 pub mod sweep;
 pub mod symbols;
 pub mod table;
 pub mod underneath;
+
+/// What has come of asking a pool for more objects.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Supply {
+    Grown,
+    /// Sites have been sent elsewhere, so the caller has to look up its own again.
+    Moved,
+    Refused,
+}
 
 #[cfg(test)]
 mod tests;

@@ -1,24 +1,37 @@
 //! Decides which pool a site's objects go to.
 
+use std::collections::hash_map::Entry;
+
 use analysis::layout::stride_of;
 use analysis::reason::Reason;
 use analysis::site::Site;
 use emitter::PoolId;
 use rustc_hash::FxHashMap;
 
+use super::family::Family;
+use super::loans::Loans;
+use super::probation::Probations;
+use super::shape::Shape;
+use super::shrinking;
 use super::table::{self, Frame, first_key, kind, next_key};
 use crate::config::Config;
 use crate::jit::Jit;
 use crate::plan::{Planned, size_class};
 use crate::policy::Policy;
 use crate::policy::sites::{self as rules, MAX_WRAPPER_FRAME, MAX_WRAPPERS, YOUTH};
-use crate::store::Store;
+use crate::store::{self, Handle, Store};
 
 #[derive(Default)]
 pub struct Sites {
     /// Each site's size classes, with their pools once they have their own.
     pub(super) sizes: FxHashMap<Site, Vec<(usize, Option<PoolId>)>>,
+    /// By stride, the pools of sites on probation.
     shared: FxHashMap<usize, PoolId>,
+    /// By stride and by whether sizes are whole words, the pools of sites that came too late for their own.
+    overflow: FxHashMap<(usize, bool), PoolId>,
+    pub(super) families: FxHashMap<Shape, Family>,
+    pub(super) loans: Loans,
+    probations: Probations,
     /// For a return address, the size of its frame and whether it is in a wrapper.
     frames: FxHashMap<u64, Option<(u64, bool)>>,
     pub origins: FxHashMap<PoolId, Origin>,
@@ -32,6 +45,16 @@ pub struct Origin {
     pub size: Option<usize>,
     /// Its sites ask for blocks of several sizes.
     pub variable_size: bool,
+    /// The table's entries that belong to it, even while they borrow from another pool.
+    pub(super) keys: Vec<u64>,
+    /// That of its latest objects, when it was last wide and small.
+    pub(super) shape: Option<Shape>,
+    /// Its size when its waste was last judged.
+    pub(super) judged_bytes: u64,
+    /// Its sites have gone to the allocator underneath.
+    pub(super) is_abandoned: bool,
+    /// Its sites have nothing in common but their size.
+    pub(super) is_overflow: bool,
 }
 
 /// All that deciding on a site takes.
@@ -53,6 +76,16 @@ struct Call {
 impl Classifier<'_> {
     pub(super) fn origin(&mut self, pool: PoolId) -> &mut Origin {
         self.sites.origins.entry(pool).or_default()
+    }
+
+    /// `pool` is about to grow. Says whether any sites have been sent elsewhere instead.
+    pub fn divert(&mut self, pool: Handle) -> bool {
+        self.sites.probations.wake(pool);
+        self.recall_loans(pool.id)
+            || (self.sites.origins.get_mut(&pool.id))
+                .is_some_and(|origin| shrinking::review(pool, origin, self.policy))
+            || self.review_family(pool)
+            || self.borrow(pool)
     }
 
     /// Decides on a site at its first allocation, and again at the end of its youth or probation.
@@ -99,14 +132,38 @@ impl Classifier<'_> {
         {
             sites.push(path[site].clone());
         }
-        let answer = match planned.or_else(|| self.own_pool(path.get(..=site)?, size, served)) {
+        let shared = self
+            .sites
+            .shared
+            .get(&stride_of(size))
+            .map(|&it| store::get(it));
+        let is_earned =
+            served && shared.is_none_or(|shared| self.sites.probations.end(key, shared));
+        let pool = planned.or_else(|| self.own_pool(path.get(..=site)?, size, is_earned));
+        if served
+            && pool.is_some()
+            && let Some(shared) = shared
+        {
+            self.sites.probations.release(key, shared);
+        }
+        if let Some(keys) = pool.map(|pool| &mut self.origin(pool).keys)
+            && !keys.contains(&key)
+        {
+            keys.push(key);
+        }
+        let answer = match pool {
+            Some(pool) if self.origin(pool).is_abandoned => (kind::UNDERNEATH, pool),
             Some(pool) if self.config.stress.is_some() => (kind::STRESS, pool),
             Some(pool) if before != Some(kind::YOUNG) && size == object_bytes => {
                 return Ok(table::insert(key, (kind::YOUNG, pool), YOUTH));
             }
             Some(pool) => (kind::POOL, pool),
             None if served => (kind::POOL, self.shared_pool(object_bytes)?),
-            None => (kind::PROBATION, self.shared_pool(object_bytes)?),
+            None => {
+                let shared = self.shared_pool(object_bytes)?;
+                self.sites.probations.start(key, store::get(shared));
+                (kind::PROBATION, shared)
+            }
         };
         Ok(table::insert(key, answer, rules::probation(size)))
     }
@@ -164,6 +221,8 @@ impl Classifier<'_> {
     /// `path` runs from the call to the allocator, through its wrappers, to the site.
     fn own_pool(&mut self, path: &[Site], size: usize, earned: bool) -> Option<PoolId> {
         let (class, site, pools) = (size_class(size), path.last()?, self.store.count());
+        let has_room = rules::has_room(pools - self.sites.shared.len() - self.sites.overflow.len());
+        let excluded = || path.iter().any(|site| self.config.exclude.contains(site));
         let sizes = self.sites.sizes.entry(site.clone()).or_default();
         let position = sizes
             .iter()
@@ -172,16 +231,27 @@ impl Classifier<'_> {
                 sizes.push((class, None));
                 sizes.len() - 1
             });
-        if sizes[position].1.is_none()
-            && (earned || rules::is_free(pools, position))
-            && rules::has_room(pools)
-        {
+        let is_due = sizes[position].1.is_none() && (earned || rules::is_free(pools, position));
+        if is_due && has_room {
             let pool = *sizes[position].1.insert(self.store.new_pool(size)?);
             let origin = self.sites.origins.entry(pool).or_default();
             (origin.sites, origin.size) = (vec![site.clone()], Some(size));
-            let excluded = path.iter().any(|site| self.config.exclude.contains(site));
             self.policy
-                .set_wide(pool, excluded.then_some(Reason::Excluded));
+                .set_wide(pool, excluded().then_some(Reason::Excluded));
+        } else if is_due && !excluded() {
+            // Sizes between whole words are mostly text, which would keep the structures wide.
+            let pool = match self
+                .sites
+                .overflow
+                .entry((stride_of(size), size.is_multiple_of(8)))
+            {
+                Entry::Occupied(known) => *known.get(),
+                Entry::Vacant(unknown) => *unknown.insert(self.store.new_pool(stride_of(size))?),
+            };
+            sizes[position].1 = Some(pool);
+            let origin = self.sites.origins.entry(pool).or_default();
+            origin.sites.push(site.clone());
+            origin.is_overflow = true;
         }
         for pool in sizes.iter().filter_map(|size| size.1) {
             self.sites.origins.entry(pool).or_default().variable_size |= sizes.len() > 1;

@@ -47,6 +47,8 @@ pub mod kind {
     pub const LOADER: u16 = 4;
     /// The allocations that are left before its pool is first reviewed for merging.
     pub const YOUNG: u16 = 5;
+    /// Its blocks are better off with the allocator underneath.
+    pub const UNDERNEATH: u16 = 6;
 }
 
 #[derive(Default)]
@@ -95,6 +97,10 @@ pub fn first_key(return_address: u64, size: usize) -> u64 {
     return_address << SIZE_BITS | size as u64
 }
 
+pub fn size_of_key(key: u64) -> usize {
+    key as usize % (1 << SIZE_BITS)
+}
+
 #[inline(always)]
 pub fn next_key(key: u64, return_address: u64) -> u64 {
     key ^ (key.wrapping_mul(MIX) ^ return_address) << SIZE_BITS
@@ -135,6 +141,11 @@ impl Entry {
         (self.kind.load(Relaxed), self.pool.load(Relaxed))
     }
 
+    #[inline(always)]
+    pub fn settled_pool(&self) -> Option<PoolId> {
+        (self.kind.load(Acquire) == kind::POOL).then(|| self.pool.load(Relaxed))
+    }
+
     /// Counts an allocation, and says whether its site is due to be classified again.
     pub fn is_due(&self) -> bool {
         let left = self.data.load(Relaxed).saturating_sub(1);
@@ -165,16 +176,28 @@ pub fn lookup(size: usize, frame: Frame) -> Option<&'static Entry> {
     }
 }
 
+/// The entry for the call to the allocator, if it is in its best place.
+#[inline(always)]
+pub fn first_at_once(size: usize, frame: Frame) -> Option<&'static Entry> {
+    let key = first_key(frame.return_address(), size);
+    Some(table().at(best_position(key))).filter(|it| it.key.load(Acquire) == key)
+}
+
 /// The pool of a settled site whose keys are all in their best places. That needs few registers.
+#[inline(always)]
+pub fn known_at_once(size: usize, frame: Frame) -> Option<PoolId> {
+    follow_at_once(first_at_once(size, frame)?, size, frame)
+}
+
+/// The same from its first `entry`.
 ///
 /// Each step through a wrapper tries its last caller first. The hashes then only decide branches,
 /// and the new object's address does not wait for them.
 #[inline(always)]
-pub fn known_at_once(size: usize, frame: Frame) -> Option<PoolId> {
+pub fn follow_at_once(mut entry: &'static Entry, size: usize, frame: Frame) -> Option<PoolId> {
     let (table, mut stack) = (table(), frame.stack);
     let mut key = first_key(frame.return_address(), size);
     let find = |position, key| Some(table.at(position)).filter(|it| it.key.load(Acquire) == key);
-    let mut entry = find(best_position(key), key)?;
     loop {
         match entry.kind.load(Acquire) {
             kind::POOL => return Some(entry.pool.load(Relaxed)),
@@ -199,7 +222,7 @@ pub fn busiest(keys: &[u64], region: u64) -> Option<(usize, PoolId)> {
     let site = |&key: &u64| {
         let (kind, pool) = table().place(key).ok()?.answer();
         (kind == kind::POOL || kind == kind::STRESS && region.is_multiple_of(2))
-            .then_some((key as usize % (1 << SIZE_BITS), pool))
+            .then_some((size_of_key(key), pool))
     };
     (keys.iter().filter_map(site)).max_by_key(|site| store::get(site.1).objects())
 }
@@ -240,11 +263,16 @@ pub fn forget() {
     TABLE.store((&raw const EMPTY).cast_mut(), Release);
 }
 
-/// Sends what went to pool `from` to `into`.
-pub fn redirect(from: PoolId, into: PoolId) {
-    let entries = table()
-        .entries
-        .iter()
-        .filter(|entry| entry.answer().1 == from);
-    entries.for_each(|entry| entry.pool.store(into, Relaxed));
+fn entries(keys: &[u64]) -> impl Iterator<Item = &'static Entry> {
+    keys.iter().filter_map(|&key| table().place(key).ok())
+}
+
+/// `pool` must have the keys' stride, and room for their sizes. Says whether any went elsewhere before.
+pub fn send_to(keys: &[u64], pool: PoolId) -> bool {
+    let moved = entries(keys).filter(|entry| entry.pool.swap(pool, Relaxed) != pool);
+    moved.count() > 0
+}
+
+pub fn send_underneath(keys: &[u64]) {
+    entries(keys).for_each(|entry| entry.kind.store(kind::UNDERNEATH, Release));
 }

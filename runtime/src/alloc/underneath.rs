@@ -1,20 +1,23 @@
 //! The allocator that the program would have had: glibc's, or one that its user preloads.
 
+use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicPtr};
 
 use crate::host::symbols::lookup;
-use crate::policy::memory::WORTH_MOVING;
+use crate::host::thread;
+use crate::policy::memory::{COUNTED_AT_ONCE, WORTH_MOVING};
 
 pub(super) static IS_GLIBC: AtomicBool = AtomicBool::new(false);
 /// Another `calloc` comes before ours, so the loader's calls cannot be told from the program's.
 pub static IS_WRAPPED: AtomicBool = AtomicBool::new(false);
-/// What glibc has handed out, and its extremes since the last trim and the last sweep. Counts may
-/// be lost in a race, which only moves those.
+/// What glibc has handed out, and its extremes since the last trim, the last sweep and the start.
+/// An extreme may be lost in a race, which only moves those.
 static LIVE: AtomicI64 = AtomicI64::new(0);
 static HIGHEST: AtomicI64 = AtomicI64::new(0);
 static LOWEST: AtomicI64 = AtomicI64::new(0);
+static PEAK: AtomicI64 = AtomicI64::new(0);
 
 /// The next definitions of the malloc family.
 pub(super) mod next {
@@ -62,15 +65,45 @@ macro_rules! next {
     }};
 }
 
-fn count(block: *mut c_void, sign: i64) -> *mut c_void {
-    if IS_GLIBC.load(Relaxed) {
-        // SAFETY: callers pass null or a block of glibc's.
-        let live = LIVE.load(Relaxed) + sign * unsafe { usable_size(block) } as i64;
-        LIVE.store(live, Relaxed);
-        HIGHEST.store(live.max(HIGHEST.load(Relaxed)), Relaxed);
-        LOWEST.store(live.min(LOWEST.load(Relaxed)), Relaxed);
+/// What glibc has set aside for `block`, or 0 under another allocator.
+#[inline(always)]
+fn bytes_of(block: *mut c_void) -> i64 {
+    if !IS_GLIBC.load(Relaxed) || block.is_null() {
+        return 0;
     }
+    // SAFETY: callers pass a block of glibc's, which has its size, and three flags, in the word before it.
+    unsafe { block.cast::<i64>().sub(1).read() & !7 }
+}
+
+#[inline(always)]
+fn counted(block: *mut c_void) -> *mut c_void {
+    count(bytes_of(block));
     block
+}
+
+#[inline(always)]
+fn count(mut bytes: i64) {
+    if let Some(thread) = thread::existing() {
+        bytes += thread.uncounted_bytes.take();
+        if bytes.abs() < COUNTED_AT_ONCE {
+            return thread.uncounted_bytes.set(bytes);
+        }
+    }
+    publish(bytes);
+}
+
+#[inline(never)]
+fn publish(bytes: i64) {
+    let live = LIVE.fetch_add(bytes, Relaxed) + bytes;
+    PEAK.store(live.max(PEAK.load(Relaxed)), Relaxed);
+    HIGHEST.store(live.max(HIGHEST.load(Relaxed)), Relaxed);
+    LOWEST.store(live.min(LOWEST.load(Relaxed)), Relaxed);
+}
+
+/// The most that glibc has had handed out, or 0 for another allocator. `mallinfo2` would miss what has
+/// been freed, and cannot be called when a signal handler exits from inside `malloc`.
+pub fn peak_bytes() -> u64 {
+    PEAK.load(Relaxed) as u64
 }
 
 /// Whether the pools should give back their empty pages before this takes `size` more.
@@ -117,25 +150,19 @@ pub fn free_aligned_sized() -> Option<unsafe extern "C" fn(*mut c_void, usize, u
 }
 
 pub fn malloc(size: usize) -> *mut c_void {
-    count(next!(MALLOC(size: usize) -> *mut c_void), 1)
+    counted(next!(MALLOC(size: usize) -> *mut c_void))
 }
 
 pub fn calloc(items: usize, size: usize) -> *mut c_void {
-    count(next!(CALLOC(items: usize, size: usize) -> *mut c_void), 1)
+    counted(next!(CALLOC(items: usize, size: usize) -> *mut c_void))
 }
 
 pub fn memalign(alignment: usize, size: usize) -> *mut c_void {
-    count(
-        next!(MEMALIGN(alignment: usize, size: usize) -> *mut c_void),
-        1,
-    )
+    counted(next!(MEMALIGN(alignment: usize, size: usize) -> *mut c_void))
 }
 
 pub fn aligned_alloc(alignment: usize, size: usize) -> *mut c_void {
-    count(
-        next!(ALIGNED_ALLOC(alignment: usize, size: usize) -> *mut c_void),
-        1,
-    )
+    counted(next!(ALIGNED_ALLOC(alignment: usize, size: usize) -> *mut c_void))
 }
 
 pub fn posix_memalign(alignment: usize, size: usize) -> (*mut c_void, c_int) {
@@ -143,17 +170,24 @@ pub fn posix_memalign(alignment: usize, size: usize) -> (*mut c_void, c_int) {
     let result = &mut block;
     let error =
         next!(POSIX_MEMALIGN(result: &mut *mut c_void, alignment: usize, size: usize) -> c_int);
-    (count(block, 1), error)
+    (counted(block), error)
 }
 
 /// # Safety
 /// `block` must come from this allocator.
+#[inline(always)]
 pub unsafe fn realloc(block: *mut c_void, size: usize) -> *mut c_void {
-    count(block, -1);
-    count(
-        next!(REALLOC(block: *mut c_void, size: usize) -> *mut c_void),
-        1,
-    )
+    // glibc reads the header after the block only once it has the block's own. For a block that grows a
+    // little it lies near the new end, so the two cache misses can overlap.
+    // SAFETY: a prefetch accesses nothing.
+    unsafe { _mm_prefetch::<_MM_HINT_T0>(block.wrapping_byte_add(size).cast()) };
+    let before = bytes_of(block);
+    let resized = next!(REALLOC(block: *mut c_void, size: usize) -> *mut c_void);
+    // A refusal leaves the block as it was.
+    if !resized.is_null() || size == 0 {
+        count(bytes_of(resized) - before);
+    }
+    resized
 }
 
 /// # Safety
@@ -161,7 +195,7 @@ pub unsafe fn realloc(block: *mut c_void, size: usize) -> *mut c_void {
 #[inline(never)]
 pub unsafe extern "C" fn free(block: *mut c_void) {
     if !block.is_null() {
-        count(block, -1);
+        count(-bytes_of(block));
         next!(FREE(block: *mut c_void) -> ());
     }
 }

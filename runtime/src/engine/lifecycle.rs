@@ -1,12 +1,13 @@
 //! How far the runtime is involved in the process, from pooling to having stepped aside.
 //!
-//! *Watching* begins at the first compression or the first thread, whichever comes first. So it
+//! *Watching* begins at the first compression, thread or `exec`, whichever comes first. So it
 //! always begins while there is one thread, and none is blocked in a system call.
 //!
 //! Whoever is refused memory first, the program or the runtime, the runtime *retreats*: it expands
 //! every pool into the room that its ballast has kept, and withdraws. Pools are then unmapped as
 //! they empty, so the process becomes what it would have been.
 
+use std::ffi::CStr;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 
 use analysis::reason::Reason;
@@ -18,13 +19,14 @@ use crate::host::{dispatch, thread};
 use crate::os::phase::{DRAINING, POOLING, SEALED, THREADED, WATCHING};
 use crate::os::{executable, room, sys};
 use crate::policy::memory::SPARE_BYTES;
+use crate::report::Reporter;
 use crate::store;
 
 impl Engine {
     pub fn start_pooling(&mut self, obstacle: Option<Reason>) {
         self.plan.reserve(&mut self.store, &mut self.policy);
         POOLING.store(true, Relaxed);
-        if self.config.follows() {
+        if self.config.follow_exec {
             self.watch();
         }
         if let Some(reason) = obstacle {
@@ -94,9 +96,36 @@ impl Engine {
         }
         THREADED.store(true, Release);
         // Records become aligned, and code is emitted again with its accesses kept whole.
-        self.jit.retire(|_| true);
+        self.jit.retire_all();
         for (pool, generation) in store::all().filter_map(|it| Some((it, it.generation()?))) {
             self.change_layout(pool, generation.layout.fields(), None);
+        }
+    }
+
+    /// Whether a program that this process executes is meant to have the runtime too.
+    pub fn hands_on(&self) -> bool {
+        self.image.is_some()
+            && (self.config.follow_exec || sys::process_id() == self.config.process)
+    }
+
+    pub fn reporter(&mut self) -> &mut Reporter {
+        &mut self.reporter
+    }
+
+    /// The process is about to become a `program` that cannot have the runtime. Unless this `is_last`,
+    /// it will probably go on instead, so `-v` waits.
+    pub fn report_native_exec(&mut self, program: &CStr, cause: String, is_last: bool) {
+        if self.config.wants_report() {
+            self.reporter.expect_native_exec(program, cause, is_last);
+            self.report();
+        }
+    }
+
+    /// The launched process is about to call `exec`, which only watching can add the runtime to.
+    pub fn prepare_for_exec(&mut self) {
+        if !self.watch() && self.config.wants_report() {
+            self.reporter.expect_unseen_exec();
+            self.report();
         }
     }
 
@@ -127,7 +156,7 @@ impl Engine {
             );
         if !goes_on && WATCHING.swap(false, SeqCst) {
             dispatch::stop();
-            self.jit.retire(|_| true);
+            self.jit.retire_all();
             self.jit.text.remove_patches();
             // Room can run out in a call that emitted code has made.
             self.actions
@@ -151,6 +180,7 @@ impl Engine {
     pub fn retreat(&mut self, reason: Reason) {
         POOLING.store(false, Relaxed);
         DRAINING.store(true, Relaxed);
+        self.image = None;
         store::all().for_each(|pool| self.store.close(pool));
         self.withdraw(reason);
         sweep::drain();

@@ -7,7 +7,7 @@ use analysis::layout::MAX_OBJECT_BYTES;
 
 use super::locked;
 use crate::os::guarded;
-use crate::policy::Policy;
+
 use crate::store::access::{self, CHUNK, Stopped};
 use crate::store::{self, EPOCH, Handle, Wide};
 
@@ -158,14 +158,6 @@ pub unsafe fn zero(pool: Handle, object: Wide) {
         if !pool.zero(object) {
             _ = write(object.0, &[0; MAX_OBJECT_BYTES][..pool.object_bytes()]);
         }
-    }
-}
-
-pub fn count_slow_access(address: u64) {
-    if let Some(pool) = store::containing(address)
-        && Policy::is_time_to_govern(pool.count_slow_access())
-    {
-        locked(|engine| engine.govern(pool));
     }
 }
 

@@ -1,11 +1,12 @@
 //! Wires the layers together behind the one lock: it asks the policy, has the store or the JIT act,
 //! and tells the others.
 
-mod growth;
+pub mod accounts;
+
 mod lifecycle;
 pub mod memory;
+mod pools;
 pub mod stress;
-mod switching;
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicPtr};
@@ -47,6 +48,9 @@ pub struct Engine {
     sites: Sites,
     reporter: Reporter,
     stress: Option<Stress>,
+    random: fastrand::Rng,
+    /// The seconds that have been counted so far within the work that is being timed.
+    timed_within: f64,
 }
 
 static ENGINE: AtomicPtr<Engine> = AtomicPtr::new(std::ptr::null_mut());
@@ -64,6 +68,9 @@ pub unsafe fn install(config: Config, clock: Clock, plan: Option<Plan>, image: O
         reporter: Reporter::new(&config),
         stress: config.stress.map(stress::start),
         history: History::new(),
+        random: fastrand::Rng::with_seed(0),
+
+        timed_within: 0.0,
         threads: Threads::default(),
         actions: Actions::default(),
         sites: Sites::default(),
@@ -172,9 +179,8 @@ impl Engine {
     /// theirs in the same region.
     pub fn entry(&mut self, address: u64, also: &[u64]) -> Result<u64, Declined> {
         if self.jit.regions.entry(address).is_none() && !self.adopt(address) {
-            let origin = self.jit.emit(address, also)?;
-            self.reporter.describe(&self.config, &self.jit, origin);
-            self.jit.regions.slim(origin);
+            let fresh = self.jit.emit(address, also)?;
+            self.reporter.describe(&self.config, &self.jit, &fresh);
         }
         self.jit.regions.entry(address).ok_or(Declined::NotInModule)
     }
@@ -198,6 +204,7 @@ impl Engine {
     }
 
     fn report(&mut self) {
+        self.observe(false);
         if self.config.save_plan.is_some() {
             _ = self.jit.text.modules.refresh();
         }

@@ -55,6 +55,11 @@ pub fn allow(thread: &Thread) {
     thread.selector.store(ALLOW, Relaxed);
 }
 
+/// Whether the thread is making a system call from emitted code, or has ended in one.
+pub fn is_in_call(thread: &Thread) -> bool {
+    thread.selector.load(SeqCst) == ALLOW && WATCHING.load(SeqCst)
+}
+
 /// Must come before any more of the program's code.
 pub fn block(thread: &Thread) {
     // In this order, so that either `stop` sees the selector or this sees that it has stopped.

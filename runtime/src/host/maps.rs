@@ -16,6 +16,30 @@ pub fn read() -> Result<String, Reason> {
     })
 }
 
+/// The process's resident memory, in bytes. All are 0 if the kernel will not tell.
+pub struct Resident {
+    pub now: u64,
+    pub peak: u64,
+    pub in_files: u64,
+}
+
+impl Resident {
+    pub fn read() -> Self {
+        let status = file::read_text(c"/proc/thread-self/status").unwrap_or_default();
+        let [now, peak, in_files] = ["VmRSS:", "VmHWM:", "RssFile:"].map(|name| {
+            let value = status.lines().find_map(|line| line.strip_prefix(name));
+            let kibibytes =
+                value.and_then(|it| it.trim_end_matches("kB").trim().parse::<u64>().ok());
+            kibibytes.unwrap_or(0) << 10
+        });
+        Self {
+            now,
+            peak,
+            in_files,
+        }
+    }
+}
+
 /// One line of the list.
 pub struct Mapping<'a> {
     pub range: Range<u64>,

@@ -5,6 +5,7 @@ pub mod dispatch;
 pub mod environment;
 mod imports;
 pub mod maps;
+pub mod meter;
 pub mod modules;
 pub mod rewritten;
 pub mod signals;

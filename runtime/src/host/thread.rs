@@ -8,14 +8,17 @@ use std::cell::Cell;
 use std::collections::VecDeque;
 use std::ffi::CString;
 use std::mem::offset_of;
+use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU8, AtomicU32};
 
+use emitter::PoolId;
 use emitter::descriptors::{Cursor, Local, MAX_POOLS, Scratch};
 use rustc_hash::FxHashMap;
 
-use super::signals::ThreadSignals;
+use super::signals::{Actions, ThreadSignals};
 use crate::os::{file, room, sys};
+use crate::policy::memory::{CROWD, STASH_PLACES};
 
 /// Room for a signal frame with every vector register, and for the handler until it has the lock.
 const SIGNAL_STACK_BYTES: usize = 48 << 10;
@@ -33,11 +36,22 @@ global_asm!(
     size = const size_of::<Local>(),
 );
 
+/// Objects of one group that a thread has freed, and their pool does not know of yet.
+pub struct Stashed {
+    /// Zero while the place is unused.
+    pub bits: Cell<u64>,
+    pub group: Cell<u32>,
+    pub pool: Cell<PoolId>,
+    pub bytes: Cell<u16>,
+}
+
 /// All zeros is a valid, new one.
+///
+/// What every thread writes lies together before the first cursors, so that most need one page.
 #[repr(C)]
 pub struct Thread {
-    /// First, so that [`Local::cursors`] leads to the whole block.
-    pub cursors: [Cursor; MAX_POOLS],
+    signal_stack: [u8; SIGNAL_STACK_BYTES],
+    pub signals: ThreadSignals,
     pub id: Cell<u64>,
     /// The block that was made before this one.
     older: Option<&'static Thread>,
@@ -47,9 +61,23 @@ pub struct Thread {
     pub passed: AtomicU32,
     /// The allocator underneath has been called on this thread.
     pub is_introduced: Cell<bool>,
-    pub signals: ThreadSignals,
-    signal_stack: [u8; SIGNAL_STACK_BYTES],
+    /// While it is rationed, one more than the number of times that it has taken objects from a pool.
+    pub rations: Cell<u8>,
+    /// What it has taken from the allocator underneath, and not yet added to the process's count.
+    pub uncounted_bytes: Cell<i64>,
+    /// The address of an object that it has freed, or 0.
+    pub spare: Cell<u64>,
+    pub stash: [Stashed; STASH_PLACES],
+    /// [`Local::cursors`] points here.
+    pub cursors: [Cursor; MAX_POOLS],
 }
+
+/// How far into its mapping a block starts. That leaves the actions of a child of `vfork`, which the
+/// compiler puts first in [`ThreadSignals`], on the page before the one that every thread writes.
+const LEAD: u64 = {
+    let seldom_written = (offset_of!(Thread, signals) + size_of::<Actions>()) as u64;
+    seldom_written.next_multiple_of(sys::PAGE) - seldom_written
+};
 
 impl Thread {
     pub fn signal_stack(&self) -> libc::stack_t {
@@ -87,12 +115,14 @@ pub fn scratch() -> *mut Scratch {
 
 #[inline(always)]
 pub fn existing() -> Option<&'static Thread> {
-    let thread: *const Thread;
-    // SAFETY: reads this thread's `Local::cursors`, which is null or a block that is never unmapped.
+    let cursors: *const Cursor;
+    // SAFETY: reads this thread's `Local::cursors`, which is null or in a block that is never unmapped.
     unsafe {
-        asm!("mov {}, qword ptr fs:[{} + {}]", lateout(reg) thread, in(reg) scratch_offset(), const offset_of!(Local, cursors),
+        asm!("mov {}, qword ptr fs:[{} + {}]", lateout(reg) cursors, in(reg) scratch_offset(), const offset_of!(Local, cursors),
             options(readonly, nostack, preserves_flags));
-        thread.as_ref()
+        let thread = NonNull::new(cursors.cast_mut())?.byte_sub(offset_of!(Thread, cursors));
+        std::hint::assert_unchecked(thread.addr().get() != 0);
+        Some(thread.cast().as_ref())
     }
 }
 
@@ -135,6 +165,8 @@ pub fn is_single() -> bool {
 #[derive(Default)]
 pub struct Threads {
     all: VecDeque<&'static Thread>,
+    /// The block that was last found to be the main thread's.
+    leader: Option<&'static Thread>,
     /// By thread, the next program's environment: our two entries, and the whole array. A child of
     /// `vfork` that succeeds leaves it behind in its parent's memory.
     pub environments: FxHashMap<u64, ([CString; 2], Vec<u64>)>,
@@ -146,8 +178,9 @@ impl Threads {
             return thread;
         }
         let thread = self.abandoned().unwrap_or_else(|| {
+            let start = room::map(LEAD + size_of::<Thread>() as u64) + LEAD;
             // SAFETY: zeroed, aligned and never unmapped.
-            let thread = unsafe { &mut *(room::map(size_of::<Thread>() as u64) as *mut Thread) };
+            let thread = unsafe { &mut *(start as *mut Thread) };
             thread.older = all().next();
             NEWEST.store(thread, Release);
             self.all.push_back(thread);
@@ -156,8 +189,9 @@ impl Threads {
         thread.id.set(sys::thread_id());
         thread.signals.reset();
         thread.is_introduced.set(false);
+        thread.rations.set((self.all.len() > CROWD).into());
         // SAFETY: this thread's own.
-        unsafe { (*local()).cursors = std::ptr::from_ref(thread).cast() };
+        unsafe { (*local()).cursors = thread.cursors.as_ptr() };
         thread
     }
 
@@ -166,7 +200,8 @@ impl Threads {
     fn abandoned(&mut self) -> Option<&'static Thread> {
         // A child of `vfork` would see all of its parent's threads as gone.
         let process = sys::process_id();
-        self.all.iter().find(|thread| thread.id.get() == process)?;
+        let mut candidates = self.leader.iter().chain(&self.all);
+        self.leader = Some(*candidates.find(|thread| thread.id.get() == process)?);
         (0..self.all.len().min(8)).find_map(|_| {
             self.all.rotate_left(1);
             let thread = *self.all.back()?;

@@ -10,11 +10,11 @@ use std::hash::Hasher;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
-use emitter::{PoolId, Program, Region, Relocation};
+use emitter::{PoolId, Program, Region, Relocation, Tier};
 use rustc_hash::FxHasher;
 use serde::{Deserialize, Serialize};
 
-use super::{Declined, Jit};
+use super::{Declined, Fresh, Jit};
 use crate::host::rewritten::{self, Rewritten};
 use crate::host::thread;
 use crate::os::executable;
@@ -144,7 +144,7 @@ impl Jit {
     pub fn adopt(&mut self, listed: &Listed, mut stored: Stored) -> Result<(), Declined> {
         let program = rewritten::program().ok_or(Declined::NotInModule)?;
         let origin = program.live(listed.hot);
-        if self.regions.get(origin).is_none() {
+        if (self.regions.before(origin)).is_none_or(|it| self.regions.get(it).origin != origin) {
             let relocate = |&(offset, relocation): &(usize, Relocation)| {
                 let bytes = relocation.bytes(program.bias.0, thread::scratch_offset() as i32);
                 let place = (origin as usize + offset) as *mut u8;
@@ -161,7 +161,13 @@ impl Jit {
         for address in addresses.chain(&mut stored.entries) {
             *address = program.live(*address);
         }
-        (self.regions).install(origin, stored.region, stored.entries, &self.text.patches);
+        let fresh = Fresh {
+            origin,
+            region: stored.region,
+            entries: stored.entries,
+            tier: Tier::Full,
+        };
+        (self.regions).install(&fresh, true, std::iter::empty(), &self.text.patches);
         Ok(())
     }
 }

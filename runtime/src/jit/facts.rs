@@ -7,7 +7,7 @@ use iced_x86::{Instruction, Register};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Text;
-use crate::policy::code::TWINS;
+use crate::policy::code::{MAX_SAMPLED_ACCESSES, TWINS};
 use crate::store;
 
 /// A larger function is not searched for twins.
@@ -47,6 +47,31 @@ impl Facts {
         self.all
             .get(&address)
             .filter(|_| !self.guessed.contains(&address))
+    }
+
+    /// The compressed pools that the instruction at `address` is known or guessed to touch.
+    pub fn pools_at(&self, address: u64) -> impl Iterator<Item = PoolId> {
+        let accesses = self.all.get(&address).into_iter().flat_map(Fact::accesses);
+        (accesses.map(|it| it.0)).filter(|&pool| store::get(pool).generation().is_some())
+    }
+
+    /// Like [`Self::learn`], for an access that has not faulted. One that is known to go nearly
+    /// anywhere has nothing more to tell.
+    pub fn learn_sample(&mut self, address: u64, pool: PoolId, offset: usize) -> bool {
+        let known = self.all.get(&address).into_iter().flat_map(Fact::accesses);
+        known.map(|it| it.1.len()).sum::<usize>() < MAX_SAMPLED_ACCESSES
+            && self.learn(address, pool, offset, 0)
+    }
+
+    pub fn forget_guesses(&mut self) {
+        let guessed = std::mem::take(&mut self.guessed);
+        self.all.retain(|address, _| !guessed.contains(address));
+        self.all.shrink_to_fit();
+    }
+
+    /// About what they take in memory.
+    pub fn bytes(&self) -> u64 {
+        (self.all.capacity() * size_of::<(u64, Fact)>() + 64 * self.all.len()) as u64
     }
 
     pub fn unload(&mut self, range: &Range<u64>) {

@@ -53,15 +53,8 @@ impl Jit {
         };
         let mut foreseen = emitter::foresee(self, address, registers.map(pointee));
         foreseen.extend(self.facts.twins(&self.text, address).unwrap_or_default());
-        let addresses = self.facts.guess(foreseen);
-        if !addresses.is_empty() {
-            self.retire(|loaded| {
-                loaded
-                    .region
-                    .addresses
-                    .iter()
-                    .any(|it| addresses.contains(it))
-            });
+        for address in self.facts.guess(foreseen) {
+            self.retire_around(address);
         }
     }
 

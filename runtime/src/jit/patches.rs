@@ -17,6 +17,7 @@ use std::sync::atomic::Ordering::Release;
 use emitter::descriptors::MAX_ENTRIES;
 
 use super::Declined;
+use super::originals::Originals;
 use crate::host::modules::Module;
 use crate::os::{executable, sys};
 use crate::store;
@@ -46,7 +47,9 @@ struct Patch {
 pub struct Patches {
     /// By the address of the instruction that was overwritten.
     patches: BTreeMap<u64, Patch>,
-    original: BTreeMap<u64, u8>,
+    /// Those that have been taken away. One that is made again keeps its slot and its count.
+    former: BTreeMap<u64, Patch>,
+    original: Originals,
     /// Each trampoline's patch.
     trampolines: BTreeMap<u64, u64>,
     /// Our own pages, with where to look for room in each.
@@ -71,7 +74,7 @@ impl Patches {
 
     /// Turns `bytes`, which were read at `address`, back into what the program had there.
     pub fn undo_in(&self, address: u64, bytes: &mut [u8]) {
-        for (&at, &byte) in self.original.range(address..address + bytes.len() as u64) {
+        for (at, byte) in self.original.within(address..address + bytes.len() as u64) {
             bytes[(at - address) as usize] = byte;
         }
     }
@@ -92,6 +95,16 @@ impl Patches {
         self.pages.contains_key(&sys::page_down(address))
     }
 
+    pub fn page_bytes(&self) -> u64 {
+        self.pages.len() as u64 * sys::PAGE + 8 * self.slots_used as u64
+    }
+
+    /// About what it takes to know of them. The nodes of a tree are two thirds full.
+    pub fn kept_bytes(&self) -> u64 {
+        let patches = (self.patches.len() + self.former.len()) * size_of::<(u64, Patch)>();
+        ((patches + 16 * self.trampolines.len()) * 3 / 2 + self.original.bytes()) as u64
+    }
+
     /// Returns how often it was hit before.
     pub fn count_hit(&mut self, address: u64) -> u32 {
         self.patches.get_mut(&address).map_or(0, |patch| {
@@ -103,7 +116,8 @@ impl Patches {
 
     /// Sends the patch at `address` to `code`, or with `None` to the fault handler.
     pub fn lead_to(&self, address: u64, code: Option<u64>) {
-        if let Some((slot, halt)) = self.patches.get(&address).and_then(|patch| patch.slot) {
+        let patch = self.patches.get(&address).or(self.former.get(&address));
+        if let Some((slot, halt)) = patch.and_then(|patch| patch.slot) {
             slot.store(code.unwrap_or(halt), Release);
         }
     }
@@ -111,7 +125,7 @@ impl Patches {
     fn store(&mut self, address: u64, byte: u8) {
         // SAFETY: callers are inside `with_writable`, and store bytes that leave the code valid.
         let old = unsafe { (address as *mut u8).replace(byte) };
-        self.original.entry(address).or_insert(old);
+        self.original.keep(address, old);
     }
 
     /// Makes the instruction at `address` a trap.
@@ -135,7 +149,8 @@ impl Patches {
             self.set_trap(earlier, HALT);
             executable::synchronise();
         }
-        self.patches.entry(address).or_default().jump_end = None;
+        let former = self.former.remove(&address).unwrap_or_default();
+        self.patches.entry(address).or_insert(former).jump_end = None;
         self.store(address, trap);
     }
 
@@ -148,12 +163,12 @@ impl Patches {
         address: u64,
         len: u64,
         victims: Option<Vec<u64>>,
+        is_thrifty: bool,
     ) -> Result<Vec<u64>, Declined> {
         let following = module.code(address + len..address + JUMP_BYTES + MAX_PADDING);
         let punned = (0..len.min(MAX_PADDING + 1)).map(|padding| (padding, None));
         let unused = |victim: &u64| {
-            self.patches
-                .get(victim)
+            (self.patches.get(victim).or(self.former.get(victim)))
                 .is_none_or(|patch| patch.hits == 0 && patch.jump_end.is_none())
         };
         let victims = victims.filter(|victims| victims.iter().all(unused));
@@ -161,19 +176,29 @@ impl Patches {
             .into_iter()
             .filter(|_| victims.is_some())
             .map(|trap| (0, Some(trap)));
-        let (padding, trap, trampoline) = punned
-            .chain(overwriting)
-            .find_map(|(padding, trap)| {
-                let fixed = (padding + JUMP_BYTES).saturating_sub(len) as usize;
-                let top = trap.map_or_else(
-                    || following.get(..fixed).map(<[u8]>::to_vec),
-                    |trap| Some(vec![trap; fixed]),
-                )?;
-                Some((
-                    padding,
-                    trap,
-                    self.trampoline(address, targets(address + padding + JUMP_BYTES, &top)?)?,
-                ))
+        let reach = |(padding, trap): (u64, Option<u8>)| {
+            let fixed = (padding + JUMP_BYTES).saturating_sub(len) as usize;
+            let top = trap.map_or_else(
+                || following.get(..fixed).map(<[u8]>::to_vec),
+                |trap| Some(vec![trap; fixed]),
+            )?;
+            Some((
+                padding,
+                trap,
+                targets(address + padding + JUMP_BYTES, &top)?,
+            ))
+        };
+        let mut ways: Vec<_> = punned.chain(overwriting).filter_map(reach).collect();
+        if is_thrifty {
+            // Neighbours that overwrite have the same top bytes, and so can share a new page.
+            ways.sort_by_cached_key(|(_, trap, targets)| {
+                let is_narrow = trap.is_none() && len < JUMP_BYTES;
+                self.room_in(targets).map_or(1 + u8::from(is_narrow), |_| 0)
+            });
+        }
+        let (padding, trap, trampoline) = (ways.into_iter())
+            .find_map(|(padding, trap, targets)| {
+                Some((padding, trap, self.trampoline(address, targets)?))
             })
             .ok_or(Declined::NoRoom)?;
         let end = address + padding + JUMP_BYTES;
@@ -223,7 +248,8 @@ impl Patches {
 
     /// Writes a trampoline for the patch at `address`, starting anywhere in `targets`.
     fn trampoline(&mut self, address: u64, targets: RangeInclusive<u64>) -> Option<u64> {
-        let known = self.patches.get(&address).and_then(|patch| patch.slot);
+        let patch = self.patches.get(&address).or(self.former.get(&address));
+        let known = patch.and_then(|patch| patch.slot);
         let slot = known
             .map(|slot| slot.0)
             .or_else(|| store::table().entries.get(self.slots_used))?;
@@ -241,7 +267,8 @@ impl Patches {
         self.trampolines.insert(start, address);
         if known.is_none() {
             self.slots_used = (self.slots_used + 1).min(MAX_ENTRIES);
-            self.patches.entry(address).or_default().slot =
+            let former = self.former.remove(&address).unwrap_or_default();
+            self.patches.entry(address).or_insert(former).slot =
                 Some((slot, start + TRAMPOLINE_BYTES - 1));
             self.lead_to(address, None);
         }
@@ -249,8 +276,14 @@ impl Patches {
     }
 
     fn find_room(&mut self, targets: &RangeInclusive<u64>) -> Option<u64> {
-        let (page, start) = self
-            .pages
+        let (page, start) = self.room_in(targets)?;
+        self.pages.insert(page, start + TRAMPOLINE_BYTES);
+        Some(start)
+    }
+
+    /// One of our pages, and where in it a trampoline could start.
+    fn room_in(&self, targets: &RangeInclusive<u64>) -> Option<(u64, u64)> {
+        self.pages
             .range(sys::page_down(*targets.start())..=*targets.end())
             .find_map(|(&page, &hint)| {
                 let mut start = if targets.contains(&hint) {
@@ -269,9 +302,7 @@ impl Patches {
                     && self.owns_page(start)
                     && self.owns_page(start + TRAMPOLINE_BYTES - 1))
                 .then_some((page, start))
-            })?;
-        self.pages.insert(page, start + TRAMPOLINE_BYTES);
-        Some(start)
+            })
     }
 
     fn add_pages(&mut self, address: u64, targets: &RangeInclusive<u64>) -> Option<u64> {
@@ -293,34 +324,45 @@ impl Patches {
     /// Forgets the patches of code that is being unloaded.
     pub fn forget(&mut self, range: &Range<u64>) {
         self.patches.retain(|address, _| !range.contains(address));
-        self.original.retain(|address, _| !range.contains(address));
+        self.former.retain(|address, _| !range.contains(address));
+        self.original.forget_lines(range);
     }
 
-    /// Gives `segment` its original bytes back, in an order that threads can run through.
+    /// Gives `segment` its original bytes back.
     pub fn remove(&mut self, segment: Range<u64>) {
+        _ = executable::with_writable(segment.clone(), || self.restore(segment.clone()));
+        self.forget(&segment);
+    }
+
+    /// The same for some whole instructions.
+    pub fn remove_some(&mut self, module: &Module, range: Range<u64>) -> Result<(), Declined> {
+        let reach = self.reach_of(module.text.clone(), range.start);
+        let reach = reach.start..reach.end.max(range.end);
+        executable::with_writable(reach, || self.restore(range.clone()))
+            .or(Err(Declined::Unwritable))?;
+        self.former
+            .extend(self.patches.extract_if(range.clone(), |_, _| true));
+        self.original.forget(range);
+        Ok(())
+    }
+
+    /// In an order that threads can run through.
+    fn restore(&mut self, range: Range<u64>) {
         let starts: Vec<u64> = self
             .patches
-            .range(segment.clone())
+            .range(range.clone())
             .map(|(&address, _)| address)
             .collect();
-        _ = executable::with_writable(segment.clone(), || {
-            starts
-                .iter()
-                .for_each(|&address| self.set_trap(address, HALT));
-            let original: Vec<(u64, u8)> = self
-                .original
-                .range(segment.clone())
-                .map(|(&at, &byte)| (at, byte))
-                .collect();
-            for first_bytes in [false, true] {
-                executable::synchronise();
-                original
-                    .iter()
-                    .filter(|(at, _)| starts.binary_search(at).is_ok() == first_bytes)
-                    .for_each(|&(at, byte)| self.store(at, byte));
-            }
-        });
-        self.forget(&segment);
+        starts
+            .iter()
+            .for_each(|&address| self.set_trap(address, HALT));
+        let original: Vec<(u64, u8)> = self.original.within(range).collect();
+        for first_bytes in [false, true] {
+            executable::synchronise();
+            (original.iter())
+                .filter(|(at, _)| starts.binary_search(at).is_ok() == first_bytes)
+                .for_each(|&(at, byte)| self.store(at, byte));
+        }
     }
 }
 

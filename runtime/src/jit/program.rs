@@ -1,6 +1,6 @@
 //! The running program, as the emitter sees it.
 
-use emitter::{Callees, Compressed, Destinations, Fact, PoolId, Program};
+use emitter::{Callees, Compressed, Destinations, Fact, PoolId, Program, Tier};
 use lifter::x86::Text;
 
 use super::{Jit, jump_tables};
@@ -51,6 +51,14 @@ impl Program for Jit {
 
     fn destinations(&self, address: u64) -> Destinations<'_> {
         self.destinations.of(address)
+    }
+
+    fn tier(&self) -> Tier {
+        self.tiers.chosen
+    }
+
+    fn is_metered(&self) -> bool {
+        !self.tiers.is_eager()
     }
 
     fn callees(&self) -> Option<&Callees> {

@@ -2,189 +2,221 @@
 //!
 //! A region that is out of date is only *retired*: its patches trap, and it is emitted again when
 //! one is next used. Threads that are still in it carry on, since its tests and the MMU keep it right.
+//!
+//! A *flush* retires all of them and gives their memory back. Their pages are first closed, so that a
+//! thread which is in one, or returns to one, faults and is sent on. They are emptied once every
+//! thread has been seen elsewhere. Regions that make system calls last, since threads sleep in those.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::atomic::Ordering::SeqCst;
 
-use emitter::{Region, Snapshot, Trap};
+use emitter::PoolId;
 use rustc_hash::FxHashMap;
 
+use super::arenas::Arenas;
 use super::patches::Patches;
-use crate::os::{executable, sys};
-use crate::policy;
+use super::shelf::{Exit, Fresh, Loaded, RegionId, Shelf};
+use crate::host::dispatch;
+use crate::host::thread::{self, Thread};
+use crate::os::sys;
 
-/// A region in memory.
-pub struct Loaded {
-    pub origin: u64,
-    pub region: Region,
-    /// What its addresses lie between.
-    pub span: Range<u64>,
-    /// Its entries' original addresses.
-    pub entries: Vec<u64>,
-    pub retired: bool,
-}
+/// Flushed pages that a thread has had opened again stay so for this many visits to the runtime.
+const REOPENED_FOR: u32 = 16;
 
-/// A point in emitted code where it can be left.
-pub struct Exit<'a> {
-    pub loaded: &'a Loaded,
-    pub snapshot: Snapshot,
-}
+/// The positions of the shelves: for code that lasts, the current code, and flushed code that a
+/// thread may still be in.
+const LASTING: usize = 0;
+const CURRENT: usize = 1;
+const FLUSHED: usize = 2;
 
-impl Exit<'_> {
-    pub fn original(&self) -> u64 {
-        self.loaded.region.addresses[usize::from(self.snapshot.address)]
-    }
-
-    pub fn recovery(&self) -> emitter::Recovery {
-        self.loaded.region.recoveries[usize::from(self.snapshot.recovery)]
-    }
-
-    /// Whether the stack must lose emitted code's return addresses when the region is left here.
-    /// Under a retired region, a loop further up the stack would keep coming back to it.
-    pub fn ends_calls(&self) -> bool {
-        self.loaded.retired || self.loaded.region.checks_calls
-    }
-
-    pub fn trap(&self) -> Option<Trap> {
-        let traps = &self.loaded.region.traps;
-        traps
-            .binary_search_by_key(&self.snapshot.offset, |trap| trap.0)
-            .ok()
-            .map(|position| traps[position].1)
-    }
-}
+/// A shelf's position, and a region on it.
+#[derive(Clone, Copy)]
+pub struct Place(usize, RegionId);
 
 #[derive(Default)]
 pub struct Regions {
-    /// The unused end of each of our mappings for code, by the mapping's start.
-    arenas: BTreeMap<u64, Range<u64>>,
-    all: BTreeMap<u64, Loaded>,
-    /// The origins of the regions that are not retired.
-    current: Vec<u64>,
+    pub arenas: Arenas,
+    shelves: [Shelf; 3],
     /// The current code for an original address.
     entries: FxHashMap<u64, u64>,
+    flushed_pages: Vec<Range<u64>>,
+    /// How often flushed pages have been closed, and how long it is until they are again.
+    closings: u32,
+    open_for: u32,
+    keeps_for_ever: bool,
     /// Some region makes calls of its own.
     pub makes_calls: bool,
     pub emitted: u64,
     /// Those of them that touch no pool, and only show a system call to the runtime.
     pub system_calls_emitted: u64,
     pub bytes_emitted: u64,
+    /// The code on the current shelf that is retired.
+    pub retired_bytes: u64,
 }
 
 impl Regions {
-    /// For code that has come with the program.
-    pub fn add_full_arena(&mut self, code: Range<u64>) {
-        self.arenas.insert(code.start, code.end..code.end);
-    }
-
-    pub fn arenas(&self) -> impl Iterator<Item = Range<u64>> {
-        self.arenas
-            .iter()
-            .map(|(&start, unused)| start..sys::page_up(unused.end))
-    }
-
-    pub fn holds(&self, address: u64) -> bool {
-        (self.arenas.range(..=address).next_back()).is_some_and(|(_, unused)| address < unused.end)
-    }
-
-    /// At least `len` unused bytes that can reach the code at `address`.
-    pub fn room_near(&mut self, address: u64, len: u64) -> Option<Range<u64>> {
-        let is_usable =
-            |it: &&Range<u64>| executable::is_near(it.start, address) && it.start + len <= it.end;
-        self.arenas.values().find(is_usable).cloned().or_else(|| {
-            let len = sys::page_up(len).max(policy::code::arena_bytes(self.bytes_emitted));
-            let start = executable::map_code_near(address, len)?;
-            self.arenas.insert(start, start..start + len);
-            Some(start..start + len)
-        })
-    }
-
-    /// Takes the start of some room for a region that has just been emitted.
-    pub fn take_room(&mut self, origin: u64, len: u64) {
-        let (_, unused) = self
-            .arenas
-            .range_mut(..=origin)
-            .next_back()
-            .expect("room is in an arena");
-        unused.start = (origin + len).next_multiple_of(32);
-        self.emitted += 1;
-        self.bytes_emitted += len;
-    }
-
     pub fn entry(&self, address: u64) -> Option<u64> {
         self.entries.get(&address).copied()
     }
 
-    pub fn get(&self, origin: u64) -> Option<&Loaded> {
-        self.all.get(&origin)
+    /// The last region that starts at or before `address`.
+    pub fn before(&self, address: u64) -> Option<Place> {
+        let places = (0..)
+            .zip(&self.shelves)
+            .filter_map(|(at, it)| Some(Place(at, it.before(address)?)));
+        places.max_by_key(|&place| self.get(place).origin)
     }
 
-    /// Drops what only a region's listing needs.
-    pub fn slim(&mut self, origin: u64) {
-        let region = &mut self
-            .all
-            .get_mut(&origin)
-            .expect("it has been installed")
-            .region;
-        region.code = Vec::new();
-        region.snapshots.shrink_to_fit();
-        region.recoveries.shrink_to_fit();
+    pub fn get(&self, Place(shelf, id): Place) -> &Loaded {
+        &self.shelves[shelf].regions[id as usize]
     }
 
-    /// `hot` is `address`, unless that is in a cold part which lies apart from its region.
-    pub fn exit_at(&self, address: u64, hot: u64) -> Option<Exit<'_>> {
-        let (_, loaded) = self.all.range(..=hot).next_back()?;
-        let snapshots = &loaded.region.snapshots;
-        let position =
-            snapshots.binary_search_by_key(&(address - loaded.origin), |it| it.offset.into());
-        Some(Exit {
-            loaded,
-            snapshot: snapshots[position.ok()?],
-        })
+    pub fn get_mut(&mut self, Place(shelf, id): Place) -> &mut Loaded {
+        &mut self.shelves[shelf].regions[id as usize]
     }
 
-    /// Makes the region at `origin` the current code for its entries.
-    pub fn install(&mut self, origin: u64, region: Region, entries: Vec<u64>, patches: &Patches) {
-        self.makes_calls |= region.makes_calls;
-        for (&entry, &offset) in entries.iter().zip(&region.entries) {
-            self.entries.insert(entry, origin + offset as u64);
-            patches.lead_to(entry, Some(origin + offset as u64));
+    pub fn pools_of(&self, place: Place) -> &[PoolId] {
+        self.shelves[place.0].pools_of(self.get(place))
+    }
+
+    pub fn entries_of(&self, place: Place) -> &[u64] {
+        self.shelves[place.0].entries_of(self.get(place))
+    }
+
+    /// The region's last snapshot at or before `address`, and whether it is right there.
+    pub fn exit_before(&self, Place(shelf, id): Place, address: u64) -> Option<(Exit<'_>, bool)> {
+        self.shelves[shelf].exit_before(id, address)
+    }
+
+    /// Makes a region the current code for its entries. It may be one that has been retired.
+    pub fn install(
+        &mut self,
+        fresh: &Fresh,
+        is_lasting: bool,
+        touched: impl Iterator<Item = PoolId>,
+        patches: &Patches,
+    ) {
+        self.makes_calls |= fresh.region.makes_calls;
+        let shelf = &mut self.shelves[if is_lasting { LASTING } else { CURRENT }];
+        let known = shelf
+            .before(fresh.origin)
+            .filter(|&id| shelf.regions[id as usize].origin == fresh.origin);
+        let id = known.unwrap_or_else(|| shelf.add(fresh, touched));
+        shelf.set_retired(id, false);
+        for (&entry, &offset) in fresh.entries.iter().zip(&fresh.region.entries) {
+            self.entries.insert(entry, fresh.origin + offset as u64);
+            patches.lead_to(entry, Some(fresh.origin + offset as u64));
         }
-        let ends = region
-            .addresses
-            .iter()
-            .min()
-            .zip(region.addresses.iter().max());
-        let span = ends.map_or(0..0, |(&first, &last)| first..last + 1);
-        let loaded = Loaded {
-            origin,
-            region,
-            span,
-            entries,
-            retired: false,
+    }
+
+    /// The regions that are not retired, and were emitted from instructions in `range`.
+    pub fn around(&self, range: &Range<u64>) -> Vec<Place> {
+        let on_shelf = |at: usize| self.shelves[at].around(range).map(move |id| Place(at, id));
+        on_shelf(LASTING).chain(on_shelf(CURRENT)).collect()
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = Place> {
+        let on_shelf = |at: usize| {
+            (0..self.shelves[at].regions.len() as RegionId).map(move |id| Place(at, id))
         };
-        if self
-            .all
-            .insert(origin, loaded)
-            .is_none_or(|earlier| earlier.retired)
-        {
-            self.current.push(origin);
+        (on_shelf(LASTING).chain(on_shelf(CURRENT))).filter(|&place| !self.get(place).retired)
+    }
+
+    /// Whether the region has code for the pool's present generation.
+    pub fn assumes(&self, place: Place, pool: PoolId) -> bool {
+        self.shelves[place.0].assumes(self.get(place), pool)
+    }
+
+    /// Says whether a patch led to the region.
+    pub fn retire(&mut self, place @ Place(at, id): Place, patches: &Patches) -> bool {
+        if self.get(place).retired {
+            return false;
+        }
+        self.retired_bytes += u64::from(at == CURRENT) * u64::from(self.get(place).code_bytes);
+        let (shelf, mut is_patched) = (&mut self.shelves[at], false);
+        shelf.set_retired(id, true);
+        for &entry in shelf.entries_of(&shelf.regions[id as usize]) {
+            self.entries.remove(&entry);
+            patches.lead_to(entry, None);
+            is_patched |= patches.jumps_at(entry);
+        }
+        is_patched
+    }
+
+    /// The memory of all code, and of what is kept about it.
+    pub fn bytes(&self) -> [u64; 2] {
+        let flushed: u64 = self.flushed_pages.iter().map(|it| it.end - it.start).sum();
+        let kept: u64 = self.shelves.iter().map(Shelf::bytes).sum();
+        [
+            self.arenas.bytes() + flushed,
+            kept + 24 * self.entries.len() as u64,
+        ]
+    }
+
+    /// About what would go if no pool were compressed: the code that is not retired, and as much again that is
+    /// kept about it.
+    pub fn current_bytes(&self) -> u64 {
+        2 * self.arenas.bytes().saturating_sub(self.retired_bytes)
+    }
+
+    /// Whether a flush would give memory back, as far as can be told.
+    pub fn can_flush(&self) -> bool {
+        self.flushed_pages.is_empty() && !self.keeps_for_ever
+    }
+
+    /// For when some thread may get back into emitted code unseen.
+    pub fn keep_for_ever(&mut self) {
+        self.keeps_for_ever = true;
+        self.reopen();
+    }
+
+    pub fn flush(&mut self, patches: &Patches) {
+        let current: Vec<Place> = self.all().filter(|place| place.0 == CURRENT).collect();
+        current
+            .into_iter()
+            .for_each(|place| _ = self.retire(place, patches));
+        if self.can_flush() {
+            self.shelves.swap(CURRENT, FLUSHED);
+            (self.flushed_pages, self.retired_bytes, self.open_for) = (self.arenas.flush(), 0, 1);
         }
     }
 
-    /// Retires the current regions that `is_outdated` picks, and says whether a patch led to one.
-    pub fn retire(&mut self, patches: &Patches, is_outdated: impl Fn(&Loaded) -> bool) -> bool {
-        let mut patched = false;
-        self.current.retain(|origin| {
-            let loaded = self.all.get_mut(origin).expect("regions are never removed");
-            loaded.retired = is_outdated(loaded);
-            for &entry in loaded.entries.iter().filter(|_| loaded.retired) {
-                self.entries.remove(&entry);
-                patches.lead_to(entry, None);
-                patched |= patches.jumps_at(entry);
+    /// Lets a thread go on that is in the middle of a flushed translation. Says whether its code is still there.
+    pub fn reopen(&mut self) -> bool {
+        self.open_for = REOPENED_FOR;
+        !self.flushed_pages.is_empty() && self.protect_flushed(sys::READ_EXECUTE)
+    }
+
+    fn protect_flushed(&self, protection: libc::c_int) -> bool {
+        let protect = |it: &Range<u64>| {
+            // SAFETY: a thread that faults there is sent on, or has the pages opened again.
+            unsafe { sys::protect(it.start, it.end - it.start, protection) }.is_ok()
+        };
+        self.flushed_pages.iter().all(protect)
+    }
+
+    /// `thread` is in no flushed code, though it may return to some. Goes on with a flush that is under way.
+    pub fn pass(&mut self, thread: &Thread) {
+        if self.flushed_pages.is_empty() || self.keeps_for_ever {
+            return;
+        }
+        if self.open_for > 0 {
+            self.open_for -= 1;
+            if self.open_for > 0 || !self.protect_flushed(libc::PROT_NONE) && self.reopen() {
+                return;
             }
-            !loaded.retired
-        });
-        patched
+            self.closings += 1;
+        }
+        thread.passed.store(self.closings, SeqCst);
+        if thread::all()
+            .all(|it| it.passed.load(SeqCst) == self.closings || dispatch::is_in_call(it))
+        {
+            for pages in std::mem::take(&mut self.flushed_pages) {
+                // SAFETY: no thread is there, and none can get there without a fault.
+                unsafe { sys::advise(pages.start, pages.end - pages.start, libc::MADV_DONTNEED) };
+            }
+            let flushed = std::mem::take(&mut self.shelves[FLUSHED]);
+            self.shelves[LASTING].keep_returns(&flushed);
+        }
     }
 }

@@ -106,12 +106,12 @@ unsafe fn walk(jit: &Jit, mut instruction: u64, registers: &mut [u64; 16]) -> Op
             budget = budget.checked_sub(1)?;
             if let Some(exit) = jit.exit_at(*return_address) {
                 for (place, (_, number)) in places.into_iter().zip(SAVED) {
-                    let pool = exit.recovery().indices[number];
+                    let pool = exit.way.recovery.indices[number];
                     if pool != emitter::Recovery::NO_INDEX && *place != 0 {
                         *place = codec::decode_index(pool, *place);
                     }
                 }
-                (*return_address, budget) = (exit.original(), ORIGINAL_FRAMES);
+                (*return_address, budget) = (exit.original, ORIGINAL_FRAMES);
             }
             // The runtime's helper names the instruction itself, not the one after a call.
             after_call = !entry.is_signal_trampoline();

@@ -107,8 +107,13 @@ impl Text {
             .collect()
     }
 
-    /// Gives the instruction at `address` a jump. Returns the following ones that have become traps.
-    pub(super) fn set_jump(&mut self, address: u64) -> Result<Vec<u64>, Declined> {
+    /// Gives the instruction at `address` a jump. Returns the following ones that have become traps,
+    /// which `is_thrifty` prefers to a page of its own for the trampoline.
+    pub(super) fn set_jump(
+        &mut self,
+        address: u64,
+        is_thrifty: bool,
+    ) -> Result<Vec<u64>, Declined> {
         let module = self.modules.at(address).ok_or(Declined::NotInModule)?;
         let first = Some(self.instruction(address))
             .filter(emitter::can_emit)
@@ -125,7 +130,29 @@ impl Text {
             victims = victims.filter(|_| is_reached && is_movable || self.is_padding(&last));
         }
         self.patches
-            .set_jump(module, address, first.len() as u64, victims)
+            .set_jump(module, address, first.len() as u64, victims, is_thrifty)
+    }
+
+    /// Gives back the instruction at `address`, and those that its jump has made traps of.
+    pub fn remove_patch(&mut self, address: u64) -> Result<(), Declined> {
+        let module = self.modules.at(address).ok_or(Declined::NotInModule)?;
+        let mut last = self.instruction(address);
+        while last.next_ip() < address + JUMP_BYTES
+            && let next = self.instruction(last.next_ip())
+            && self.patches.contains(next.ip())
+            && !self.patches.jumps_at(next.ip())
+            && next.code() != Code::Syscall
+        {
+            last = next;
+        }
+        self.patches.remove_some(module, address..last.next_ip())
+    }
+
+    /// Whether the instruction at `address` is a system call, or runs straight into one.
+    pub(super) fn leads_to_system_call(&self, address: u64) -> bool {
+        let next = |it: &Instruction| runs_on(it).then(|| self.instruction(it.next_ip()));
+        let line = std::iter::successors(Some(self.instruction(address)), next);
+        line.take(4).any(|it| it.code() == Code::Syscall)
     }
 
     /// Filler between two functions, which nothing runs.

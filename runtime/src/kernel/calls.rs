@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::call::Call;
 use super::helper::{self, Caller};
 use super::{arguments, table};
-use crate::engine::{self, stress};
+use crate::engine::{self, accounts, stress};
 use crate::host::{dispatch, thread};
 use crate::os::phase::WATCHING;
 
@@ -38,6 +38,7 @@ fn intercept(caller: &Caller) -> Option<i64> {
         stack_pointer: caller.stack_pointer(),
     };
     stress::moment(None);
+    accounts::count_system_call();
     let row = table::row(&call);
     for &argument in &call.arguments[..row.count] {
         arguments::pin(argument);

@@ -3,7 +3,7 @@
 use iced_x86::{Instruction, Register};
 
 use crate::host::thread;
-use crate::jit::regions::Exit;
+use crate::jit::Exit;
 use crate::jit::{Jit, returns};
 use crate::store::codec;
 
@@ -77,9 +77,9 @@ impl Context {
         let mut registers = self.registers();
         // SAFETY: this thread's own, which only its interrupted code uses.
         let scratch = unsafe { &*thread::scratch() };
-        let (recovery, flags) = (exit.recovery(), &mut self.flags);
+        let (recovery, flags) = (exit.way.recovery, &mut self.flags);
         recovery.apply(&mut registers, flags, scratch, codec::decode_index);
         self.set_registers(registers);
-        self.instruction = exit.original();
+        self.instruction = exit.original;
     }
 }

@@ -13,7 +13,7 @@ use libc::{SIGSEGV, SIGTRAP};
 
 use super::context::Context;
 use super::faults::Fault;
-use super::helper;
+use super::{helper, routines};
 use crate::engine::{self, Engine};
 use crate::host::signals::{
     self, Action, Actions, Believed, Info, KEPT, SS_AUTODISARM, Stepping, bit,
@@ -74,7 +74,9 @@ pub fn plain_restorer() -> u64 {
 pub extern "C" fn handler(signal: i32, info: &Info, context: &mut Context) {
     let is_fault = signal == SIGSEGV && info.is_synchronous();
     let is_bad_access = is_fault || signal == libc::SIGBUS && info.is_synchronous();
-    if is_bad_access && let Some(failed) = guarded::recovery_for(context.instruction) {
+    let recovery = guarded::recovery_for(context.instruction)
+        .or_else(|| routines::recovery_for(context.instruction, info.address));
+    if is_bad_access && let Some(failed) = recovery {
         context.instruction = failed;
         return;
     }
@@ -143,11 +145,20 @@ fn due_signal(
         None
     };
     let exit = engine.jit.exit_at(emitted_at);
-    match exit.filter(|exit| exit.snapshot.boundary || is_synchronous) {
+    match exit.filter(|exit| exit.way.boundary || is_synchronous) {
         Some(exit) => context.leave(&exit),
+        // The handler may return to the middle of a translation, or to a call that one has made.
+        None if is_synchronous
+            && (is_in_runtime(emitted_at) || engine.jit.is_emitted(emitted_at)) =>
+        {
+            engine.jit.regions.keep_for_ever()
+        }
         None if is_synchronous => {}
         None if is_in_runtime(emitted_at) && helper::await_end() => return wait(context, 0),
-        None if engine.jit.is_emitted(emitted_at) || helper::is_in_passage(emitted_at) => {
+        None if engine.jit.is_emitted(emitted_at)
+            || helper::is_in_passage(emitted_at)
+            || routines::contain(emitted_at) =>
+        {
             return wait(context, TRAP_FLAG);
         }
         None => {}

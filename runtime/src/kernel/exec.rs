@@ -1,34 +1,31 @@
-//! `execve`: hands the next program the signal state that this one believes in, and with
-//! `--follow-exec` the runtime too.
+//! `execve`: hands the next program the signal state that this one believes in, and the runtime too
+//! if this is the launched process or `--follow-exec` is given.
+
+mod successor;
 
 use std::ffi::{CStr, CString};
 
 use super::arguments;
 use super::call::Call;
-use crate::config::{Config, PRELOAD};
+use crate::config::{self, Config, PRELOAD};
 use crate::engine::{self, Engine, memory};
 use crate::host::signals::{self, Action, KEPT};
 use crate::host::thread::Thread;
-use crate::os::file::{self, File};
+use crate::os::file::File;
 use crate::os::sys::{self, address_of};
-use crate::program;
+use successor::Refusal;
 
 /// Returns only if the call fails.
-pub fn exec(
-    &Call {
-        thread,
-        number,
-        mut arguments,
-        ..
-    }: &Call,
-) -> Option<i64> {
-    let (path, environment) = if number == libc::SYS_execve {
+pub fn exec(call: &Call) -> Option<i64> {
+    let (thread, arguments) = (call.thread, call.arguments);
+    let (path, environment) = if call.number == libc::SYS_execve {
         (0, 2)
     } else {
         (1, 3)
     };
     let directory =
         Some(arguments[0] as i32).filter(|&directory| path == 1 && directory != libc::AT_FDCWD);
+    let entries = || arguments::strings(arguments[environment]);
     // Read once here, where a bad address is survivable, before it is read under the lock.
     let readable = |string: u64| {
         let mut byte = [1];
@@ -36,32 +33,49 @@ pub fn exec(
             .map_while(|address| memory::read(address, &mut byte).ok().map(|()| byte[0]))
             .any(|byte| byte == 0)
     };
-    let (count, follows) = (
-        arguments::strings(arguments[environment]).count(),
-        engine::locked(|engine| engine.image.is_some()),
-    );
-    let follows = follows
-        && readable(arguments[path])
-        && arguments::strings(arguments[environment]).all(readable);
-    let image = follows
-        .then(|| {
-            // SAFETY: all of that has just been read.
-            engine::locked(|engine| unsafe {
-                follow(
-                    engine,
-                    thread,
-                    directory,
-                    arguments[path],
-                    &mut arguments[environment],
-                    count,
-                )
-            })
-        })
-        .flatten();
-    if image.is_none() {
+    if !engine::locked(|engine| engine.hands_on()) {
         engine::finish();
+        return Some(attempt(call, arguments));
+    }
+    let count = entries().count();
+    let is_whole = arguments[environment] == 0
+        || memory::read_word(arguments[environment] + 8 * count as u64) == Some(0);
+    if !(is_whole && readable(arguments[path]) && entries().all(readable)) {
+        return Some(attempt(call, arguments));
     }
 
+    // SAFETY: it has just been read.
+    let program = || unsafe { program_path(directory, arguments[path]) };
+    let followed = engine::locked(|engine| {
+        let image = successor::image_for(&program(), engine.image.as_ref())?;
+        // SAFETY: all of that has just been read.
+        let extended = unsafe { extend(engine, thread, &image, arguments[environment], count) }?;
+        Ok((image, extended))
+    });
+    let refusal = match followed {
+        Ok((_image, extended)) => {
+            let mut arguments = arguments;
+            arguments[environment] = extended;
+            match attempt(call, arguments) {
+                error if error == -i64::from(libc::E2BIG) => Refusal::LongEnvironment,
+                error => return Some(failed(program, error)),
+            }
+        }
+        Err(refusal) => refusal,
+    };
+    if refusal != Refusal::Doomed {
+        let is_last = !refusal.is_likely_to_fail();
+        engine::locked(|it| it.report_native_exec(&program(), refusal.to_string(), is_last));
+    }
+    Some(failed(program, attempt(call, arguments)))
+}
+
+fn failed(program: impl FnOnce() -> CString, error: i64) -> i64 {
+    engine::locked(|engine| engine.reporter().exec_failed(&program(), -error as i32));
+    error
+}
+
+fn attempt(&Call { thread, number, .. }: &Call, arguments: [u64; 6]) -> i64 {
     let ignored = |engine: &mut Engine, install: fn(&Action, i32)| {
         for signal in signals::ours_too() {
             Some(*engine.actions.get(thread, signal))
@@ -78,71 +92,64 @@ pub fn exec(
     let error = unsafe { sys::call(number, arguments) };
     sys::change_signal_mask(libc::SIG_UNBLOCK, KEPT);
     engine::locked(|engine| ignored(engine, |action, signal| action.install_wrapped(signal)));
-    drop(image);
-    Some(error)
+    error
 }
 
-/// Adds the launcher's two variables to `environment`, if the program at `path` can take the
-/// runtime, and returns the file that they name.
+/// # Safety
+/// There must be a readable, terminated string at `address`.
+unsafe fn string<'a>(address: u64) -> &'a [u8] {
+    // SAFETY: the caller's.
+    unsafe { CStr::from_ptr(address as *const _) }.to_bytes()
+}
+
+/// # Safety
+/// `path` must be readable.
+unsafe fn program_path(directory: Option<i32>, path: u64) -> CString {
+    // SAFETY: the caller's.
+    let path = unsafe { string(path) };
+    let prefix = match directory.filter(|_| !path.starts_with(b"/")) {
+        Some(file) if path.is_empty() => format!("/proc/self/fd/{file}"),
+        Some(directory) => format!("/proc/self/fd/{directory}/"),
+        None => String::new(),
+    };
+    CString::new([prefix.as_bytes(), path].concat()).expect("neither part has a NUL")
+}
+
+/// The address of a copy of `environment` with the launcher's two variables, which name `image`.
 ///
 /// # Safety
-/// `path` and the `count` strings of `environment` must be readable.
-unsafe fn follow(
+/// The `count` strings of `environment` must be readable.
+unsafe fn extend(
     engine: &mut Engine,
     thread: &Thread,
-    directory: Option<i32>,
-    path: u64,
-    environment: &mut u64,
+    image: &File,
+    environment: u64,
     count: usize,
-) -> Option<File> {
-    // SAFETY: the caller's.
-    let string = |address: u64| unsafe { CStr::from_ptr(address as *const _) }.to_bytes();
-    let prefix = directory
-        .filter(|_| !string(path).starts_with(b"/"))
-        .map(|directory| format!("/proc/self/fd/{directory}"));
-    let separator = if prefix.is_some() && !string(path).is_empty() {
-        "/"
-    } else {
-        ""
-    };
-    let prefix = prefix.unwrap_or_default();
-    let path =
-        CString::new([prefix.as_bytes(), separator.as_bytes(), string(path)].concat()).ok()?;
-    let elf = program::check(&path).ok()?;
-
-    let (name, flags) = (address_of(c"ptrpress"), libc::MFD_CLOEXEC.into());
-    // SAFETY: the name is terminated.
-    let created = File(unsafe { sys::attempt(libc::SYS_memfd_create, [name, flags]) }.ok()?);
-    let image = engine.image.as_ref()?.bytes();
-    // Passing a limit on file sizes would raise SIGXFSZ.
-    (image.len() as u64 <= sys::soft_limit(libc::RLIMIT_FSIZE))
-        .then(|| file::write_all(created.0, image).ok())??;
-    let file = File(program::move_high(created.0, libc::F_DUPFD)?);
-
+) -> Result<u64, Refusal> {
     // SAFETY: the caller's.
     let mut pointers: Vec<u64> = (0..count)
-        .map(|position| unsafe { *(*environment as *const u64).add(position) })
+        .map(|position| unsafe { (environment as *const u64).add(position).read_unaligned() })
         .collect();
-    let preload = pointers
-        .iter()
-        .rev()
-        .find_map(|&entry| string(entry).strip_prefix(PRELOAD))
-        .unwrap_or_default();
+    // SAFETY: the caller's.
+    let mut entries = pointers.iter().rev().map(|&entry| unsafe { string(entry) });
+    if (entries.clone().next()).is_some_and(|last| last.starts_with(config::VARIABLE)) {
+        return Err(Refusal::Launched);
+    }
+    let preload = entries.find_map(|entry| entry.strip_prefix(PRELOAD));
     let ours = Config {
-        image: file.0,
-        through_env: program::is_through_env(&path, &elf),
+        image: image.0,
         ..engine.config.clone()
     }
-    .environment(preload);
+    .environment(preload.unwrap_or_default());
     pointers.extend(
         ours.iter()
             .map(|entry| address_of(entry.as_ptr()))
             .chain([0]),
     );
-    *environment = address_of(pointers.as_ptr());
+    let extended = address_of(pointers.as_ptr());
     engine
         .threads
         .environments
         .insert(thread.id.get(), (ours, pointers));
-    Some(file)
+    Ok(extended)
 }

@@ -8,13 +8,15 @@ use emitter::Trap;
 use iced_x86::{Code, Instruction, Register};
 
 use super::context::Context;
+use super::emulation;
 use crate::engine::{Engine, stress};
 use crate::host::signals::Info;
 use crate::host::thread::{self, Thread};
-use crate::jit::is_plain_string;
+use crate::jit::{Exit, is_plain_string};
 use crate::os::phase::WATCHING;
 use crate::os::ranges::RECORDS;
 use crate::policy::code::{PATCH_ATTEMPTS, affords_traps};
+use crate::policy::ledger::{Cost, FAULT_SECONDS};
 use crate::store::{self, EPOCH, Handle};
 
 /// In a page fault's error code.
@@ -36,34 +38,65 @@ struct Left {
     retired: bool,
 }
 
+/// What a fault calls for.
+#[derive(Clone, Copy)]
+enum Step {
+    Resume,
+    /// With whether its region was retired.
+    Trapped(Trap, bool),
+    /// This patch has no current code.
+    Enter(u64),
+    /// A patch is only a trap.
+    Hit,
+    Missed(Option<Handle>),
+}
+
+/// Whether flushed code can be left here. A clone that has said that it returns an index has to be heard first.
+fn is_between_instructions(exit: &Exit) -> bool {
+    // SAFETY: this thread's own, which only its interrupted code uses.
+    let returns_index = unsafe { (*thread::scratch()).returned_index };
+    (exit.way.boundary || exit.way.follows_call) && !returns_index
+}
+
 impl Fault<'_> {
     /// For a SIGSEGV. Says whether it was ours. If not, the context is as the original program would have it.
     pub fn resolve(&mut self) -> bool {
         let (halted, touched) = (self.info.code == libc::SI_KERNEL, self.info.address);
         let (jit, mut also) = (&self.engine.jit, Vec::new());
-        let left = jit.exit_at(self.context.instruction).map(|exit| {
+        let (is_fetch, exit) = (
+            self.context.error_code & INSTRUCTION_FETCH != 0,
+            jit.exit_at(self.context.instruction),
+        );
+        let is_flushed = !halted && is_fetch && jit.regions.arenas.have_flushed(touched);
+        if is_flushed && !exit.as_ref().is_some_and(is_between_instructions) {
+            return self.engine.jit.regions.reopen();
+        }
+        let left = exit.map(|exit| {
             self.context.leave(&exit);
             if exit.ends_calls() {
                 self.context.restore_returns(jit);
             }
-            also.clone_from(&exit.loaded.entries);
+            also = exit.entries.to_vec();
             Left {
-                trap: exit.trap(),
+                trap: exit.way.trap,
                 retired: exit.loaded.retired,
             }
         });
+
         let (address, patches) = (self.context.instruction, &jit.text.patches);
-        match left {
-            Some(left) if let Some(trap) = left.trap => self.trapped(trap, left.retired),
+        let pool = store::containing(touched).filter(|_| !halted);
+        let step = match left {
+            _ if is_flushed => Step::Resume,
+            Some(left) if let Some(trap) = left.trap => Step::Trapped(trap, left.retired),
             None if halted => match patches.trampoline_at(address) {
-                Some(patch) => self.context.instruction = patch,
-                None if patches.contains(address) => also.extend(self.hit()),
+                Some(patch) => Step::Enter(patch),
+                None if patches.contains(address) => Step::Hit,
                 None => return self.is_first_try(),
             },
-            _ if halted || self.context.error_code & INSTRUCTION_FETCH != 0 => return false,
-            Some(_) if RECORDS.contains(&touched) => self.missed(left, None),
-            _ => match store::containing(touched) {
-                Some(pool) if pool.generation().is_some() => self.missed(left, Some(pool)),
+            _ if halted || is_fetch => return false,
+            Some(_) if RECORDS.contains(&touched) => Step::Missed(None),
+            _ => match pool {
+                Some(pool) if pool.generation().is_some() => Step::Missed(Some(pool)),
                 Some(_) => return self.is_first_try(),
                 // The stack cannot grow into the room that the ballast holds.
                 None if touched.abs_diff(self.context.get(Register::RSP)) < STACK_STEP => {
@@ -71,14 +104,90 @@ impl Fault<'_> {
                 }
                 None => return false,
             },
-        }
+        };
         self.engine.history.traps += u64::from(halted);
         self.engine.history.faults += u64::from(!halted);
-        if stress::is_due() {
-            stress::strike(self.engine, store::containing(touched).map(|pool| pool.id));
+        let pool = pool.map(|pool| pool.id);
+        self.engine
+            .policy
+            .ledger
+            .spend(Cost::Faults, FAULT_SECONDS, pool.as_slice());
+
+        if !matches!(step, Step::Missed(Some(pool)) if left.is_none() && self.stays_cold(pool)) {
+            let Self {
+                engine,
+                info,
+                context,
+                thread,
+            } = self;
+            engine.timed(Cost::Emission, pool.as_slice(), |engine| {
+                Fault {
+                    engine,
+                    info,
+                    context,
+                    thread,
+                }
+                .take(step, left, also)
+            });
         }
-        self.resume(&also);
+        self.engine.jit.regions.pass(self.thread);
+        self.engine.review_costs();
         true
+    }
+
+    /// Does the access here and now, if it has not run often enough to be worth any code.
+    fn stays_cold(&mut self, hidden: Handle) -> bool {
+        let at = self.context.instruction;
+        self.engine.jit.notice_module(at);
+        self.engine.jit.tiers.count_fault(at)
+            && self
+                .access(Some(hidden))
+                .is_some_and(|(pool, offset, extent)| {
+                    self.engine.jit.facts.learn(at, pool.id, offset, extent);
+                    self.emulate()
+                })
+    }
+
+    /// The next instruction may have become a trap for a jump's sake, and is then not to be run into.
+    fn emulate(&mut self) -> bool {
+        let (instruction, patches) = (self.instruction(), &self.engine.jit.text.patches);
+        let is_free =
+            !patches.contains(instruction.next_ip()) || patches.jumps_at(instruction.next_ip());
+        is_free && emulation::run(&instruction, self.context)
+    }
+
+    fn take(&mut self, step: Step, left: Option<Left>, mut also: Vec<u64>) {
+        match step {
+            Step::Resume => {}
+            Step::Trapped(trap, retired) => self.trapped(trap, retired),
+            Step::Enter(patch) => self.context.instruction = patch,
+            Step::Hit => also.extend(self.hit()),
+            Step::Missed(pool) => self.missed(left, pool),
+        }
+        let is_struck = stress::is_due();
+        if is_struck {
+            stress::strike(
+                self.engine,
+                store::containing(self.info.address).map(|pool| pool.id),
+            );
+        }
+        let (at, jit) = (self.context.instruction, &mut self.engine.jit);
+        if (is_struck || jit.is_flush_due()) && WATCHING.load(Relaxed) {
+            // The runtime may have stepped aside by the time that this thread returns.
+            self.context.restore_returns(jit);
+            jit.flush();
+        }
+        let needs_no_code = match step {
+            Step::Enter(_) if !jit.text.patches.contains(at) => true,
+            Step::Enter(_) => jit.regions.entry(at).is_none() && jit.unpatch_if_idle(at),
+            // No patch would ever lead to a region that started here.
+            _ if jit.tiers.is_eager() || jit.text.patches.contains(at) => false,
+            Step::Resume | Step::Hit => true,
+            _ => jit.regions.entry(at).is_none() && self.emulate(),
+        };
+        if !needs_no_code {
+            self.resume(&also);
+        }
     }
 
     /// The kernel has not made a system call, but sent SIGSYS. Says whether that was for us.
@@ -169,7 +278,10 @@ impl Fault<'_> {
             _ if is_system_call => jit.text.ways_into(address),
             _ => vec![address],
         });
-        if !affords_traps(hits, self.engine.clock.seconds()) {
+        // The patch whose jump has made it a trap has to find another way.
+        let is_removed =
+            patched.is_none() && !is_system_call && jit.text.remove_patch(address).is_ok();
+        if !is_removed && !affords_traps(hits, self.engine.clock.seconds()) {
             self.engine.withdraw(Reason::SlowAccesses);
         }
         patched
@@ -207,12 +319,13 @@ impl Fault<'_> {
         };
         let (at, jit) = (self.context.instruction, &mut self.engine.jit);
         let news = jit.facts.learn(at, pool.id, offset, extent);
-        let covered = news && jit.retire_around(at);
-        if news {
+        let is_eager = jit.tiers.is_eager();
+        let covered = news && (is_eager || left.is_some()) && jit.retire_around(at);
+        if news && is_eager {
             // SAFETY: the kernel has made this context for this thread.
             unsafe { jit.generalise(at, self.context.registers()) };
         }
-        if left.is_none() {
+        if left.is_none() && is_eager {
             jit.patch_allocation(at, pool.id);
         }
         match left {
@@ -224,11 +337,7 @@ impl Fault<'_> {
             }
             // A patch nearby may lead here once its region knows of this access, and save making another.
             None if covered => {}
-            None if jit.patch(at).is_ok() || jit.patch_any(jit.text.ways_into(at)).is_some() => {}
-            None => {
-                self.engine.policy.count_slow_fault(pool.id);
-                self.engine.govern(pool);
-            }
+            None => jit.patch_access(at),
         }
     }
 

@@ -9,8 +9,12 @@ use std::arch::{asm, global_asm};
 use emitter::descriptors::{HELPER_FRAME, Request, Scratch};
 
 use super::{calls, strings};
-use crate::engine::memory::{self, count_slow_access};
-use crate::host::thread;
+use crate::engine::{accounts, memory};
+use crate::host::{meter, thread};
+use crate::os::ranges;
+use crate::policy::code::slow_access_cost;
+use crate::policy::ledger::Cost;
+use crate::store;
 
 /// The registers that a function may change, as [`entry`] pushes them, and the request.
 #[repr(C)]
@@ -86,6 +90,22 @@ pub fn is_in_passage(instruction: u64) -> bool {
 }
 
 impl Caller {
+    /// Counts an access to `address`. A generic routine names the emitted code that has called it
+    /// in place of an original instruction, and comes here too when the meter has run out.
+    pub fn count_access(&self, address: u64, bytes: u8) {
+        let is_routine = ranges::runtime_image().contains(&self.return_address);
+        let code = if is_routine {
+            self.original
+        } else {
+            self.return_address
+        };
+        if is_routine && meter::charge(0) {
+            return accounts::meter(Cost::GenericAccesses, 0, code, address);
+        }
+        store::containing(address).inspect(|pool| pool.count_slow_access());
+        accounts::meter(Cost::SlowAccesses, slow_access_cost(bytes), code, address);
+    }
+
     /// Goes on at the original instruction, and not in emitted code.
     pub fn leave(&mut self) {
         self.return_address = ptrpress_helper_leave as *const () as u64;
@@ -141,26 +161,30 @@ extern "C" fn serve(caller: &mut Caller) {
     let (size, mask) = match caller.request {
         Request::SystemCall => return calls::serve(caller),
         Request::Returned => return calls::returned(),
+        Request::Tick => return accounts::meter(Cost::EmittedCode, 0, caller.original, 0),
         Request::String {
             operation,
             size,
             repeat,
         } => return strings::run(caller, operation, size.into(), repeat),
         Request::Fetch(size) => {
-            count_slow_access(scratch.address);
+            caller.count_access(scratch.address, size);
             memory::read_around(scratch.address, &mut scratch.buffer[..size.into()]);
             scratch.fetched = scratch.buffer;
             return;
         }
         Request::Commit(size) => (size, None),
-        Request::CommitMasked(size) => return commit_runs(scratch, size),
+        Request::CommitMasked(size) => {
+            caller.count_access(scratch.address, size);
+            return commit_runs(scratch, size);
+        }
         Request::CommitChanges(size) => {
             let changed =
                 (0..size.into()).filter(|&byte| scratch.buffer[byte] != scratch.fetched[byte]);
             (size, Some(changed.map(|byte: usize| 1 << byte).sum()))
         }
     };
-    count_slow_access(scratch.address);
+    caller.count_access(scratch.address, size);
     // SAFETY: the program's own store.
     until_done(|| unsafe {
         memory::write_masked(scratch.address, &scratch.buffer[..size.into()], mask)
@@ -169,7 +193,6 @@ extern "C" fn serve(caller: &mut Caller) {
 
 /// Nothing was fetched, so the bytes between two runs of the mask must not reach any field.
 fn commit_runs(scratch: &Scratch, size: u8) {
-    count_slow_access(scratch.address);
     let mut mask = scratch.mask & (!0 >> (64 - size));
     while mask != 0 {
         let start = mask.trailing_zeros() as usize;

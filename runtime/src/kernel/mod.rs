@@ -6,6 +6,7 @@ mod call;
 mod calls;
 mod context;
 mod delivery;
+mod emulation;
 mod exec;
 pub mod exports;
 mod faults;
@@ -13,6 +14,7 @@ mod helper;
 mod locking;
 mod memory;
 mod restrictions;
+mod routines;
 mod signals;
 mod strings;
 mod table;
@@ -30,5 +32,6 @@ pub fn prepare() {
     store::table()
         .helper
         .store(helper::entry as *const () as u64, Release);
+    routines::publish();
     exports::resolve();
 }

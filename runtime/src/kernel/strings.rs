@@ -10,16 +10,20 @@ use crate::store::{self, access::CHUNK};
 
 const DIRECTION: u64 = 1 << 10;
 const ZERO: u64 = 1 << 6;
-const ARITHMETIC: u64 = 0x8d5;
+pub const ARITHMETIC: u64 = 0x8d5;
 
 pub fn run(caller: &mut Caller, operation: StringOperation, size: usize, repeat: Repeat) {
     use StringOperation::{Compare, Load, Move, Scan, Store};
-    memory::count_slow_access(
-        if matches!(operation, Load | Move | Compare) && store::containing(caller.rsi).is_some() {
-            caller.rsi
-        } else {
-            caller.rdi
-        },
+    let is_read =
+        matches!(operation, Load | Move | Compare) && store::containing(caller.rsi).is_some();
+    let elements = if repeat == Repeat::Once {
+        1
+    } else {
+        caller.rcx.min(CHUNK as u64)
+    };
+    caller.count_access(
+        if is_read { caller.rsi } else { caller.rdi },
+        (elements as usize * size).min(CHUNK) as u8,
     );
     if operation == Store && repeat != Repeat::Once {
         learn_clearing(caller, size);
@@ -129,7 +133,7 @@ fn learn_clearing(caller: &Caller, size: usize) {
     }
 }
 
-fn flags_of(first: u64, second: u64, size: usize) -> u64 {
+pub fn flags_of(first: u64, second: u64, size: usize) -> u64 {
     let flags: u64;
     macro_rules! compare {
         ($instruction:literal) => {

@@ -42,6 +42,7 @@ pub fn start(call: &Call) -> Option<i64> {
                 let child = unsafe { sys::call(call.number, call.arguments) };
                 if child == 0 {
                     engine.actions.forked(thread, clears_handlers);
+                    engine.policy.ledger.restart();
                 }
                 return Some(child);
             }

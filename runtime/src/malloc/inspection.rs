@@ -11,7 +11,7 @@ use crate::{engine, store};
 
 pub extern "C" fn malloc_trim(pad: usize) -> c_int {
     if let Some(thread) = thread::existing() {
-        store::all().for_each(|pool| cursor::flush(thread, pool));
+        cursor::flush(thread);
     }
     let has_pools = store::all().next().is_some();
     let trimmed = has_pools && !SEALED.load(Relaxed) && engine::locked(|engine| engine.sweep(true));

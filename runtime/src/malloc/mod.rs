@@ -12,10 +12,11 @@ use emitter::descriptors::GROUP;
 
 use crate::alloc::cursor::{self, bad_free};
 use crate::alloc::free::FreeList;
-use crate::alloc::table::{self, Frame};
-use crate::alloc::{leftovers, underneath};
+use crate::alloc::table::{self, Entry, Frame};
+use crate::alloc::{Supply, leftovers, shrinking, underneath};
 use crate::engine::{self, memory};
 use crate::os::phase::THREADED;
+use crate::policy::memory::is_creeping;
 use crate::store::{self, Handle, Wide};
 use slow::{pooled, refill, unpooled};
 
@@ -31,18 +32,50 @@ fn to_block(object: Wide) -> *mut c_void {
 /// # Safety
 /// `frame` must be the caller's, here and in the other allocators.
 pub unsafe extern "C" fn malloc(size: usize, frame: Frame) -> *mut c_void {
-    if size.wrapping_sub(1) < MAX_OBJECT_BYTES
-        && let Some(pool) = table::known_at_once(size, frame)
-    {
-        return cursor::take(pool, size).map_or_else(|| allocate_in(pool, size), to_block);
+    if size.wrapping_sub(1) >= MAX_OBJECT_BYTES {
+        return allocate(size, frame);
     }
-    allocate(size, frame)
+    let Some(entry) = table::first_at_once(size, frame) else {
+        return allocate(size, frame);
+    };
+    match entry.settled_pool() {
+        Some(pool) => take(size, frame, pool),
+        None => allocate_beyond(size, frame, entry),
+    }
+}
+
+/// For a call inside a wrapper, which takes more registers to follow.
+#[inline(never)]
+extern "C" fn allocate_beyond(size: usize, frame: Frame, first: &'static Entry) -> *mut c_void {
+    match table::follow_at_once(first, size, frame) {
+        Some(pool) => take(size, frame, pool),
+        None => allocate(size, frame),
+    }
+}
+
+#[inline(always)]
+fn take(size: usize, frame: Frame, pool: PoolId) -> *mut c_void {
+    cursor::take(pool, size).map_or_else(|| reuse(size, frame, pool), to_block)
 }
 
 /// After a garbage collection groups have few free objects each, and this is common.
 #[inline(never)]
-extern "C" fn allocate_in(pool: PoolId, size: usize) -> *mut c_void {
-    refill(pool).map_or_else(|| allocate_underneath(size), to_block)
+extern "C" fn reuse(size: usize, frame: Frame, pool: PoolId) -> *mut c_void {
+    let object = if THREADED.load(Relaxed) {
+        None
+    } else {
+        cursor::take_alone(pool)
+    };
+    object.map_or_else(|| allocate_in(size, frame, pool), to_block)
+}
+
+#[inline(never)]
+extern "C" fn allocate_in(size: usize, frame: Frame, pool: PoolId) -> *mut c_void {
+    match refill(pool) {
+        Ok(object) => to_block(object),
+        Err(Supply::Moved) => allocate(size, frame),
+        Err(_) => allocate_underneath(size),
+    }
 }
 
 #[inline(never)]
@@ -53,7 +86,7 @@ extern "C" fn allocate(size: usize, frame: Frame) -> *mut c_void {
 fn allocate_underneath(size: usize) -> *mut c_void {
     match unpooled(size, || underneath::malloc(size)) {
         none if none.is_null() => leftovers::of_any_size(size)
-            .and_then(refill)
+            .and_then(|pool| refill(pool).ok())
             .map_or(none, to_block),
         block => block,
     }
@@ -82,7 +115,7 @@ extern "C" fn allocate_zeroed(count: usize, size: usize, frame: Frame) -> *mut c
     }
     match unpooled(bytes, || underneath::calloc(count, size)) {
         none if none.is_null() => (leftovers::of_any_size(bytes))
-            .and_then(|pool| Some(zeroed(refill(pool)?, pool)))
+            .and_then(|pool| Some(zeroed(refill(pool).ok()?, pool)))
             .unwrap_or(none),
         block => block,
     }
@@ -138,7 +171,7 @@ fn release(pool: Handle, block: *mut c_void) {
         bad_free()
     };
     if THREADED.load(Relaxed) {
-        slow::release(pool.id, index);
+        slow::release(pool, Wide(block as u64), index);
     } else if !FreeList(pool).free::<false>(index / GROUP, 1 << (index % GROUP)) {
         bad_free();
     }
@@ -157,20 +190,50 @@ pub unsafe extern "C" fn realloc(block: *mut c_void, size: usize, frame: Frame) 
         // SAFETY: the caller's.
         return unsafe { malloc(size, frame) };
     }
-    let Some(pool) = store::containing(block as u64) else {
-        // SAFETY: the caller's.
-        return unpooled(size, || unsafe { underneath::realloc(block, size) });
-    };
+    // SAFETY: the caller's.
+    unsafe {
+        match store::containing(block as u64) {
+            Some(pool) => resize(block, size, frame, pool.id),
+            None => resize_underneath(block, size),
+        }
+    }
+}
+
+/// Apart from [`resize`], so that it saves few registers: growing arrays call nothing else.
+///
+/// # Safety
+/// `block` must come from the allocator underneath.
+#[inline(never)]
+unsafe extern "C" fn resize_underneath(block: *mut c_void, size: usize) -> *mut c_void {
+    // SAFETY: the caller's.
+    unpooled(size, move || unsafe { underneath::realloc(block, size) })
+}
+
+/// # Safety
+/// As for [`realloc`], and `block` must be in pool `id`.
+#[inline(never)]
+unsafe extern "C" fn resize(
+    block: *mut c_void,
+    size: usize,
+    frame: Frame,
+    id: PoolId,
+) -> *mut c_void {
+    let pool = store::get(id);
     if size == 0 {
         release(pool, block);
         return std::ptr::null_mut();
     }
     // Programs count on shrinking in place, as glibc does, though C does not promise it.
     if size <= pool.object_bytes() {
+        shrinking::count(pool, size);
         return block;
     }
-    // SAFETY: the caller's.
-    let moved = unsafe { malloc(size, frame) };
+    let moved = if is_creeping(pool.object_bytes(), size) {
+        allocate_underneath(size)
+    } else {
+        // SAFETY: the caller's.
+        unsafe { malloc(size, frame) }
+    };
     if !moved.is_null() {
         // SAFETY: the new block is larger, and ours to fill.
         let _ = unsafe { memory::copy(moved as u64, block as u64, pool.object_bytes()) };

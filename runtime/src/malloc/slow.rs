@@ -9,22 +9,28 @@ use emitter::descriptors::GROUP;
 
 use crate::alloc::free::FreeList;
 use crate::alloc::table::{self, Frame, kind};
-use crate::alloc::{cursor, leftovers, sweep, underneath};
+use crate::alloc::{Supply, cursor, leftovers, sweep, underneath};
 use crate::engine::{self, locked};
 use crate::host::modules;
 use crate::host::thread::{self, Thread};
 use crate::os::phase::{DRAINING, POOLING, SEALED};
-use crate::store::{self, Wide};
+use crate::store::{self, Handle, Wide};
 
 /// A new object and its pool, or `None` if it is for the allocator underneath.
 #[inline(always)]
 pub fn pooled(size: usize, frame: Frame) -> Option<(Wide, PoolId)> {
     let size = Some(size.max(1)).filter(|&size| size <= MAX_OBJECT_BYTES)?;
-    let pool = match table::lookup(size, frame).map(|entry| entry.answer()) {
-        Some((kind::POOL, pool)) => pool,
-        _ => resolve(size, frame)?,
-    };
-    Some((cursor::take(pool, size).or_else(|| refill(pool))?, pool))
+    loop {
+        let pool = match table::lookup(size, frame).map(|entry| entry.answer()) {
+            Some((kind::POOL, pool)) => pool,
+            Some((kind::UNDERNEATH, _)) => return None,
+            _ => resolve(size, frame)?,
+        };
+        match cursor::take(pool, size).map_or_else(|| refill(pool), Ok) {
+            Err(Supply::Moved) => {}
+            object => return Some((object.ok()?, pool)),
+        }
+    }
 }
 
 /// For a site that is not settled.
@@ -43,19 +49,21 @@ fn resolve(size: usize, frame: Frame) -> Option<PoolId> {
         kind::STRESS => engine::stress::moment(Some(pool)),
         _ => {}
     }
-    (kind != kind::LOADER).then_some(pool)
+    (!matches!(kind, kind::LOADER | kind::UNDERNEATH)).then_some(pool)
 }
 
 #[inline(never)]
-pub fn refill(id: PoolId) -> Option<Wide> {
+pub fn refill(id: PoolId) -> Result<Wide, Supply> {
     let thread = thread::existing().filter(|thread| thread.is_introduced.get());
-    let (thread, pool) = (thread.or_else(introduce_thread)?, store::get(id));
+    let thread = thread.or_else(introduce_thread).ok_or(Supply::Refused)?;
+    let pool = store::get(id);
     while !cursor::refill(thread, pool) {
-        if !grow(id) {
-            return None;
+        match supply(id) {
+            Supply::Grown => {}
+            other => return Err(other),
         }
     }
-    cursor::take(id, pool.object_bytes())
+    cursor::take(id, pool.object_bytes()).ok_or(Supply::Refused)
 }
 
 /// The allocator underneath sets itself up for a thread when it natively would have, because a
@@ -69,35 +77,59 @@ fn introduce_thread() -> Option<&'static Thread> {
 }
 
 #[cold]
-fn grow(id: PoolId) -> bool {
-    POOLING.load(Relaxed) && {
-        underneath::trim_if_due();
-        locked(|engine| engine.grow(store::get(id)))
+fn supply(id: PoolId) -> Supply {
+    if !POOLING.load(Relaxed) {
+        return Supply::Refused;
     }
+    underneath::trim_if_due();
+    locked(|engine| engine.supply(store::get(id)))
 }
 
 /// Lets the allocator underneath have what the pools can spare.
 #[inline(always)]
 pub fn unpooled(size: usize, mut allocate: impl FnMut() -> *mut c_void) -> *mut c_void {
-    if sweep::is_due() && POOLING.load(Relaxed) && underneath::is_growing(size) {
+    if sweep::is_due() {
+        sweep_before(size);
+    }
+    match allocate() {
+        none if none.is_null() => retry(size, allocate),
+        block => block,
+    }
+}
+
+#[inline(never)]
+fn sweep_before(size: usize) {
+    if POOLING.load(Relaxed) && underneath::is_growing(size) {
         locked(|engine| engine.sweep(false));
     }
-    let block = allocate();
+}
+
+#[cold]
+#[inline(never)]
+fn retry(size: usize, mut allocate: impl FnMut() -> *mut c_void) -> *mut c_void {
     // `realloc` returns null for a size of 0 too.
-    let is_refused = block.is_null() && size > 0 && store::all().next().is_some();
-    if is_refused && engine::make_room(size as u64) {
+    if size > 0 && store::all().next().is_some() && engine::make_room(size as u64) {
         allocate()
     } else {
-        block
+        std::ptr::null_mut()
     }
 }
 
 /// For a program that may have threads.
+#[inline(always)]
+pub fn release(pool: Handle, object: Wide, index: u64) {
+    match thread::existing().filter(|_| POOLING.load(Relaxed)) {
+        Some(thread) => cursor::release(thread, pool, object, index),
+        None => release_without_cursor(pool.id, index),
+    }
+}
+
+#[cold]
 #[inline(never)]
-pub extern "C" fn release(id: PoolId, index: u64) {
+extern "C" fn release_without_cursor(id: PoolId, index: u64) {
     let pool = store::get(id);
     if POOLING.load(Relaxed) {
-        return cursor::release(engine::thread(), pool, index);
+        return cursor::release(engine::thread(), pool, pool.address(index), index);
     }
     // The thread may have no cursors of its own, and no way to get any.
     if !FreeList(pool).free::<true>(index / GROUP, 1 << (index % GROUP)) {

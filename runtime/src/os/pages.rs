@@ -40,6 +40,15 @@ impl Pages {
         entries.map(|entry| u64::from_le_bytes(entry) & flags != 0)
     }
 
+    pub fn resident_bytes(&self, range: Range<u64>) -> u64 {
+        let spans = range.clone().step_by(HUGE_PAGE as usize);
+        let pages = spans.flat_map(|start| self.having::<SPAN_PAGES>(start, PRESENT));
+        pages
+            .take(((range.end - range.start) / PAGE) as usize)
+            .map(|it| u64::from(it) * PAGE)
+            .sum()
+    }
+
     pub fn is_populated(&self, address: u64) -> bool {
         self.having::<1>(address, PRESENT | SWAPPED)[0]
     }

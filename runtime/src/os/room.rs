@@ -109,6 +109,11 @@ pub fn has(bytes: u64) -> bool {
     })
 }
 
+/// Where the runtime's own mappings have been made so far.
+pub fn own_range() -> std::ops::Range<u64> {
+    OWN.start..OWN.end.min(OWN.start + NEXT_OWN.load(Relaxed))
+}
+
 /// Zeros for the runtime's own use. They come out of the ballast if they must.
 pub fn map(len: u64) -> u64 {
     let len = sys::page_up(len);

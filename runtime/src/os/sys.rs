@@ -162,6 +162,10 @@ pub fn seconds() -> f64 {
     clock(libc::CLOCK_MONOTONIC)
 }
 
+pub fn thread_seconds() -> f64 {
+    clock(libc::CLOCK_THREAD_CPUTIME_ID)
+}
+
 pub fn cpu_seconds() -> f64 {
     clock(libc::CLOCK_PROCESS_CPUTIME_ID)
 }

@@ -1,5 +1,71 @@
 //! What learning about the program's code may cost.
 
+use emitter::Tier;
+
+/// What a word by the generic routines takes. This and the meter's other costs are in nanoseconds on a
+/// processor of the usual pace.
+pub const GENERIC_ACCESS_COST: i32 = 6;
+
+pub fn slow_access_cost(bytes: u8) -> i32 {
+    25 + 3 * i32::from(bytes)
+}
+
+/// A thread is sampled each time that its meter has counted about this many. A sample takes a thousand.
+pub const SAMPLE_PERIOD: i32 = 50_000;
+/// Samples add no more pools and offsets to a fact than the full tier has a use for.
+pub const MAX_SAMPLED_ACCESSES: usize = 48;
+
+/// An access is patched at this fault. One that runs twice mostly runs thousands of times, and by then its
+/// neighbours have shown what they touch.
+pub const COLD_FAULTS: u8 = 2;
+
+/// Up to this much code in all, none is worth holding back.
+pub fn may_be_eager(regions: u64, bytes: u64) -> bool {
+    regions < 400 && bytes < 1 << 20
+}
+
+/// A module with this much code would soon pass that, and all that was emitted until then would be wasted.
+pub fn is_large_module(text_bytes: u64) -> bool {
+    text_bytes > 2 << 20
+}
+
+/// What code and all that is kept about it may take, beside pools of this size.
+fn allowance(pooled: u64) -> u64 {
+    (pooled / 25).max(3 << 19)
+}
+
+/// An access that is patched at all mostly goes on to earn the hot tier. The warm one is for when memory is scarce.
+pub fn first_tier(used: u64, pooled: u64) -> Tier {
+    if used < allowance(pooled) / 2 {
+        Tier::Hot
+    } else {
+        Tier::Warm
+    }
+}
+
+/// The tier that a region has earned by its samples, which by then have cost about what emitting it
+/// will. Memory that is scarce goes only to the hottest.
+pub fn promotion(tier: Tier, samples: u16, used: u64, pooled: u64) -> Option<Tier> {
+    let (next, needed) = match tier {
+        Tier::Cold | Tier::Warm => (Tier::Hot, 2.0),
+        Tier::Hot => (Tier::Full, 100.0),
+        Tier::Full => return None,
+    };
+    let scarcity = (used as f64 / allowance(pooled) as f64).powi(4);
+    (f64::from(samples) >= needed * (1.0 + 4.0 * scarcity)).then_some(next)
+}
+
+/// Whether a region's `misses` have cost about what emitting it again will.
+pub fn is_worth_renewing(misses: u16, code_bytes: u32) -> bool {
+    u32::from(misses) > 2 + code_bytes / 400
+}
+
+/// Code that is still in use has to be emitted again after a flush, so each makes the next one later.
+pub fn is_flush_due(used: u64, retired: u64, pooled: u64, flushes: u32) -> bool {
+    let limit = allowance(pooled) + u64::from(flushes.min(16)) * (128 << 10);
+    used > limit && (retired > used / 4 || used > 2 * limit)
+}
+
 /// Beyond this many destinations, a checked call's comparisons cost more than leaving the region.
 pub const MAX_DESTINATIONS: usize = 12;
 /// How many like accesses in a function foretell the others.

@@ -16,3 +16,56 @@ pub const WORTH_MOVING: i64 = 2 << 20;
 pub const SHORTEST_RUN: u64 = 16 << 10;
 /// The ballast beyond what compression saves: for a region's emission, and the steps of a switch.
 pub const SPARE_BYTES: u64 = 8 << 20;
+/// A thread adds up its use of glibc until it is this much, so that threads seldom write to one count.
+pub const COUNTED_AT_ONCE: i64 = 32 << 10;
+
+/// The groups that a thread can keep freed objects of: enough that a burst seldom meets itself.
+pub const STASH_PLACES: usize = 32;
+/// It keeps no more than this of one group, because no other thread can have them meanwhile.
+pub const STASHED_BYTES: u16 = 1 << 10;
+/// Threads beyond this many are rationed at first. Whole groups would keep their objects on cache lines
+/// of their own, but cost each thread up to 64 KiB in every pool that it touches.
+pub const CROWD: usize = 32;
+
+/// How many objects a rationed thread takes, the `nth` time. What it may leave unused stays a small
+/// part of what it has used.
+pub fn ration(nth: u8) -> u8 {
+    nth.div_ceil(4)
+}
+
+/// Whether a view may take a whole huge page while other views have `unused` bytes left in theirs, and
+/// all come to `mapped`. Many pools that grow side by side would each waste half of one.
+pub fn affords_huge_page(unused: u64, mapped: u64) -> bool {
+    unused <= (mapped / 128).max(1 << 20)
+}
+
+/// A block that grows by less than a quarter will soon grow again. glibc can often do that in place,
+/// and reuses the holes for any size, where pools would keep a hole in every size on the way.
+pub fn is_creeping(old_bytes: usize, new_bytes: usize) -> bool {
+    new_bytes < old_bytes + old_bytes / 4
+}
+
+/// A smaller pool wastes too little to be judged, and says too little of its sites.
+pub const JUDGED_FROM: u64 = 64 << 10;
+
+/// Whether a pool's sites are better off with glibc, which reuses what `realloc` cuts off. The pool has
+/// `added` so many bytes while `cut` were cut off; what it saves in headers makes up for a few.
+pub fn is_wasteful(cut: u64, added: u64) -> bool {
+    cut > added / 4
+}
+
+/// A pool lends its free objects if they come to this, and those of all idle pools of its stride to
+/// [`WORTH_MOVING`]. Less would not be worth mixing two structures.
+pub const SMALLEST_LOAN: u64 = 256 << 10;
+
+/// How much pools of `total` bytes grow before their free objects are counted again. Counting then
+/// reads at most about two bytes for each new one.
+pub fn survey_interval(total: u64) -> u64 {
+    (total / 128).max(JUDGED_FROM)
+}
+
+/// Objects of another shape may undo the compression of a lender of `wide_bytes`. That is worth it
+/// once as much lies `trapped` in idle pools.
+pub fn is_worth_mixing(trapped: u64, wide_bytes: u64) -> bool {
+    trapped >= wide_bytes
+}

@@ -4,12 +4,13 @@
 //! can change what the program does.
 
 pub mod code;
+pub mod ledger;
 pub mod memory;
 pub mod sites;
 pub mod stress;
 mod switching;
 
-pub use switching::{Load, Policy};
+pub use switching::Policy;
 
 #[cfg(test)]
 mod tests;

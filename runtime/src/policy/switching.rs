@@ -3,12 +3,15 @@
 use analysis::reason::Reason;
 use emitter::PoolId;
 
+use super::ledger::Ledger;
 use crate::config::{Config, Mode};
 
 /// Pointers into a pool this large are too common to be outliers.
 const LARGE_POOL: u64 = 256 << 10;
 /// The windows that one word may spend on stored values that are no addresses.
 const MAX_STRAYS: u8 = 16;
+/// The numbers but zero that a layout may have for constants.
+const MAX_CONSTANTS: usize = 5;
 /// A word is raw well before this, so only a demand that no layout meets gets here.
 const MAX_WIDENINGS: u8 = 24;
 /// The widenings in all that a process has before pools smaller than [`YOUNG_POOL`] stay wide.
@@ -23,16 +26,10 @@ const POINTER_SHARE: usize = 256;
 /// A planned layout may cost one part in this many of all pools' memory.
 const PLAN_TOLERANCE: u64 = 12;
 
-/// The governor looks at a pool after this many slow accesses.
-const GOVERN_EVERY: u64 = 1 << 16;
-/// What it takes a fault and an access by the slow path to cost, in seconds.
-const FAULT_COST: f64 = 4e-6;
-const SLOW_ACCESS_COST: f64 = 80e-9;
-/// What all pools together may spend on those. Beyond it, each may only spend a price for every
-/// byte that it saves.
-const FREE_SECONDS: f64 = 0.03;
-const AFFORDABLE_SHARE: f64 = 0.1;
-const SECONDS_PER_BYTE: f64 = 4e-9;
+/// Pools of one part in this many of the threshold are compressed too, once they come to so many thresholds
+/// together.
+const SMALL_POOL_SHARE: u64 = 8;
+const SMALL_POOLS_TOGETHER: u64 = 4;
 
 pub struct Policy {
     mode: Mode,
@@ -42,6 +39,7 @@ pub struct Policy {
     is_stressed: bool,
     accounts: Vec<Account>,
     widenings: u64,
+    pub ledger: Ledger,
     /// Why no pool will be compressed any more.
     pub gave_up: Option<Reason>,
 }
@@ -51,20 +49,12 @@ pub struct Policy {
 struct Account {
     stays_wide: Option<Reason>,
     has_planned_layout: bool,
-    /// Faults that emitted nothing.
-    slow_faults: u64,
+    /// Why the ledger has it wait.
+    waits: Option<Reason>,
     /// The last instruction and epoch of a fault that changed nothing, and how often it recurred.
     fruitless: ([u64; 2], u32),
     /// By word.
     widenings: Vec<u8>,
-}
-
-/// What the governor weighs: the slow accesses of all pools, and one pool's against its saving.
-#[derive(Clone, Copy)]
-pub struct Load {
-    pub all_slow_accesses: u64,
-    pub slow_accesses: u64,
-    pub saved_bytes: u64,
 }
 
 impl Policy {
@@ -78,6 +68,10 @@ impl Policy {
             is_stressed: config.stress.is_some(),
             accounts: Vec::new(),
             widenings: 0,
+            ledger: Ledger::new(
+                config.max_slowdown,
+                Self::is_large(config.threshold) && config.stress.is_none(),
+            ),
             gave_up: None,
         }
     }
@@ -116,7 +110,8 @@ impl Policy {
     }
 
     pub fn why_wide(&self, id: PoolId) -> Reason {
-        (self.obstacle(id).or(self.stays_wide(id))).unwrap_or(Reason::BelowThreshold)
+        (self.obstacle(id).or(self.waits(id)).or(self.stays_wide(id)))
+            .unwrap_or(Reason::BelowThreshold)
     }
 
     pub fn is_ripe(&self, id: PoolId, wide_bytes: u64) -> bool {
@@ -143,6 +138,11 @@ impl Policy {
 
     pub fn is_text(pointers: usize, words: usize) -> bool {
         pointers * POINTER_SHARE < words
+    }
+
+    /// A loop over an array in a node needs code for each different constant, and then a field is cheaper.
+    pub fn affords_constants(numbers: usize) -> bool {
+        numbers <= MAX_CONSTANTS
     }
 
     pub fn affords_strays(windows: u8) -> bool {
@@ -183,25 +183,21 @@ impl Policy {
             .ok_or(Reason::Instruction)
     }
 
-    pub fn count_slow_fault(&mut self, id: PoolId) {
-        self.account(id).slow_faults += 1;
+    pub fn set_waiting(&mut self, id: PoolId, reason: Option<Reason>) {
+        self.account(id).waits = reason;
     }
 
-    #[inline]
-    pub fn is_time_to_govern(slow_accesses: u64) -> bool {
-        slow_accesses.is_multiple_of(GOVERN_EVERY)
+    pub fn waits(&self, id: PoolId) -> Option<Reason> {
+        self.accounts.get(usize::from(id))?.waits
     }
 
-    /// An error says that the pool's accesses cost more time than its memory is worth.
-    pub fn govern(&mut self, id: PoolId, load: Load, seconds: f64) -> Result<(), Reason> {
-        let cost = |accesses: u64, faults: u64| {
-            accesses as f64 * SLOW_ACCESS_COST + faults as f64 * FAULT_COST
-        };
-        let all_faults = self.accounts.iter().map(|it| it.slow_faults).sum();
-        let is_affordable = cost(load.all_slow_accesses, all_faults)
-            <= FREE_SECONDS + AFFORDABLE_SHARE * seconds
-            || cost(load.slow_accesses, self.account(id).slow_faults)
-                <= load.saved_bytes as f64 * SECONDS_PER_BYTE;
-        is_affordable.then_some(()).ok_or(Reason::SlowAccesses)
+    /// Whether a pool is below the threshold, but worth compressing if there are many of its kind.
+    pub fn is_small(&self, id: PoolId, wide_bytes: u64) -> bool {
+        let least = (self.threshold / SMALL_POOL_SHARE).max(2 * LARGE_POOL);
+        (least..self.threshold).contains(&wide_bytes) && self.obstacle(id).is_none()
+    }
+
+    pub fn are_small_pools_ripe(&self, their_bytes: u64) -> bool {
+        their_bytes / SMALL_POOLS_TOGETHER >= self.threshold
     }
 }

@@ -3,7 +3,7 @@
 use analysis::reason::Reason;
 use fastrand::Rng;
 
-use super::{Load, Policy};
+use super::Policy;
 use crate::config::{Config, Mode};
 
 fn policy(mode: Mode, threshold: u64) -> Policy {
@@ -61,45 +61,6 @@ fn a_pool_is_compressed_exactly_when_nothing_stands_in_its_way() {
             assert!(mode == Mode::Pool || lasting.is_none_or(|first| policy.why_wide(id) == first));
         }
     }
-}
-
-#[test]
-fn the_governor_expands_only_what_is_slow_for_the_run_and_for_its_saving() {
-    let (mut random, mut verdicts) = (Rng::with_seed(2), [0; 2]);
-    for _ in 0..5000 {
-        let (mut policy, mut magnitude) = (policy(Mode::Dynamic, 0), |bits: u32| {
-            random.u64(..1 << bits) >> random.u32(..bits / 2)
-        });
-        let (own, others, faults, saved_bytes, milliseconds) = (
-            magnitude(24),
-            magnitude(24),
-            magnitude(8),
-            magnitude(28),
-            magnitude(14),
-        );
-        (0..faults).for_each(|_| policy.count_slow_fault(7));
-        let load = Load {
-            all_slow_accesses: own + others,
-            slow_accesses: own,
-            saved_bytes,
-        };
-        // In nanoseconds: 80 for an access and 4000 for a fault, against 30 ms and a tenth of the
-        // run, and against 4 for each byte.
-        let cost = 80 * own + 4000 * faults;
-        let is_slow =
-            cost + 80 * others > 30_000_000 + 100_000 * milliseconds && cost > 4 * saved_bytes;
-        let verdict = policy.govern(7, load, milliseconds as f64 / 1000.0);
-        assert_eq!(
-            verdict,
-            if is_slow {
-                Err(Reason::SlowAccesses)
-            } else {
-                Ok(())
-            }
-        );
-        verdicts[usize::from(is_slow)] += 1;
-    }
-    assert!(verdicts.iter().all(|&count| count > 200), "{verdicts:?}");
 }
 
 #[test]

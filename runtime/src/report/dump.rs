@@ -11,8 +11,7 @@ use serde::Serialize;
 use super::{Reporter, with_suffix, write};
 use crate::config::Config;
 use crate::host::thread;
-use crate::jit::Jit;
-use crate::jit::regions::Loaded;
+use crate::jit::{Fresh, Jit};
 use crate::os::phase::THREADED;
 use crate::os::{file, sys};
 
@@ -48,20 +47,20 @@ struct Placed {
 }
 
 impl<'a> Dump<'a> {
-    fn of(jit: &Jit, loaded: &'a Loaded) -> Self {
+    fn of(jit: &Jit, fresh: &'a Fresh) -> Self {
         let mut dump = Self {
-            origin: loaded.origin,
-            region: hex(&postcard::to_allocvec(&loaded.region).expect("plain data")),
-            entries: &loaded.entries,
+            origin: fresh.origin,
+            region: hex(&postcard::to_allocvec(&fresh.region).expect("plain data")),
+            entries: &fresh.entries,
             scratch: thread::scratch_offset() as i32,
             threaded: THREADED.load(Relaxed),
-            returns_no_flags: jit.returns_no_flags(loaded.entries[0]),
+            returns_no_flags: jit.returns_no_flags(fresh.entries[0]),
             instructions: BTreeMap::new(),
             imports: BTreeMap::new(),
             strides: BTreeMap::new(),
             layouts: BTreeMap::new(),
         };
-        for &address in &loaded.region.addresses {
+        for &address in &fresh.region.addresses {
             let instruction = dump.add_instruction(jit, address);
             let mut callee = (instruction.is_call_near()).then(|| instruction.near_branch_target());
             for _ in 0..CALLEE_START {
@@ -71,7 +70,7 @@ impl<'a> Dump<'a> {
                     .then(|| instruction.next_ip());
             }
         }
-        for &(pool, _) in &loaded.region.generations {
+        for &(pool, _) in &fresh.region.generations {
             dump.add_layout(jit, pool);
         }
         dump
@@ -109,20 +108,20 @@ impl<'a> Dump<'a> {
 
 impl Reporter {
     /// For a region that has just been emitted.
-    pub fn describe(&self, config: &Config, jit: &Jit, origin: u64) {
-        let loaded = jit.regions.get(origin).expect("it has been installed");
+    pub fn describe(&self, config: &Config, jit: &Jit, fresh: &Fresh) {
+        let origin = fresh.origin;
         let name = |address: u64| {
             jit.text.modules.at(address).map_or_else(
                 || format!("{address:#x}"),
                 |module| module.site(address).to_string(),
             )
         };
-        let entry = || name(loaded.entries[0]).escape_debug().to_string();
+        let entry = || name(fresh.entries[0]).escape_debug().to_string();
         if let Some(directory) = &config.dump_code {
             let (process, number) = (sys::process_id(), jit.regions.emitted);
             let stem = format!("/{process}-{number:05}-{}", entry());
-            let listing = emitter::listing(&loaded.region, origin, name).into_bytes();
-            let data = serde_json::to_vec(&Dump::of(jit, loaded));
+            let listing = emitter::listing(&fresh.region, origin, name).into_bytes();
+            let data = serde_json::to_vec(&Dump::of(jit, fresh));
             for (extension, bytes) in [(".s", listing), (".json", data.expect("plain data"))] {
                 let path = with_suffix(directory, &format!("{stem}{extension}"));
                 let save = || write(&path, libc::O_TRUNC | libc::O_NOFOLLOW, &bytes);
@@ -133,7 +132,7 @@ impl Reporter {
             }
         }
         if config.perf_map {
-            let (cold, end) = (loaded.region.cold, loaded.region.tables);
+            let (cold, end) = (fresh.region.cold, fresh.region.tables);
             let lines = format!(
                 "{origin:x} {cold:x} {0}\n{1:x} {2:x} {0}.cold\n",
                 entry(),

@@ -5,9 +5,11 @@ use emitter::PoolId;
 use rustc_hash::FxHashMap;
 
 use super::Run;
+use super::peaks::Peaks;
 use crate::alloc::cursor;
 use crate::os::sys;
-use crate::stats::{self, Event, PoolStats, State, Stats, Switch};
+use crate::policy::ledger::Cost;
+use crate::stats::{self, Event, Ledger, Memory, PoolStats, Seconds, State, Stats, Switch};
 use crate::store::{self, Handle};
 
 /// The stats keep no more events than this.
@@ -17,6 +19,7 @@ pub struct History {
     started: f64,
     pub faults: u64,
     pub traps: u64,
+    pub peaks: Peaks,
     events: Vec<Event>,
     pools: FxHashMap<PoolId, Past>,
 }
@@ -35,6 +38,7 @@ impl History {
             started: sys::seconds(),
             faults: 0,
             traps: 0,
+            peaks: Peaks::default(),
             events: Vec::new(),
             pools: FxHashMap::default(),
         }
@@ -70,6 +74,7 @@ impl History {
     }
 }
 
+/// The part that is about pools and code. The reporter adds what it knows of the process.
 pub fn stats(run: &Run) -> Stats {
     let (history, regions) = (run.history, &run.jit.regions);
     let pools = store::all().map(|pool| {
@@ -113,7 +118,31 @@ pub fn stats(run: &Run) -> Stats {
         slow_accesses: store::all().map(Handle::slow_accesses).sum(),
         reason: run.policy.gave_up,
         explanation: run.policy.gave_up.map(|reason| reason.explanation()),
+        ledger: ledger(run),
         pools: pools.collect(),
         events: history.events.clone(),
+        memory: Memory::default(),
+        advice: Vec::new(),
+        native_exec: None,
+        failed_exec: None,
+    }
+}
+
+fn ledger(run: &Run) -> Ledger {
+    let (peaks, spent) = (&run.history.peaks, |cost| run.policy.ledger.spent_on(cost));
+    Ledger {
+        net_saved_bytes: peaks.net_saving(),
+        native_heap_bytes: peaks.native_heap,
+        overhead_bytes: peaks.overhead,
+        cpu_seconds: sys::cpu_seconds(),
+        seconds: Seconds {
+            faults: spent(Cost::Faults),
+            emission: spent(Cost::Emission),
+            conversion: spent(Cost::Conversion),
+            slow_accesses: spent(Cost::SlowAccesses),
+            generic_accesses: spent(Cost::GenericAccesses),
+            emitted_code: spent(Cost::EmittedCode),
+        },
+        flushes: run.jit.tiers.flushes,
     }
 }

@@ -1,7 +1,10 @@
 //! What the process tells its user: `-v`, `--stats`, `--save-plan`, and listings of emitted code.
 
+mod advice;
 mod dump;
 mod history;
+mod memory;
+mod peaks;
 mod profile;
 mod summary;
 
@@ -15,6 +18,8 @@ use crate::os::sys::{self, Errno};
 use crate::plan::Planned;
 use crate::policy::Policy;
 use crate::program;
+use crate::stats::{Advice, Exec};
+pub use advice::advice;
 pub use history::History;
 
 /// With fewer, the program may miss the one that `-v` would keep.
@@ -37,6 +42,15 @@ pub struct Reporter {
     summary_due: bool,
     /// The files that the user has been told could not be written.
     unwritten: Vec<CString>,
+    pub advice: Vec<&'static Advice>,
+    /// The `exec` that the next report comes before, and whether `-v` should speak then.
+    native_exec: Option<(Exec, bool)>,
+    failed_exec: Option<Exec>,
+}
+
+fn exec(program: &CStr, cause: String) -> Exec {
+    let program = program.to_string_lossy().into();
+    Exec { program, cause }
 }
 
 fn identity(descriptor: u64) -> Option<(u64, u64)> {
@@ -54,7 +68,43 @@ impl Reporter {
             diagnostics: copy.zip(copy.and_then(identity)),
             summary_due: config.verbose,
             unwritten: Vec::new(),
+            advice: Vec::new(),
+            native_exec: None,
+            failed_exec: None,
         }
+    }
+
+    /// A child of `vfork` shares this reporter with its parent.
+    fn is_own(&self) -> bool {
+        sys::process_id() == self.process
+    }
+
+    pub fn expect_native_exec(&mut self, program: &CStr, cause: String, is_last: bool) {
+        if self.is_own() {
+            self.native_exec = Some((exec(program, cause), is_last));
+            self.failed_exec = None;
+        }
+    }
+
+    /// Neither its program nor its result will be known.
+    pub fn expect_unseen_exec(&mut self) {
+        self.expect_native_exec(c"", "ptrpress has stepped aside".into(), true);
+    }
+
+    pub fn exec_failed(&mut self, program: &CStr, error: libc::c_int) {
+        // A search of PATH goes on past the file that was meant.
+        if !self.is_own() || error == libc::ENOENT && self.failed_exec.is_some() {
+            return;
+        }
+        // `strerror` is libc's, and may allocate.
+        let cause = match error {
+            libc::ENOENT => "it was not found".into(),
+            libc::EACCES | libc::EPERM => "permission was denied".into(),
+            libc::ENOEXEC => "the kernel does not know its format".into(),
+            libc::E2BIG => "its arguments and environment are too long".into(),
+            _ => format!("error {error}"),
+        };
+        self.failed_exec = Some(exec(program, cause));
     }
 
     fn say(&self, text: &str) {
@@ -70,7 +120,12 @@ impl Reporter {
         if process != self.process {
             return;
         }
-        let (stats, launched) = (history::stats(run), process == config.process);
+        let (mut stats, launched) = (history::stats(run), process == config.process);
+        let is_last = self.native_exec.as_ref().is_none_or(|exec| exec.1);
+        stats.memory = memory::survey(&stats.pools);
+        stats.advice = self.advice.clone();
+        stats.native_exec = self.native_exec.take().map(|exec| exec.0);
+        stats.failed_exec = self.failed_exec.clone();
         if let Some(path) = &config.stats {
             let suffix = if launched {
                 String::new()
@@ -83,8 +138,10 @@ impl Reporter {
         if let Some(path) = config.save_plan.as_ref().filter(|_| launched) {
             self.save(path, profile::plan(run).to_json().as_bytes());
         }
-        if std::mem::take(&mut self.summary_due) {
-            self.say(&summary::summary(&stats));
+        if self.summary_due && is_last {
+            self.say(&summary::summary(&stats, config));
+            // If that `exec` fails, there is more to tell. Unseen ones may be a search of PATH.
+            self.summary_due = (stats.native_exec).is_some_and(|exec| !exec.program.is_empty());
         }
     }
 

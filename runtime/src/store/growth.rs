@@ -11,7 +11,7 @@ use super::view::View;
 use super::{CLOSED, Handle, table};
 use crate::os::ranges::RECORDS;
 use crate::os::sys::{self, Errno, HUGE_PAGE, PAGE};
-use crate::policy::memory::{HUGE_FROM, LARGEST_SMALL_STEP};
+use crate::policy::memory::{HUGE_FROM, LARGEST_SMALL_STEP, affords_huge_page};
 
 /// The part of a slot that pools' starts are spread over; the rest is a pool's greatest size.
 const STAGGER: u64 = (WINDOW_ENTRIES as u64) << WINDOW_BITS;
@@ -115,12 +115,19 @@ impl Store {
             .generation()
             .map_or(pool.stride(), |generation| generation.layout.record_bytes())
             as u64;
+        let takes_huge_page = self.state(pool).view.len() >= HUGE_FROM
+            && affords_huge_page(self.unused_in_huge_pages(), self.mapped_bytes());
         let view = &mut self.state(pool).view;
         let mut end = view.end + view.len().clamp(PAGE, LARGEST_SMALL_STEP);
         if view.len() >= HUGE_FROM {
             // Mapped to the boundary at once, or the kernel could not use a huge page.
-            end = (view.end + 1).next_multiple_of(HUGE_PAGE);
-            if view.grow_to(end).is_err() {
+            let boundary = (view.end + 1).next_multiple_of(HUGE_PAGE);
+            end = if takes_huge_page {
+                boundary
+            } else {
+                end.min(boundary)
+            };
+            if view.grow_eagerly_to(end).is_err() {
                 return pool.limit() + GROUP;
             }
         }
@@ -131,6 +138,13 @@ impl Store {
         } else {
             limit.max(pool.limit() + GROUP)
         }
+    }
+
+    fn unused_in_huge_pages(&self) -> u64 {
+        (super::all().zip(&self.pools))
+            .filter(|(_, state)| state.view.len() >= HUGE_FROM)
+            .map(|(pool, state)| state.view.end.saturating_sub(pool.place_of(pool.objects())))
+            .sum()
     }
 
     /// Gives memory to the indices below `limit`, which its generation must have addresses for.

@@ -120,9 +120,22 @@ impl Store {
 
     /// The fields that a wide pool's objects call for.
     pub fn fields_for(&mut self, frozen: &Frozen) -> Vec<Field> {
-        (self.take_census(frozen))
-            .flat_map(|(offset, census)| self.choose(frozen.pool, offset, &census, None))
-            .collect()
+        let censuses: Vec<_> = self.take_census(frozen).collect();
+        let choose = |store: &mut Self| -> Vec<Field> {
+            (censuses.iter())
+                .flat_map(|(offset, census)| store.choose(frozen.pool, *offset, census, None))
+                .collect()
+        };
+        let fields = choose(self);
+        let is_number = |field: &&Field| field.constant() != 0 && !sys::is_mapped(field.constant());
+        let numbers: Vec<&Field> = fields.iter().filter(is_number).collect();
+        if Policy::affords_constants(numbers.len()) {
+            return fields;
+        }
+        numbers
+            .iter()
+            .for_each(|it| self.word(frozen.pool, it.start()).hints.no_constant = true);
+        choose(self)
     }
 
     /// The same for each word, without taking any windows.

@@ -10,6 +10,7 @@ pub mod codec;
 mod convert;
 mod growth;
 mod layouts;
+pub mod routes;
 mod switch;
 mod view;
 
@@ -183,11 +184,11 @@ impl Handle {
         self.pool.slow_accesses.load(Relaxed)
     }
 
-    /// Returns the new count. One may be lost in a race.
-    pub fn count_slow_access(self) -> u64 {
-        let count = self.slow_accesses() + 1;
-        self.pool.slow_accesses.store(count, Relaxed);
-        count
+    /// One may be lost in a race.
+    pub fn count_slow_access(self) {
+        self.pool
+            .slow_accesses
+            .store(self.slow_accesses() + 1, Relaxed);
     }
 
     /// Must follow its expansion, and come before the kernel gets an address in it.

@@ -13,7 +13,8 @@ use emitter::descriptors::{GROUP, MAX_GENERATIONS};
 use super::convert::{Converter, Place, wide_fields};
 use super::growth::SLACK;
 use super::view::View;
-use super::{EPOCH, Generation, Handle, Store, table};
+use super::{EPOCH, Generation, Handle, Store, routes, table};
+use crate::os::phase::THREADED;
 use crate::os::ranges::STAGING;
 use crate::os::room;
 use crate::os::sys::{self, Errno, HUGE_PAGE};
@@ -48,7 +49,10 @@ impl Handle {
         )
     }
 
-    fn publish(self, generation: *const Generation) {
+    fn publish(self, generation: Option<&Generation>) {
+        let routes = generation.map_or(0, |it| routes::build(self, it, THREADED.load(Relaxed)));
+        table().routes[usize::from(self.id)].store(routes, SeqCst);
+        let generation = generation.map_or(std::ptr::null(), std::ptr::from_ref);
         self.pool.generation.store(generation.cast_mut(), SeqCst);
         EPOCH.fetch_add(1, SeqCst);
     }
@@ -164,7 +168,7 @@ impl Store {
         descriptor.pool_base.store(generation.pool_base, Relaxed);
         descriptor.limit.store(pool.limit(), Release);
         self.state(pool).view = view;
-        pool.publish(generation);
+        pool.publish(Some(generation));
         Ok(())
     }
 
@@ -193,7 +197,7 @@ impl Store {
         if wide.len() > 0 {
             staged.move_into(wide).unwrap_or_else(out_of_memory);
         }
-        pool.publish(std::ptr::null());
+        pool.publish(None);
         pool.set_hidden(false);
     }
 }

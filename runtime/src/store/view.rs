@@ -53,6 +53,17 @@ impl View {
         if self.len() >= POPULATE_FROM && added.len() < HUGE_PAGE {
             added.advise(libc::MADV_POPULATE_WRITE);
         }
+        // A huge page that was filled in small steps is complete now.
+        if self.len() >= HUGE_FROM
+            && (1..HUGE_PAGE).contains(&added.len())
+            && end.is_multiple_of(HUGE_PAGE)
+        {
+            Self {
+                start: end - HUGE_PAGE,
+                end,
+            }
+            .advise(libc::MADV_COLLAPSE);
+        }
         Ok(())
     }
 

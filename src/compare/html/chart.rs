@@ -133,15 +133,17 @@ pub fn scan(comparisons: &[Comparison]) -> Markup {
         end: (comparisons.len() - 1) as f64,
         ticks: ticks.step_by(comparisons.len().div_ceil(6)).collect(),
     };
-    let rows = &comparisons[0].rows;
+    // Only some values may have an advised variant.
+    let longest = comparisons.iter().max_by_key(|it| it.rows.len());
+    let rows = &longest.unwrap_or(&comparisons[0]).rows;
     let chart = |title: &str, ratio: fn(&Row) -> f64| {
         let all = comparisons.iter().flat_map(|comparison| &comparison.rows);
         let (x, y) = (x.clone(), axis(all.map(ratio), ""));
         let plot = Plot { width: 470.0, x, y };
         let marks = html! {
             @for (index, row) in rows.iter().enumerate() {
-                @let own = comparisons.iter().filter_map(|comparison| comparison.rows.get(index));
-                (plot.line(colour(index, row), own.enumerate().map(|(x, row)| (x as f64, ratio(row)))))
+                @let own = comparisons.iter().map(|it| it.rows.iter().find(|other| other.name == row.name));
+                (plot.line(colour(index, row), own.enumerate().filter_map(|(x, row)| Some((x as f64, ratio(row?))))))
             }
         };
         html! { section { h2 { (title) } (plot.draw(title, marks)) } }

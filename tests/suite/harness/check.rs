@@ -1,9 +1,9 @@
 //! The one judgement: a job behaves under ptrpress as it does natively, its pools met their fate,
 //! and the checker finds no flaw in its emitted code.
 
-use super::Skip;
 use super::launch::{Job, Outcome, STATS_FILE};
 use super::stats::{Pool, State, Stats};
+use super::{Skip, forced_tier};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
@@ -94,6 +94,28 @@ pub fn check(
     }
     .map_err(|error| anyhow!("{error:#}\nreplay: {}", ours.replay))?;
     Ok(ours)
+}
+
+/// [`check`] at the tier that the suite forces, if any. Limits on cost hold only for the tiers that
+/// the runtime picks itself.
+pub fn check_tiered(
+    directory: &Path,
+    job: &Job,
+    options: &[String],
+    expected: &Expectation,
+) -> Result<Outcome> {
+    let is_free = !job.rewritten && !options.iter().any(|option| option == "--tier");
+    let Some(tier) = forced_tier().filter(|_| is_free) else {
+        return check(directory, job, options, expected);
+    };
+    let expected = Expectation {
+        max_faults: None,
+        max_slow_accesses: None,
+        peak_at_most_native: false,
+        ..expected.clone()
+    };
+    let options = [options, &["--tier".into(), tier]].concat();
+    check(directory, job, &options, &expected)
 }
 
 pub fn stats_of(outcome: &Outcome) -> Result<Stats> {

@@ -8,6 +8,7 @@ pub mod launch;
 pub mod stats;
 
 use anyhow::{Result, anyhow};
+use emitter::Tier;
 use libtest_mimic::{Completion, Trial};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
@@ -34,6 +35,17 @@ pub fn setting<T: FromStr>(name: &str, default: T) -> T {
 /// The first seed of the random tests, and the seed of `--stress`.
 pub fn seed() -> u64 {
     setting("PTRPRESS_SEED", 1)
+}
+
+/// The tier that `PTRPRESS_TIER` gives every access. A mistyped one stops the suite.
+pub fn forced_tier() -> Option<String> {
+    let name = env::var("PTRPRESS_TIER").ok().filter(|it| !it.is_empty())?;
+    let names = Tier::ALL.map(|tier| tier.0);
+    assert!(
+        names.contains(&name.as_str()),
+        "PTRPRESS_TIER must be one of {names:?}, not {name:?}"
+    );
+    Some(name)
 }
 
 /// Why a test cannot run here.

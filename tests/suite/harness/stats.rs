@@ -14,6 +14,12 @@ pub struct Stats {
     pub reason: Option<String>,
     /// Sorted by `read`, most objects first.
     pub pools: Vec<Pool>,
+    pub native_exec: Option<Exec>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Exec {
+    pub cause: String,
 }
 
 #[derive(Debug, Deserialize)]

@@ -4,7 +4,7 @@
 
 use super::pick;
 use super::templates::{Class, TEMPLATES};
-use crate::harness::check::{Fate, check};
+use crate::harness::check::{Fate, check_tiered};
 use crate::harness::compile::{Build, Family};
 use crate::harness::launch::Job;
 use crate::harness::words;
@@ -47,7 +47,7 @@ pub fn run(directory: &Path, rng: &mut Rng) -> Result<()> {
     std::fs::write(&path, source)?;
     Build::new(Family::Gcc, 1, rng.bool()).compile(&path, &[], &job.program)?;
     let options = format!("--threshold 32K --index-bits {}", pick(rng, &[16, 32]));
-    check(directory, &job, &words(&options), &Fate::AnyPool.into()).map(drop)
+    check_tiered(directory, &job, &words(&options), &Fate::AnyPool.into()).map(drop)
 }
 
 /// An instruction's bytes for `.byte`, and the rest of its `struct instruction`. `None` if the

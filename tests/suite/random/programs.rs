@@ -6,15 +6,18 @@
 //! and a pointer is hashed as its target's `id`.
 
 use super::pick;
-use crate::harness::check::{Fate, check};
+use crate::harness::check::{Fate, check_tiered};
 use crate::harness::compile::{Build, Family};
 use crate::harness::launch::Job;
-use crate::harness::words;
+use crate::harness::{forced_tier, words};
 use anyhow::Result;
+use emitter::Tier;
 use fastrand::Rng;
 use std::path::Path;
 
 pub fn run(directory: &Path, rng: &mut Rng) -> Result<()> {
+    // A stream of its own, so that the tier changes nothing else that a seed stands for.
+    let tiers = &mut Rng::with_seed(!rng.get_seed());
     let source = directory.join("program.c");
     std::fs::write(&source, Generator::new(rng).program())?;
 
@@ -45,7 +48,10 @@ pub fn run(directory: &Path, rng: &mut Rng) -> Result<()> {
     if rng.u8(..4) == 0 {
         options += &format!(" --stress {}", rng.u32(1..));
     }
-    check(directory, &job, &words(&options), &Fate::AnyPool.into()).map(drop)
+    if tiers.bool() && forced_tier().is_none() {
+        options += &format!(" --tier {}", pick(tiers, &Tier::ALL).0);
+    }
+    check_tiered(directory, &job, &words(&options), &Fate::AnyPool.into()).map(drop)
 }
 
 /// No headers, since reading them would take most of the compile time.

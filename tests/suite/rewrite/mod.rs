@@ -35,7 +35,7 @@ fn rewrite_tree(directory: &Path, options: &str) -> Result<String> {
 /// The stats of a rewritten tree sample, which must print what the original does.
 fn stats_of_tree(directory: &Path, file: &str) -> Result<Stats> {
     let script = format!(
-        r#"rm -f stats.json; env -i PTRPRESS_STATS=stats.json ./{file} 20000 > ours
+        r#"rm -f stats.json; env -i PTRPRESS_CLOCK=$PTRPRESS_CLOCK PTRPRESS_STATS=stats.json ./{file} 20000 > ours
         "$tree" 20000 | cmp - ours"#
     );
     quietly(directory, &script)?;

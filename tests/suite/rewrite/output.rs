@@ -32,6 +32,7 @@ pub fn tests() -> Vec<Trial> {
         "rewrite",
         tools_read_the_output,
         stored_code_allocates_in_line,
+        stores_little_code,
         gdb_runs_the_output,
         looks_like_the_original_from_inside,
         follows_origin,
@@ -52,7 +53,7 @@ pub fn tests() -> Vec<Trial> {
             tests.push(test(name, move |directory| linked(directory, flags, pie)));
         }
     }
-    for name in ["hash", "lists", "mst", "octree", "rbtree", "tree"] {
+    for name in ["hash", "lists", "mst", "octree", "threads", "tree"] {
         let body = move |directory: &Path| emits_nothing(directory, name);
         tests.push(test(format!("rewrite::emits_nothing::{name}"), body));
     }
@@ -290,6 +291,38 @@ fn edited(directory: &Path, flags: &str, pie: bool) -> Result<()> {
     ] {
         quietly(directory, &script)?;
         runs_its_own_code(directory, "out").context(script)?;
+    }
+    Ok(())
+}
+
+fn stores_little_code(directory: &Path) -> Result<()> {
+    for (name, most) in [
+        ("hash", 200_000),
+        ("mst", 200_000),
+        ("octree", 200_000),
+        ("rbtree", 200_000),
+        ("threads", 200_000),
+        // gcc unrolls its recursion, so that one copy of each access is more than the others' limit.
+        ("tree", 400_000),
+    ] {
+        let input = sample(name, Build::USUAL, "")?;
+        quietly(
+            directory,
+            &format!(r#""$ptrpress" rewrite {} -o out"#, input.display()),
+        )?;
+        let file = fs::read(directory.join("out"))?;
+        let elf = goblin::elf::Elf::parse(&file)?;
+        let code = elf.section_headers.iter().filter(|it| {
+            matches!(
+                elf.shdr_strtab.get_at(it.sh_name),
+                Some(".ptrpress.hot" | ".ptrpress.cold")
+            )
+        });
+        let bytes: u64 = code.map(|it| it.sh_size).sum();
+        ensure!(
+            (1..most).contains(&bytes),
+            "{name} has {bytes} bytes of code"
+        );
     }
     Ok(())
 }

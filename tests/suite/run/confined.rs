@@ -31,7 +31,7 @@ pub fn tests() -> Vec<Trial> {
 /// here. None of it is in `@privileged` or `@resources`, which units often take out again.
 const SYSTEM_SERVICE: &str =
     "access arch_prctl brk clock_gettime clone close execve exit exit_group
-    fcntl fgetxattr fsync getegid geteuid getgid getuid renameat ftruncate futex get_robust_list getcwd getpid getrandom gettid
+    fcntl fgetxattr fsync getegid geteuid getgid getuid renameat ftruncate futex get_robust_list getcwd getpid getrandom getrusage gettid
     lseek madvise membarrier memfd_create mkdir mlock2 mmap mprotect mremap msync munlock munmap
     newfstatat openat prctl pread64 prlimit64 read readlink rename rseq rt_sigaction rt_sigpending
     rt_sigprocmask rt_sigreturn rt_tgsigqueueinfo sched_getaffinity set_robust_list set_tid_address

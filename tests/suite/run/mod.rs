@@ -1,7 +1,10 @@
 //! `ptrpress run` as a command.
 
+mod advice;
 mod confined;
+mod executing;
 mod launching;
+mod ledger;
 mod options;
 mod refusals;
 
@@ -12,8 +15,11 @@ use std::path::Path;
 
 pub fn tests() -> Vec<Trial> {
     let tests = [
+        advice::tests(),
         confined::tests(),
+        executing::tests(),
         launching::tests(),
+        ledger::tests(),
         options::tests(),
         refusals::tests(),
     ];

@@ -40,6 +40,8 @@ fn own_failures_exit_as_env_does(directory: &Path) -> Result<()> {
             125,
             "99999999999999999999G",
         ),
+        ("--max-slowdown -5 -- echo ran", 125, "a percentage"),
+        ("--tier tepid -- echo ran", 125, "cold, warm, hot, full"),
         ("--exclude nonsense -- echo ran", 125, "nonsense"),
         ("--stats missing/stats.json -- echo ran", 125, "missing"),
         ("--dump-code plain/code -- echo ran", 125, "plain"),

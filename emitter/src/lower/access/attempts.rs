@@ -1,5 +1,7 @@
 //! Plans how an access finds its record: a chain of attempts, cheapest first.
 
+use std::rc::Rc;
+
 use lifter::x86::forms;
 
 use super::clearing::Clearing;
@@ -8,11 +10,20 @@ use crate::declined::Declined;
 use crate::descriptors::PoolId;
 use crate::lower::encodings::Piece;
 use crate::lower::passes::prefetch::{self, Link};
-use crate::options::Pass;
+use crate::options::{Pass, Tier};
 use crate::program::fact::Target;
 
-/// An instruction that sees more pools than this belongs to a routine like `memcpy`.
-const MAX_POOLS_INLINE: usize = 6;
+/// How many of an instruction's pools get code of their own.
+fn pools_in_line(tier: Tier) -> usize {
+    match tier {
+        Tier::Cold | Tier::Warm => 0,
+        Tier::Hot => 6,
+        Tier::Full => 40,
+    }
+}
+
+/// Up to this many pools are tried in turn. With more, the address says which to try.
+const MAX_TRIED_POOLS: usize = 2;
 /// Up to this many offsets in a pool get a test each.
 const MAX_FIXED_OFFSETS: usize = 2;
 const MAX_SHAPES: usize = 8;
@@ -26,8 +37,10 @@ pub enum Attempt {
     Varying(Varying),
     /// A masked store clears some words from one offset.
     Clear(Vec<Clearing>),
+    /// The pool's number in the operand's address picks the attempts.
+    ByPool(Vec<(PoolId, Rc<[Attempt]>)>),
     /// The operand is in any hidden pool, and the runtime does the work.
-    Slow(Declined),
+    Generic(Declined),
 }
 
 /// The operand's index register picks one of `count` like fields.
@@ -61,18 +74,50 @@ impl Access<'_> {
         let fact = program.fact(self.node.address());
         let fact = fact.expect("only a fact makes an instruction touch a pool");
         let targets = (fact.targets.iter()).filter(|it| program.compressed(it.pool).is_some());
-        let mut covered = Ok(());
-        for (position, target) in targets.enumerate() {
-            covered = covered.and(match position < MAX_POOLS_INLINE || must_be_inline {
-                true => self.plan_target(target, attempts),
-                false => Err(Declined::TooManyPools),
-            });
+        let (pools, in_line) = (targets.clone().count(), pools_in_line(program.tier()));
+        let mut covered = match pools {
+            _ if must_be_inline || pools <= in_line => Ok(()),
+            _ if in_line == 0 => Err(Declined::NotHot),
+            _ => Err(Declined::TooManyPools),
+        };
+        // A large program's accesses are often in a library, and mostly to no pool. They would fail every test.
+        let places: usize = targets.clone().map(|it| it.offsets.len()).sum();
+        let is_picked =
+            !must_be_inline && (pools > MAX_TRIED_POOLS || places > 1 && program.is_metered());
+        let mut cases = Vec::new();
+        for target in targets.take(if must_be_inline { pools } else { in_line }) {
+            let mut own = Vec::new();
+            let is_whole = self.plan_target(target, attempts, &mut own);
+            covered = covered.and(is_whole);
+            if !is_picked {
+                attempts.append(&mut own);
+            } else if !own.is_empty() {
+                own.extend(is_whole.err().map(Attempt::Generic));
+                cases.push((target.pool, own.into()));
+            }
         }
-        attempts.extend(covered.err().filter(|_| !must_be_inline).map(Attempt::Slow));
+        if !cases.is_empty() {
+            attempts.push(Attempt::ByPool(cases));
+        }
+        // One that has met several pools will meet more. A sample tells of those more cheaply than a fault.
+        if pools > 1 && program.is_metered() {
+            covered = covered.and(Err(Declined::TooManyPools));
+        }
+        attempts.extend(
+            covered
+                .err()
+                .filter(|_| !must_be_inline)
+                .map(Attempt::Generic),
+        );
     }
 
     /// Fails unless the attempts that it adds cover every offset that was seen.
-    fn plan_target(self, target: &Target, attempts: &mut Vec<Attempt>) -> Result<(), Declined> {
+    fn plan_target(
+        self,
+        target: &Target,
+        earlier: &[Attempt],
+        attempts: &mut Vec<Attempt>,
+    ) -> Result<(), Declined> {
         let (pool, mut covered) = (target.pool, Ok(()));
         let seen = target.offsets.iter().map(|&offset| usize::from(offset));
         if forms::is_byte_masked_store(&self.node.instruction) {
@@ -94,12 +139,16 @@ impl Access<'_> {
             covered = covered.and(self.shape_at(pool, offset).map(|_| offsets.push(offset)));
         }
         let is_planned = |it: &Attempt| matches!(it, Attempt::Array(array) if array.pool == pool);
-        if !offsets.is_empty() && !attempts.iter().any(is_planned) {
+        if !offsets.is_empty() && !earlier.iter().any(is_planned) {
             attempts.extend(self.array(pool, target.extent, Some(offsets[0])));
         }
         if offsets.len() <= MAX_FIXED_OFFSETS {
             attempts.extend(offsets.iter().map(|&offset| Attempt::Fixed(pool, offset)));
             return covered;
+        }
+        // The routines have the same table, and no code for each shape.
+        if self.inputs.program.tier() != Tier::Full && !self.is_atomic() {
+            return Err(Declined::NotHot);
         }
         let varying = self.varying(pool, &offsets);
         if offsets.iter().any(|&it| varying.table[it] == u16::MAX) {

@@ -5,6 +5,7 @@
 
 mod attempts;
 mod clearing;
+mod generic;
 mod operand;
 mod shape;
 mod slow;
@@ -13,13 +14,13 @@ mod strings;
 use std::rc::Rc;
 
 use dynasmrt::DynamicLabel;
-use lifter::x86::{Reg, has};
+use lifter::x86::{Reg, each, has};
 
 use super::control;
 use super::machine::{Machine, Path, Record};
 use super::passes::prefetch;
 use crate::declined::Declined;
-use crate::descriptors::PoolId;
+use crate::descriptors::{ARENA_START, PoolId, SLOT_BITS};
 use crate::options::Pass;
 use crate::output::asm;
 use attempts::{Array, Attempt, SHAPE_SHIFT, Varying};
@@ -36,9 +37,13 @@ impl Chain {
         m.unpin();
         let rest = Chain(Rc::clone(&self.0), self.1 + 1);
         match self.0.get(self.1) {
-            None => control::original(m),
-            Some(&Attempt::Slow(why)) => slow::access(m, why),
+            None => {
+                m.trail.has_missed |= self.1 > 0;
+                control::original(m)
+            }
+            Some(&Attempt::Generic(why)) => generic::access(m, why),
             Some(&Attempt::Fixed(pool, offset)) => fixed(m, pool, offset, &rest),
+            Some(Attempt::ByPool(cases)) => by_pool(m, cases, rest),
             Some(Attempt::Array(array)) => in_array(m, array, &rest),
             Some(Attempt::Varying(attempt)) => varying(m, attempt, &rest),
             Some(Attempt::Clear(clearings)) => clear_words(m, clearings, &rest),
@@ -100,7 +105,7 @@ fn in_object(
 ) -> Path {
     let (shape, record_offset) = match Access::of(m).shape_at(pool, offset) {
         Ok(found) => found,
-        Err(why) => return slow::access(m, why),
+        Err(why) => return generic::access(m, why),
     };
     let record = find(m);
     prefetch::after_access(m, pool, offset, record);
@@ -147,6 +152,26 @@ fn fixed(m: &mut Machine, pool: PoolId, offset: usize, rest: &Chain) -> Path {
     })
 }
 
+/// One of these branches may be mispredicted, where a chain of whole tests would make each wait for the last.
+fn by_pool(m: &mut Machine, cases: &[(PoolId, Rc<[Attempt]>)], rest: Chain) -> Path {
+    m.restore(m.node.effects.address);
+    m.free_flags();
+    let overwritten =
+        each(m.node.effects.writes & !m.node.before.regs).find(|&it| m.state.is_plain(it));
+    let slot = overwritten.unwrap_or_else(|| m.temporary());
+    m.effective_address(slot, 0);
+    asm!(m.out; shr Rq(slot), SLOT_BITS as i8);
+    for (pool, attempts) in cases {
+        let chain = Chain(Rc::clone(attempts), 0);
+        let (number, case) = (
+            (ARENA_START >> SLOT_BITS) as i32 + i32::from(*pool),
+            m.later(move |m| chain.emit(m)),
+        );
+        asm!(m.out; cmp Rd(slot), number; je =>case);
+    }
+    rest.emit(m)
+}
+
 fn clear_words(m: &mut Machine, clearings: &[Clearing], rest: &Chain) -> Path {
     m.restore(m.node.effects.address);
     m.free_flags();
@@ -154,7 +179,7 @@ fn clear_words(m: &mut Machine, clearings: &[Clearing], rest: &Chain) -> Path {
     let otherwise = rest.label(m);
     m.effective_address(record, -(clearings[0].offset as i64));
     m.test_object(record, clearings[0].pool, otherwise);
-    let slow = Chain(Rc::new([Attempt::Slow(Declined::NotClearing)]), 0).label(m);
+    let slow = Chain(Rc::new([Attempt::Generic(Declined::NotClearing)]), 0).label(m);
     clearing::masked(m, clearings, regs, slow)
 }
 

@@ -39,12 +39,12 @@ pub fn run(m: &mut Machine, shape: &Shape, record: Record) -> Path {
     }
 }
 
-fn with_memory(m: &Machine, memory: MemoryOperand) -> Instruction {
+pub fn with_memory(m: &Machine, memory: MemoryOperand) -> Instruction {
     forms::with_memory(Access::of(m).unlocked(), memory)
 }
 
 /// The instruction with `reg` for its operand, if it has such a form.
-fn with_register(m: &mut Machine, reg: Reg) -> Option<Instruction> {
+pub fn with_register(m: &mut Machine, reg: Reg) -> Option<Instruction> {
     let (operand, mut instruction) = (m.node.operand(), Access::of(m).unlocked());
     let is_scalar = matches!(operand.size, 1 | 2 | 4 | 8) && !instruction.is_broadcast();
     instruction.set_op_kind(operand.position, OpKind::Register);

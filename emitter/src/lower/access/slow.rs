@@ -20,6 +20,8 @@ pub fn access(m: &mut Machine, why: Declined) -> Path {
     m.free_flags();
     let address = m.temporary();
     let hidden = m.cold(move |m| {
+        // It tells the runtime which instruction a sample is of.
+        m.snapshot();
         m.effective_address(address, 0);
         m.out.save(offset_of!(Scratch, address), address);
         m.settle();

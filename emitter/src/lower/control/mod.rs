@@ -3,7 +3,9 @@
 pub mod branches;
 pub mod checked;
 pub mod clones;
+pub mod meter;
 pub mod requests;
+pub mod routines;
 
 use iced_x86::{Code, Instruction};
 use lifter::x86::{Control, number};

@@ -20,18 +20,26 @@ pub fn request(m: &mut Machine, request: Request, resume: u64) {
     );
 }
 
-/// Jumps if the address in `reg`, which is lost, is in a hidden pool.
-pub fn jump_if_hidden(m: &mut Machine, reg: Reg, hidden: DynamicLabel) {
-    let elsewhere = m.out.label();
+/// Compares with zero whether the address in `reg`, which is lost, is in a hidden pool.
+fn test_hidden(m: &mut Machine, reg: Reg, in_no_pool: DynamicLabel) {
     asm!(m.out
         ; shr Rq(reg), SLOT_BITS as i8
         ; sub Rd(reg), (ARENA_START >> SLOT_BITS) as i32
         ; cmp Rd(reg), MAX_POOLS as i32
-        ; jae =>elsewhere
+        ; jae =>in_no_pool
         ; cmp BYTE [Rq(reg) + at::HIDDEN], 0
-        ; jne =>hidden
-        ; =>elsewhere
     );
+}
+
+pub fn jump_if_hidden(m: &mut Machine, reg: Reg, hidden: DynamicLabel) {
+    let elsewhere = m.out.label();
+    test_hidden(m, reg, elsewhere);
+    asm!(m.out; jne =>hidden; =>elsewhere);
+}
+
+pub fn jump_unless_hidden(m: &mut Machine, reg: Reg, elsewhere: DynamicLabel) {
+    test_hidden(m, reg, elsewhere);
+    asm!(m.out; je =>elsewhere);
 }
 
 /// The call itself is made from here, where a signal or a new thread finds nothing of the

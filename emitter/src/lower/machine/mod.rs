@@ -14,7 +14,7 @@ use lifter::x86::{Reg, Regs};
 use super::inputs::Inputs;
 use crate::descriptors::PoolId;
 use crate::graph::{CloneId, Live, Node, NodeId};
-use crate::options::Pass;
+use crate::options::{Pass, Tier};
 use crate::output::{Assembler, Recovery, Trap};
 use crate::version::{State, Trail, Versions};
 pub use records::Record;
@@ -81,7 +81,7 @@ impl<'a> Machine<'a> {
             state: State::default(),
             pinned: 0,
             trail: Trail::default(),
-            versions: Versions::new(inputs.flow.nodes.len()),
+            versions: Versions::new(inputs.flow.nodes.len(), inputs.program.tier()),
             likely: Vec::new(),
             unlikely: VecDeque::new(),
             is_cold: false,
@@ -93,6 +93,10 @@ impl<'a> Machine<'a> {
 
     pub fn has(&self, pass: Pass) -> bool {
         self.inputs.options.has(pass)
+    }
+
+    pub fn tier(&self) -> Tier {
+        self.inputs.program.tier()
     }
 
     pub fn stride(&self, pool: PoolId) -> usize {

@@ -15,7 +15,7 @@ use crate::shared::Shared;
 use crate::step::Test;
 use crate::value::{Byte, Form, Index, Names, Side, Stage, Value, ZERO, bytes_of, extend};
 use analysis::layout::WINDOW_BITS;
-use emitter::descriptors::{Cursor, OUTLIER_BIT, TABLE_ADDRESS};
+use emitter::descriptors::{ARENA_START, Cursor, OUTLIER_BIT, SLOT_BITS, TABLE_ADDRESS};
 use std::mem::offset_of;
 
 pub fn execute(machine: &mut Machine, instruction: &Instruction) -> Verdict {
@@ -255,6 +255,14 @@ fn with_number(machine: &Machine, operation: Operation, to: Reg, number: i64) ->
         (_, Form::Dividing { .. }) => divide(machine, operation, value, number).unwrap_or_default(),
         (("add", 8), _) if value.is_plain() => Value::new(Form::Plain, value.names.plus(number)),
         (("sub", 8), _) if value.is_plain() => Value::new(Form::Plain, value.names.plus(-number)),
+        (("shr", 8), Form::Plain)
+            if number == i64::from(SLOT_BITS) && machine.operand_from(&value.names) == Some(0) =>
+        {
+            Form::Slot.into()
+        }
+        (("sub", 4), Form::Slot) if number as u64 == ARENA_START >> SLOT_BITS => {
+            Form::SlotInArena.into()
+        }
         (("ror", 8), Form::Plain) => value.with(Form::Element(number)),
         (("shl", 8), Form::Index(_) | Form::Scaled(..)) => value.times(1 << (number & 63)),
         (("shr", 4), Form::Window) if number == i64::from(WINDOW_BITS) => {
@@ -391,7 +399,9 @@ fn comparison(
         },
         Memory(_) => return breach(Rule::Address, "emitted code has no business reading there"),
         Gpr(other, _) => Test::Equal(low(&value), low(&machine.state.regs[other]), None),
-        Immediate(number) if size == 8 || value.form == Form::Entry => Test::Below(reg, number),
+        Immediate(number) if size == 8 || matches!(value.form, Form::Entry | Form::SlotInArena) => {
+            Test::Below(reg, number)
+        }
         _ => Test::None,
     })
 }

@@ -5,6 +5,7 @@ use crate::machine::Machine;
 use crate::step::{Subscripts, Test};
 use crate::value::{Byte, Bytes, Form, Index, Side, Stage, Value, bytes_of};
 use analysis::layout::WINDOW_BITS;
+use emitter::descriptors::MAX_POOLS;
 
 /// Takes `condition` to be true or false, and says whether it can be.
 pub fn assume(machine: &mut Machine, condition: &str, holds: bool) -> bool {
@@ -119,6 +120,7 @@ fn below(machine: &mut Machine, reg: Reg, bound: i64, holds: bool) {
             0x100..=0xffff => *bytes = (*bytes).min(2),
             _ => {}
         },
+        (Form::SlotInArena, _) => step.is_in_arena |= bound <= MAX_POOLS as i64,
         (Form::Case, _) => step.switch.len = Some(bound as u64),
         (form @ (Form::Plain | Form::Element(_)), _) => {
             let shift = if let Form::Element(shift) = *form {

@@ -1,11 +1,12 @@
 //! Faults that are planted in sound regions, one at a time, to show that the checker finds them.
 
 use crate::decode::Operand::{Gpr, Immediate, Memory};
-use crate::decode::{Instruction, RSP, decode_all};
+use crate::decode::{Instruction, RSP, Reg, decode_all};
 use crate::dumped::{Dump, each_dump};
 use crate::shared::Shared;
 use crate::walk;
 use anyhow::Result;
+use emitter::descriptors::MAX_POOLS;
 use emitter::{Recovery, Region, Snapshot, Trap};
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -22,6 +23,8 @@ pub struct Tally {
     pub planted: usize,
     /// Where those were that the checker passed.
     pub missed: Vec<u64>,
+    /// It may have been planted in something dead, and so be no fault.
+    pub may_be_harmless: bool,
 }
 
 /// An emitted instruction, with its surroundings.
@@ -34,6 +37,8 @@ struct Site<'a> {
     before: Option<&'a Site<'a>>,
     /// What a jump from here comes to without a further choice.
     ending: Option<Ending>,
+    /// Where the next instruction that raises the stack pointer ends, if this one lowers it.
+    raised: Option<usize>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -42,6 +47,7 @@ enum Ending {
     Call,
     Return,
     Request,
+    Routine,
     Misfit,
 }
 
@@ -55,6 +61,9 @@ enum Change {
     RemoveSnapshot,
     MoveSnapshot,
     Trap,
+    Push(Reg),
+    /// Lowers the stack pointer by a word less, and raises it to match where this says.
+    Shallower(usize),
 }
 
 type Kind = (&'static str, fn(&Site) -> Option<Change>);
@@ -168,6 +177,68 @@ const KINDS: &[Kind] = &[
     }),
 ];
 
+/// Nothing that these damage is ever dead, so every one must be found.
+const ROUTINE_KINDS: &[Kind] = &[
+    ("an index reaches a routine", |it| {
+        let indices = it.before?.snapshot?.2.indices;
+        let reg = indices.iter().position(|&it| it != Recovery::NO_INDEX)?;
+        it.pushes().then_some(Change::Push(reg))
+    }),
+    ("a routine gets another address", |it| {
+        let [Gpr(to, 8), Memory(sum)] = it.instruction.operands[..] else {
+            return None;
+        };
+        let is_address = it.is("lea") && to != RSP && it.ending == Some(Ending::Routine);
+        (is_address && it.snapshot.is_none() && sum.displacement != 0).then_some(Change::Add(1, 1))
+    }),
+    ("a routine gets the stack pointer", |it| {
+        it.pushes().then_some(Change::Push(RSP))
+    }),
+    ("a routine stores another number", |it| {
+        (it.pushes() && matches!(it.instruction.operands[..], [Immediate(_)]))
+            .then_some(Change::Add(4, 1))
+    }),
+    ("a routine stores a stale buffer", |it| {
+        (it.fills_buffer() && it.ending == Some(Ending::Routine)).then_some(Change::Erase)
+    }),
+    ("a routine gets an address outside the arena", |it| {
+        let before = it.before?;
+        let is_bound = before.instruction.operands.get(1) == Some(&Immediate(MAX_POOLS as i64));
+        (it.is("jae") && is_bound && before.ending == Some(Ending::Routine))
+            .then_some(Change::Erase)
+    }),
+    ("a routine loads another size", |it| {
+        matches!(it.shared, Some(Shared::Load(..=32))).then_some(Change::Add(4, 8))
+    }),
+    ("a routine stores another size", |it| {
+        matches!(it.shared, Some(Shared::Store(..=32))).then_some(Change::Add(4, 8))
+    }),
+    ("a routine's store is left out", |it| {
+        matches!(it.shared, Some(Shared::Store(_))).then_some(Change::Erase)
+    }),
+    ("a routine's result goes astray", |it| {
+        (it.is("pop") && matches!(it.before?.shared, Some(Shared::Load(..=8))))
+            .then_some(Change::Flip(1))
+    }),
+    ("a trap follows a routine's store", |it| {
+        matches!(it.before?.shared, Some(Shared::Store(_))).then_some(Change::Trap)
+    }),
+    ("an access overwrites the red zone", |it| {
+        (it.ending == Some(Ending::Routine) && it.snapshot.is_some())
+            .then_some(Change::Shallower(it.raised?))
+    }),
+    ("a tick overwrites the red zone", |it| {
+        (it.ending == Some(Ending::Routine) && it.snapshot.is_none())
+            .then_some(Change::Shallower(it.raised?))
+    }),
+    ("the stack pointer stays below the red zone", |it| {
+        matches!(it.before?.shared, Some(Shared::Store(_) | Shared::Tick)).then_some(Change::Erase)
+    }),
+    ("something other than the meter is charged", |it| {
+        (it.shared == Some(Shared::Meter)).then_some(Change::Add(5, 4))
+    }),
+];
+
 impl Site<'_> {
     fn is(&self, name: &str) -> bool {
         self.instruction.name == name
@@ -179,6 +250,15 @@ impl Site<'_> {
         matches!(self.instruction.operands[..], [Memory(to), Gpr(..) | Immediate(_)] if to.base != Some(RSP))
             && self.is("mov")
             && is_ours
+    }
+
+    /// Whether it pushes a word for a routine. The program's own `push` has a snapshot.
+    fn pushes(&self) -> bool {
+        self.is("push") && self.snapshot.is_none() && self.ending == Some(Ending::Routine)
+    }
+
+    fn fills_buffer(&self) -> bool {
+        self.shared == Some(Shared::Buffer(0)) && matches!(self.instruction.operands[0], Memory(_))
     }
 
     fn unconverted(&self, ending: Ending) -> Option<Change> {
@@ -220,6 +300,16 @@ impl Change {
                 region.snapshots[position].address = region.addresses.len() as u16;
                 region.addresses.push(address + 1);
             }
+            Self::Push(reg) => {
+                bytes.fill(NOP);
+                bytes[..2].copy_from_slice(&[0x40 | (reg >> 3) as u8, 0x50 | (reg & 7) as u8]);
+            }
+            Self::Shallower(raised) => {
+                for (end, addend) in [(site.offset + len, 8), (raised, -8)] {
+                    let bytes = region.code[..end].last_chunk_mut().expect("a displacement");
+                    *bytes = (i32::from_le_bytes(*bytes) + addend).to_le_bytes();
+                }
+            }
             Self::Trap => {
                 bytes.fill(HLT);
                 region
@@ -255,6 +345,14 @@ fn ending(dump: &Dump, code: &[Instruction], position: usize) -> Option<Ending> 
                 .filter(|&it| !subject.has_code_at(it))
                 .map(|_| Ending::Exit),
             "call" if shared == Some(Shared::Helper) => Some(Ending::Request),
+            "call"
+                if matches!(
+                    shared,
+                    Some(Shared::Load(_) | Shared::Store(_) | Shared::Tick)
+                ) =>
+            {
+                Some(Ending::Routine)
+            }
             "call" => Some(Ending::Call),
             "ret" => Some(Ending::Return),
             "hlt" => {
@@ -287,8 +385,9 @@ pub fn plant_faults(directory: &Path, tallies: &mut BTreeMap<&'static str, Tally
             .collect();
         walk::check(&dump.subject())?;
         let sound = postcard::to_allocvec(&dump.region)?;
-        for (name, choose) in KINDS {
+        for (position, (name, choose)) in KINDS.iter().chain(ROUTINE_KINDS).enumerate() {
             let tally = tallies.entry(name).or_default();
+            tally.may_be_harmless = position < KINDS.len();
             let chosen = sites.windows(2).filter_map(|pair| {
                 let site = Site {
                     before: Some(&pair[0]),
@@ -335,5 +434,19 @@ fn site<'a>(dump: &Dump, code: &'a [Instruction], position: usize) -> Site<'a> {
         }),
         before: None,
         ending: ending(dump, code, position),
+        raised: stack_move(instruction).filter(|&it| it < 0).and_then(|_| {
+            let raises = code[position..].iter().find(|it| stack_move(it) > Some(0));
+            Some((raises?.end - dump.origin) as usize)
+        }),
+    }
+}
+
+/// What a `lea` with a displacement of four bytes adds to the stack pointer.
+fn stack_move(instruction: &Instruction) -> Option<i64> {
+    match (instruction.name, &instruction.operands[..]) {
+        ("lea", &[Gpr(RSP, 8), Memory(sum)]) if instruction.end - instruction.address == 8 => {
+            Some(sum.displacement)
+        }
+        _ => None,
     }
 }

@@ -308,6 +308,7 @@ pub fn store(machine: &mut Machine, memory: &Memory, value: Value) -> Verdict {
             let is_ours =
                 state.step.has_pushed || state.regs[RSP].names.offset(RSP) > Some(128 + offset);
             require(is_ours, Rule::Address, "it overwrites the program's stack")?;
+            state.step.pushed = Default::default();
             state.step.frame[offset as usize / 4] = number_in(&bytes[..4]).map(|it| it as u32);
         }
         Place::Cursor(_) | Place::Group => {

@@ -103,6 +103,11 @@ impl Original {
         self.operand.map_or(0, |it| it.size)
     }
 
+    /// Whether other threads must see its load and its store as one.
+    pub fn is_atomic(&self) -> bool {
+        self.instruction.locked || self.instruction.name == "xchg"
+    }
+
     pub fn is_transfer(&self) -> bool {
         matches!(self.kind, Kind::Call | Kind::IndirectJump)
     }

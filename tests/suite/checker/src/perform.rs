@@ -82,8 +82,7 @@ pub fn attempt(machine: &mut Machine, emitted: &Instruction) -> Verdict<bool> {
         return Ok(false);
     }
     let size = original.operand_size();
-    let is_atomic =
-        machine.subject.threaded && (original.instruction.locked || emitted.name == "xchg");
+    let is_atomic = machine.subject.threaded && original.is_atomic();
     let done = match emitted.operands[position] {
         Gpr(reg, found) if found == size && !is_atomic => on_register(machine, original, reg)?,
         Memory(stand_in) => match memory::locate(machine, &stand_in)? {
@@ -280,6 +279,9 @@ fn on_buffer(machine: &mut Machine, original: &Original) -> Verdict<bool> {
 }
 
 fn require_stored(machine: &Machine) -> Verdict {
+    if machine.state.step.is_committed {
+        return Ok(());
+    }
     let missing = memory::require_checks(machine)? & !machine.state.step.stored;
     require(
         missing == 0,

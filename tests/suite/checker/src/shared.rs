@@ -19,9 +19,14 @@ pub enum Shared {
     Mask,
     ReturnedIndex,
     Cursors,
+    Meter,
 
     Zero,
     Helper,
+    /// The generic routines, with the bytes that each moves.
+    Load(usize),
+    Store(usize),
+    Tick,
     Allocator,
     Hidden,
     Base(PoolId),
@@ -71,6 +76,7 @@ impl Shared {
             (offset_of!(Scratch, mask), Self::Mask),
             (offset_of!(Scratch, returned_index), Self::ReturnedIndex),
             (offset_of!(Local, cursors), Self::Cursors),
+            (offset_of!(Local, meter), Self::Meter),
         ];
         lookup(&single, offset)
     }
@@ -116,10 +122,17 @@ impl Shared {
         if (offset_of!(Table, allocators)..offset_of!(Table, hidden)).contains(&offset) {
             return Some(Self::Allocator);
         }
+        if let Some((power @ ..=6, 0)) = element(offset_of!(Table, routines.loads), 8) {
+            return Some(Self::Load(1 << power));
+        }
+        if let Some((power @ ..=6, 0)) = element(offset_of!(Table, routines.stores), 8) {
+            return Some(Self::Store(1 << power));
+        }
         let windows = offset_of!(Table, window_entries);
         let single = [
             (offset_of!(Table, zero), Self::Zero),
             (offset_of!(Table, helper), Self::Helper),
+            (offset_of!(Table, routines.tick), Self::Tick),
             (offset_of!(Table, hidden), Self::Hidden),
             (offset_of!(Table, window_deltas), Self::WindowDeltas),
             (windows + offset_of!(WindowEntry, start), Self::WindowStarts),

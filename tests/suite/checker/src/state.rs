@@ -1,6 +1,6 @@
 //! All that is known at a point in emitted code.
 
-use crate::decode::{Operand, RAX, Reg, Regs, members};
+use crate::decode::{Operand, RAX, RSP, Reg, Regs, members};
 use crate::effects::{ALL_FLAGS, Flags, ZF};
 use crate::liveness::Point;
 use crate::original::{Kind, Original};
@@ -54,6 +54,9 @@ impl State {
 
     pub fn set(&mut self, reg: Reg, value: Value) {
         self.regs[reg] = value;
+        if reg == RSP {
+            self.step.pushed = Default::default();
+        }
         if self.step.test.depends_on(reg) {
             self.step.test = Test::None;
         }

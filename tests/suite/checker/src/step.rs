@@ -102,6 +102,13 @@ pub struct Step {
     pub frame: [Option<u32>; 3],
     pub has_pushed: bool,
 
+    /// The operand's address has been seen to be in some pool's slot.
+    pub is_in_arena: bool,
+    /// The words that have been pushed for a routine, from the red zone down.
+    pub pushed: [Value; 2],
+    /// A routine has stored the whole operand.
+    pub is_committed: bool,
+
     pub destination: Option<u64>,
     pub switch: Switch,
     pub is_allocator: bool,
@@ -133,6 +140,9 @@ impl Default for Step {
             owed: None,
             frame: [None; 3],
             has_pushed: false,
+            is_in_arena: false,
+            pushed: [Value::default(); 2],
+            is_committed: false,
             destination: None,
             switch: Switch::default(),
             is_allocator: false,
@@ -177,6 +187,9 @@ impl Step {
             owed: self.owed.or(other.owed),
             frame: agreed(&self.frame, &other.frame),
             has_pushed: self.has_pushed || other.has_pushed,
+            is_in_arena: self.is_in_arena && other.is_in_arena,
+            pushed: std::array::from_fn(|at| self.pushed[at].join(&other.pushed[at])),
+            is_committed: self.is_committed && other.is_committed,
             destination: agreed(&self.destination, &other.destination),
             switch: agreed(&self.switch, &other.switch),
             is_allocator: self.is_allocator && other.is_allocator,

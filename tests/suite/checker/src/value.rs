@@ -222,6 +222,9 @@ pub enum Form {
     Remainder(PoolId),
     /// What a table has for that offset.
     Entry,
+    /// The number of the slot that the operand is in, from address 0 and from the arena's start.
+    Slot,
+    SlotInArena,
     /// A subscript, rotated right by this much.
     Element(i64),
     PoolBase(PoolId),

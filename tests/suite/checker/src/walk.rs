@@ -12,7 +12,7 @@ use crate::shared::Shared;
 use crate::state::{AS_THEY_ARE, State};
 use crate::subject::Subject;
 use crate::value::{Form, Index};
-use crate::{arithmetic, perform, requests};
+use crate::{arithmetic, perform, requests, routines};
 use emitter::Recovery;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeSet;
@@ -282,6 +282,11 @@ impl<'a> Walk<'a> {
                 Rule::Snapshot,
                 "the snapshot is another instruction's",
             )?;
+            require(
+                !state.step.is_committed,
+                Rule::Order,
+                "the instruction may start again after its store",
+            )?;
             self.note(Rule::Snapshot, at, state, snapshot.recovery, 0);
         }
         let instruction = &self.stops[position].instruction;
@@ -297,7 +302,7 @@ impl<'a> Walk<'a> {
             let trap = traps.find(|it| subject.origin + u64::from(it.0) == at);
             return requests::trap(&self.machine(state, position), trap.map(|it| it.1))
                 .map(|()| None);
-        } else {
+        } else if !routines::attempt(&mut self.machine(state, position), instruction)? {
             let machine = &mut self.machine(state, position);
             if let Some(transfer) =
                 control::transfer(machine, instruction, snapshot.map(|it| it.recovery))?

@@ -1,22 +1,71 @@
-//! Compressing, widening and expanding a pool.
+//! Changing a pool: growing, compressing, widening and expanding it.
+
+use std::sync::atomic::Ordering::Relaxed;
 
 use analysis::layout::{Demand, Field, Layout};
 use analysis::reason::Reason;
 
 use super::Engine;
-use crate::alloc::cursor;
+use crate::alloc::free::FreeList;
+use crate::alloc::{Supply, cursor, sweep};
+use crate::os::phase::{POOLING, WATCHING};
+use crate::os::room;
 use crate::plan::layouts;
-use crate::policy::Load;
-
+use crate::policy::ledger::Cost;
+use crate::policy::memory::WATCHED_FROM;
 use crate::stats::Switch;
-use crate::store::{self, Change, Frozen, Handle};
+use crate::store::{Change, Frozen, Handle};
 
 impl Engine {
-    /// `pool` is about to grow.
-    pub(super) fn review(&mut self, pool: Handle) {
-        if pool.generation().is_none() && self.policy.is_ripe(pool.id, pool.wide_bytes()) {
-            self.compress(pool);
+    /// `pool` has no free object. It grows, unless its sites are better served elsewhere.
+    pub fn supply(&mut self, pool: Handle) -> Supply {
+        if !pool.has_new_group() && POOLING.load(Relaxed) {
+            // First, so that what can go back to the kernel does not count as trapped.
+            if sweep::is_due() {
+                self.sweep(false);
+            }
+            if self.classifier().divert(pool) {
+                return Supply::Moved;
+            }
         }
+        if self.grow(pool) {
+            Supply::Grown
+        } else {
+            Supply::Refused
+        }
+    }
+
+    /// Says whether `pool` has a group to hand out now. It has none if it is full, or memory has run out.
+    pub fn grow(&mut self, pool: Handle) -> bool {
+        if pool.has_new_group() || !POOLING.load(Relaxed) {
+            return pool.has_new_group();
+        }
+        self.classifier().review_links(pool.id);
+        self.review(pool);
+        // Only while it watches can the runtime make way for the program's own `mmap`.
+        if pool.wide_bytes() >= WATCHED_FROM && !WATCHING.load(Relaxed) && room::has_limit() {
+            self.watch();
+        }
+        self.restore_ballast();
+        let Some(limit) = POOLING
+            .load(Relaxed)
+            .then(|| self.store.next_limit(pool))
+            .flatten()
+        else {
+            return false;
+        };
+        if let Some(generation) = pool.generation().filter(|it| limit > it.capacity) {
+            self.change_layout(pool, generation.layout.fields(), None);
+            return self.grow(pool);
+        }
+        let added = (limit - pool.limit()) * pool.stride() as u64;
+        let is_grown = (pool.generation().is_none() || self.hold_ballast(None, added))
+            && FreeList(pool).extend_to(limit).is_ok()
+            && self.store.commit(pool, limit).is_ok();
+        if !is_grown {
+            self.retreat(Reason::OutOfSpace);
+        }
+        is_grown
     }
 
     fn freeze(&mut self, pool: Handle) -> Frozen {
@@ -28,7 +77,7 @@ impl Engine {
         let reserved = self.plan.reserved_generation(id, &layout);
         self.store
             .pack(frozen, layout, reserved)
-            .inspect(|()| self.jit.retire_pool(id))
+            .inspect(|()| self.jit.retire_pool(id, false))
     }
 
     fn planned_fields(&mut self, frozen: &Frozen) -> Option<Vec<Field>> {
@@ -40,6 +89,10 @@ impl Engine {
 
     /// Compresses a wide pool with the layout that its objects call for, if nothing forbids it.
     pub(super) fn compress(&mut self, pool: Handle) {
+        self.timed(Cost::Conversion, &[], |it| it.try_to_compress(pool));
+    }
+
+    fn try_to_compress(&mut self, pool: Handle) {
         let id = pool.id;
         let varies = self
             .sites
@@ -73,6 +126,7 @@ impl Engine {
         match packed {
             Ok(()) => {
                 self.history.log(pool, Switch::Compress, None);
+                self.observe(true);
                 self.plan.patch(pool, &mut self.jit);
             }
             Err((frozen, _)) => self.store.thaw(frozen),
@@ -99,8 +153,11 @@ impl Engine {
         if widened.is_some() {
             self.history.log(pool, Switch::Widen, widened);
         }
-        let frozen = self.freeze(pool);
-        if self.pack(frozen, layout).is_err() {
+        let pack = |it: &mut Self| {
+            let frozen = it.freeze(pool);
+            it.pack(frozen, layout)
+        };
+        if self.timed(Cost::Conversion, &[pool.id], pack).is_err() {
             self.expand(pool, Reason::OutOfSpace);
         }
     }
@@ -144,25 +201,22 @@ impl Engine {
         }
     }
 
-    pub fn govern(&mut self, pool: Handle) {
-        let load = Load {
-            all_slow_accesses: store::all().map(Handle::slow_accesses).sum(),
-            slow_accesses: pool.slow_accesses(),
-            saved_bytes: pool.wide_bytes() - pool.bytes_in_use(),
-        };
-        if let Err(reason) = self.policy.govern(pool.id, load, self.clock.seconds()) {
-            self.expand(pool, reason);
-        }
-    }
-
     /// Makes `pool` wide. It may be compressed again unless `reason` is lasting.
     pub fn expand(&mut self, pool: Handle, reason: Reason) {
+        self.expand_for(pool, Some(reason));
+    }
+
+    pub(super) fn expand_for(&mut self, pool: Handle, reason: Option<Reason>) {
         if pool.generation().is_some() {
-            self.policy.set_wide(pool.id, Some(reason));
+            self.observe(false);
+            self.policy.set_wide(pool.id, reason);
             self.history.log(pool, Switch::Expand, None);
-            let frozen = self.freeze(pool);
-            self.store.unpack(frozen);
-            self.jit.retire_pool(pool.id);
+            self.timed(Cost::Conversion, &[], |it| {
+                let frozen = it.freeze(pool);
+                it.store.unpack(frozen);
+                it.jit.retire_pool(pool.id, true);
+            });
+            self.observe(true);
         }
     }
 

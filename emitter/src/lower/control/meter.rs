@@ -1,0 +1,93 @@
+//! Charges the thread's meter with what emitted code adds to the run. When that has run out, the runtime
+//! takes a sample.
+
+use std::mem::offset_of;
+
+use dynasmrt::DynamicLabel;
+use iced_x86::{Code, Instruction};
+
+use crate::descriptors::{Local, RED_ZONE, at};
+use crate::graph::Node;
+use crate::lower::machine::{Machine, Path};
+use crate::options::Tier;
+use crate::output::asm;
+
+/// Costs are in parts of a nanosecond, of which it has this many.
+const PARTS: usize = 4;
+/// What it takes to get from a patch to a region and back.
+const ENTRY_COST: usize = 3 * PARTS;
+/// And to save the flags and restore them.
+const FLAGS_COST: usize = 3 * PARTS;
+/// No one way through a region has more of its accesses than about this.
+const MOST_ACCESSES: usize = 12;
+
+/// What an access in line adds. A generic one charges for itself.
+fn cost(m: &Machine, node: &Node) -> Option<usize> {
+    let (size, fact) = (
+        node.effects.operand?.size,
+        m.inputs.program.fact(node.address())?,
+    );
+    node.touches.then(|| match (size, fact.targets.len()) {
+        _ if m.tier() <= Tier::Warm => 0,
+        // It is put together from words, and the processor cannot forward those to it.
+        (17.., _) => size / 2,
+        (_, 1) => 2,
+        _ => 4,
+    })
+}
+
+/// `None` if there is nothing to charge for.
+fn cost_of(m: &Machine, is_counted: fn(&&Node) -> bool) -> Option<usize> {
+    let nodes = m.inputs.flow.nodes.iter().filter(is_counted);
+    let costs = nodes.filter_map(|node| cost(m, node)).take(MOST_ACCESSES);
+    costs
+        .reduce(|a, b| a + b)
+        .filter(|_| m.inputs.program.is_metered())
+}
+
+fn charge(m: &mut Machine, cost: usize, run_out: DynamicLabel) {
+    let (meter, nanoseconds) = (
+        m.out.scratch(offset_of!(Local, meter)),
+        cost.div_ceil(PARTS).clamp(1, 127),
+    );
+    (m.out).encode(Instruction::with2(
+        Code::Sub_rm32_imm8,
+        meter,
+        nanoseconds as i32,
+    ));
+    asm!(m.out; js =>run_out);
+}
+
+fn tick(m: &mut Machine) {
+    asm!(m.out; lea rsp, [rsp - RED_ZONE]; call QWORD [at::TICK]; lea rsp, [rsp + RED_ZONE]);
+}
+
+pub fn entry(m: &mut Machine) {
+    let Some(cost) = cost_of(m, |_| true) else {
+        return;
+    };
+    m.free_flags();
+    let done = m.out.label();
+    let run_out = m.cold(move |m| {
+        tick(m);
+        asm!(m.out; jmp =>done);
+        Path::Ended
+    });
+    let flags = if m.state.flags_saved { FLAGS_COST } else { 0 };
+    charge(m, ENTRY_COST + flags + cost, run_out);
+    asm!(m.out; =>done);
+}
+
+/// Starts a lap of a loop. After a sample it goes on in the original, so that it gets the next tier's code
+/// without having to end first. The full tier's loops add next to nothing.
+pub fn lap(m: &mut Machine) {
+    let is_wanted = m.node.is_head && m.node.before.flags == 0 && m.tier() < Tier::Full;
+    if let Some(cost) = is_wanted.then(|| cost_of(m, |node| node.in_loop)).flatten() {
+        let run_out = m.cold(|m| {
+            m.settle();
+            tick(m);
+            super::leave(m)
+        });
+        charge(m, cost, run_out);
+    }
+}
