@@ -6,6 +6,7 @@
 //! each place that holds its pool's objects. A group is never in both, so a double free is always seen.
 
 use std::cell::Cell;
+use std::hint::select_unpredictable;
 use std::sync::atomic::Ordering::Relaxed;
 
 use analysis::layout::stride_of;
@@ -13,9 +14,10 @@ use emitter::PoolId;
 use emitter::descriptors::{ARENA_START, Cursor, GROUP, MAX_POOLS, SLOT_BITS};
 
 use super::free::FreeList;
-use crate::host::thread::{self, Thread};
+use crate::host::thread::{self, Stashed, Thread};
 use crate::os::file;
-use crate::policy::memory::{STASH_PLACES, STASHED_BYTES, ration};
+use crate::os::phase::THREADED;
+use crate::policy::memory::{STASH_PLACES, STASHED_BYTES, groups_together, ration};
 use crate::store::{self, Handle, Wide};
 
 #[inline(always)]
@@ -26,12 +28,13 @@ fn of(thread: &Thread, pool: PoolId) -> &Cursor {
 #[inline(always)]
 pub fn take(pool: PoolId, size: usize) -> Option<Wide> {
     let thread = thread::existing()?;
-    let cursor = of(thread, pool);
-    let free = cursor.free.get();
-    if free == 0 {
-        // The pool decides only a branch here, so the address does not wait for the site's lookup.
-        return has_spare(thread, pool).then(|| Wide(thread.spare.take()));
+    // First, or freed objects would pile up and pass to other threads, which then share their cache lines.
+    // The pool decides only a branch here, so the address does not wait for the site's lookup.
+    if has_spare(thread, pool) {
+        return Some(Wide(thread.spare.take()));
     }
+    let cursor = of(thread, pool);
+    let free = Some(cursor.free.get()).filter(|&free| free != 0)?;
     cursor.free.set(free & (free - 1));
     Some(Wide(
         cursor.start.get() + u64::from(free.trailing_zeros()) * stride_of(size) as u64,
@@ -81,12 +84,27 @@ pub fn refill(thread: &Thread, pool: Handle) -> bool {
     }
     let taken = match cursor.freed.get() {
         0 if thread.rations.get() != 0 => take_ration(thread, pool),
+        0 if THREADED.load(Relaxed) => {
+            (FreeList(pool).take_used_group(true)).or_else(|| take_pages(thread, pool))
+        }
         0 => FreeList(pool).take_group(),
         places => Some(unstash(thread, places.trailing_zeros() as usize)),
     };
     taken
         .inspect(|&(number, free)| point(cursor, pool, number, free))
         .is_some()
+}
+
+/// Takes new groups up to the end of a page, and stashes all but the first. A processor prefetches within a
+/// page, and would keep taking its lines from another thread that had objects there.
+#[cold]
+fn take_pages(thread: &Thread, pool: Handle) -> Option<(u64, u64)> {
+    let groups = pool.take_new_groups(groups_together(pool.stride(), pool.groups_used()))?;
+    for number in groups.start + 1..groups.end {
+        claim(thread, pool.id, number).bits.set(!0);
+    }
+    // Index 0 is null.
+    Some((groups.start, !u64::from(groups.start == 0)))
 }
 
 /// Takes a part of a group, and leaves the rest to other threads.
@@ -106,26 +124,30 @@ fn take_ration(thread: &Thread, pool: Handle) -> Option<(u64, u64)> {
 #[inline(always)]
 pub fn release(thread: &Thread, pool: Handle, object: Wide, index: u64) {
     let (cursor, number) = (of(thread, pool.id), index / GROUP);
-    // These may be another group's bits. That is rare, and cheaper than finding out.
-    let maybe_free = FreeList(pool).group(number).free.load(Relaxed)
-        | cursor.free.get()
-        | thread.stash[place_of(pool.id, number)].bits.get();
-    if maybe_free >> (index % GROUP) & 1 != 0 || thread.spare.get() != 0 {
-        return release_beside_others(thread, pool.id, object, index);
+    let stashed = &thread.stash[place_of(pool.id, number)];
+    let is_stashed = (stashed.pool.get() == pool.id) & (u64::from(stashed.group.get()) == number);
+    let free = FreeList(pool).group(number).free.load(Relaxed)
+        | select_unpredictable(
+            u64::from(cursor.first.get()) == number * GROUP,
+            cursor.free.get(),
+            0,
+        )
+        | select_unpredictable(is_stashed, stashed.bits.get(), 0);
+    if free >> (index % GROUP) & 1 != 0 {
+        bad_free();
+    }
+    if thread.spare.get() != 0 {
+        return release_beside_spare(thread, pool.id, object, index);
     }
     thread.spare.set(object.0);
 }
 
 #[inline(never)]
-extern "C" fn release_beside_others(thread: &Thread, id: PoolId, object: Wide, index: u64) {
-    let (pool, number, bit) = (store::get(id), index / GROUP, 1 << (index % GROUP));
-    let is_known = FreeList(pool).group(number).free.load(Relaxed) & bit != 0;
-    if is_known || thread.spare.get() == object.0 {
+extern "C" fn release_beside_spare(thread: &Thread, id: PoolId, object: Wide, index: u64) {
+    if thread.spare.get() == object.0 {
         bad_free();
-    }
-    let kept = of(thread, id).free.get() | thread.stash[place_of(id, number)].bits.get();
-    if has_spare(thread, id) || kept & bit != 0 {
-        keep(thread, pool, index);
+    } else if has_spare(thread, id) {
+        keep(thread, store::get(id), index);
     } else {
         put_away(thread, thread.spare.replace(object.0));
     }
@@ -159,13 +181,7 @@ extern "C" fn stash(thread: &Thread, id: PoolId, index: u64) {
         if cursor.free.get() == 0 {
             return point(cursor, pool, number, bit);
         }
-        if stashed.bits.get() != 0 {
-            evict(thread, place);
-        }
-        stashed.pool.set(id);
-        stashed.group.set(number as u32);
-        stashed.bytes.set(0);
-        cursor.freed.set(cursor.freed.get() | 1 << place);
+        claim(thread, id, number);
     }
     if stashed.bits.replace(stashed.bits.get() | bit) & bit != 0 {
         bad_free();
@@ -176,6 +192,21 @@ extern "C" fn stash(thread: &Thread, id: PoolId, index: u64) {
     if stashed.bytes.get() > STASHED_BYTES {
         evict(thread, place);
     }
+}
+
+/// Empties the group's place, and makes it the group's. It must get an object at once.
+#[inline(always)]
+fn claim(thread: &Thread, id: PoolId, number: u64) -> &Stashed {
+    let place = place_of(id, number);
+    let (stashed, places) = (&thread.stash[place], &of(thread, id).freed);
+    if stashed.bits.get() != 0 {
+        evict(thread, place);
+    }
+    stashed.pool.set(id);
+    stashed.group.set(number as u32);
+    stashed.bytes.set(0);
+    places.set(places.get() | 1 << place);
+    stashed
 }
 
 /// Empties a place that is in use, and returns its group's number and objects.

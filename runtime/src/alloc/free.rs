@@ -233,8 +233,8 @@ impl FreeList {
         // Index 0 is null.
         let new = || {
             self.0
-                .take_new_group()
-                .map(|number| (number, !u64::from(number == 0)))
+                .take_new_groups(1)
+                .map(|it| (it.start, !u64::from(it.start == 0)))
         };
         self.take_used_group(THREADED.load(Relaxed)).or_else(new)
     }

@@ -23,6 +23,12 @@ pub const COUNTED_AT_ONCE: i64 = 32 << 10;
 pub const STASH_PLACES: usize = 32;
 /// It keeps no more than this of one group, because no other thread can have them meanwhile.
 pub const STASHED_BYTES: u16 = 1 << 10;
+/// How many new groups a thread takes at once. Four always end on a page. Few of the pages of larger objects are
+/// shared, and a pool that has `used` so few groups is no thread's working set.
+pub fn groups_together(stride: usize, used: u64) -> u64 {
+    if stride <= 128 && used >= 8 { 4 } else { 1 }
+}
+
 /// Threads beyond this many are rationed at first. Whole groups would keep their objects on cache lines
 /// of their own, but cost each thread up to 64 KiB in every pool that it touches.
 pub const CROWD: usize = 32;

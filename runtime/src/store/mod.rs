@@ -14,6 +14,7 @@ pub mod routes;
 mod switch;
 mod view;
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU16, AtomicU64};
 
@@ -254,13 +255,14 @@ impl Handle {
         self.groups_used() < self.pool.committed.load(Relaxed)
     }
 
-    /// The number of a group that has memory, and has never been handed out.
-    pub fn take_new_group(self) -> Option<u64> {
+    /// Groups that have memory and have never been handed out, as far as the next multiple of `step`.
+    pub fn take_new_groups(self, step: u64) -> Option<Range<u64>> {
         let committed = self.pool.committed.load(Acquire);
-        (self.pool.used.fetch_update(AcqRel, Relaxed, |used| {
-            (used < committed).then_some(used + 1)
-        }))
-        .ok()
+        let end = |used: u64| (used + 1).next_multiple_of(step).min(committed);
+        let start = self.pool.used.fetch_update(AcqRel, Relaxed, |used| {
+            (used < committed).then(|| end(used))
+        });
+        start.ok().map(|start| start..end(start))
     }
 }
 

@@ -148,7 +148,7 @@ fn a_pool_keeps_its_bytes_through_stores_and_switches() {
     let (store, mut random) = (&mut *fixture::store(), Rng::with_seed(2));
     for _ in 0..12 {
         let pool = fixture::pool(store, 16 * random.usize(1..8), 3);
-        while pool.take_new_group().is_some() {}
+        while pool.take_new_groups(1).is_some() {}
         let (start, mut model) = (
             pool.address(1).0,
             vec![0; (3 * GROUP as usize - 1) * pool.stride()],
