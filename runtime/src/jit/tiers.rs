@@ -21,7 +21,7 @@ pub struct Tiers {
     /// The entries whose next region has more than the warm tier.
     promoted: FxHashMap<u64, Tier>,
     /// How often an instruction has faulted where it is.
-    faults: FxHashMap<u64, u8>,
+    faults: FxHashMap<u64, u16>,
     pub flushes: u32,
     /// The size of all pools, as it was not long ago.
     pub pooled_bytes: u64,
@@ -63,14 +63,14 @@ impl Tiers {
 
     /// Counts a fault of the original instruction at `address`, and says whether it is still cold.
     pub fn count_fault(&mut self, address: u64) -> bool {
-        match self.forced {
-            None if !self.is_eager => {
-                let faults = self.faults.entry(address).or_default();
-                *faults = faults.saturating_add(1);
-                *faults < rules::COLD_FAULTS
-            }
-            forced => forced == Some(Tier::Cold),
-        }
+        let limit = match self.forced {
+            None if !self.is_eager => rules::COLD_FAULTS,
+            Some(Tier::Cold) => rules::FORCED_COLD_FAULTS,
+            _ => return false,
+        };
+        let faults = self.faults.entry(address).or_default();
+        *faults = faults.saturating_add(1);
+        *faults < limit
     }
 }
 

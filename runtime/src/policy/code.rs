@@ -17,7 +17,9 @@ pub const MAX_SAMPLED_ACCESSES: usize = 48;
 
 /// An access is patched at this fault. One that runs twice mostly runs thousands of times, and by then its
 /// neighbours have shown what they touch.
-pub const COLD_FAULTS: u8 = 2;
+pub const COLD_FAULTS: u16 = 2;
+/// Under `--tier cold`, a loop would otherwise take a thousand times as long.
+pub const FORCED_COLD_FAULTS: u16 = 1000;
 
 /// Up to this much code in all, none is worth holding back.
 pub fn may_be_eager(regions: u64, bytes: u64) -> bool {

@@ -1,5 +1,6 @@
 // A thread that allocates a little costs about a page more than it does natively.
 // expect: compressed
+// options: --tier full
 #include "case.h"
 
 enum { THREADS = 1000 };
