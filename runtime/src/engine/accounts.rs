@@ -1,6 +1,6 @@
 //! Tells the ledger what is spent, and does what it decides.
 
-use std::sync::atomic::AtomicI32;
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use analysis::reason::Reason;
@@ -12,21 +12,17 @@ use crate::policy::code::SAMPLE_PERIOD;
 use crate::policy::ledger::{Cost, Saving, Standing, cache_factor};
 use crate::store::{self, Handle};
 
-/// A pool that waits for time, and has stopped growing, is looked at after this many system calls.
-const CALLS_BETWEEN_RETRIES: i32 = 1024;
+/// A program that has stopped growing is still looked at, after this many system calls.
+const CALLS_BETWEEN_TICKS: u32 = 256;
 
-/// The system calls until then, or 0 while no pool waits.
-static CALLS_LEFT: AtomicI32 = AtomicI32::new(0);
+static CALLS: AtomicU32 = AtomicU32::new(0);
 
+/// A call may be lost in a race, which only moves the next tick.
 pub fn count_system_call() {
-    if CALLS_LEFT.load(Relaxed) > 0 && CALLS_LEFT.fetch_sub(1, Relaxed) == 1 {
-        locked(|engine| {
-            for pool in store::all() {
-                if engine.policy.waits(pool.id).is_some() {
-                    engine.compress_if_admitted(pool);
-                }
-            }
-        });
+    let calls = CALLS.load(Relaxed).wrapping_add(1);
+    CALLS.store(calls, Relaxed);
+    if calls.is_multiple_of(CALLS_BETWEEN_TICKS) {
+        locked(Engine::tick);
     }
 }
 
@@ -137,13 +133,17 @@ impl Engine {
         }
         if let Some((pool, reason)) = self.policy.ledger.review(&standing) {
             self.expand_for(store::get(pool), None);
-            self.wait(pool, reason);
+            self.policy.set_waiting(pool, Some(reason));
         }
     }
 
-    fn wait(&mut self, pool: PoolId, reason: Reason) {
-        self.policy.set_waiting(pool, Some(reason));
-        CALLS_LEFT.store(CALLS_BETWEEN_RETRIES, Relaxed);
+    /// Does what has been put off, as far as it is due.
+    pub(super) fn catch_up(&mut self) {
+        for pool in store::all() {
+            if self.policy.waits(pool.id).is_some() {
+                self.compress_if_admitted(pool);
+            }
+        }
     }
 
     /// Notes what is saved now, for the report.
@@ -190,7 +190,7 @@ impl Engine {
             .admits(pool.id, pool.wide_bytes(), &standing)
         {
             true => self.compress(pool),
-            false => self.wait(pool.id, waited.unwrap_or(Reason::OverBudget)),
+            false => (self.policy).set_waiting(pool.id, waited.or(Some(Reason::OverBudget))),
         }
     }
 }

@@ -166,6 +166,11 @@ impl Engine {
             .ok()
     }
 
+    /// Comes every so many system calls, while the program is watched.
+    fn tick(&mut self) {
+        self.catch_up();
+    }
+
     /// Says whether any memory has gone back. With `all`, it does not go by the pools' counts.
     pub fn sweep(&mut self, all: bool) -> bool {
         if DRAINING.load(Relaxed) {

@@ -85,6 +85,13 @@ impl Fault<'_> {
 
         let (address, patches) = (self.context.instruction, &jit.text.patches);
         let pool = store::containing(touched).filter(|_| !halted);
+        // Code outside the modules may be written again at any time, so it cannot be patched.
+        if let Some(pool) = pool.filter(|it| it.generation().is_some() && !is_fetch)
+            && jit.text.modules.at(address).is_none()
+        {
+            self.engine.expand(pool, Reason::GeneratedCode);
+            return true;
+        }
         let step = match left {
             _ if is_flushed => Step::Resume,
             Some(left) if let Some(trap) = left.trap => Step::Trapped(trap, left.retired),
