@@ -224,6 +224,12 @@ impl Explorer<'_> {
 
     fn follow_call(&mut self, node: &mut Node) {
         let (call, in_clone) = (&node.instruction, node.clone.is_some());
+        // Finding out about a callee takes as long as emitting a small region.
+        if !self.options.has(Pass::Clones) && !self.options.has(Pass::Allocation) {
+            node.declined = Some(Declined::PassDisabled);
+            node.flags_after = self.callees.flags_into(self.program, call);
+            return;
+        }
         let callee = self.callees.of(self.program, call);
         let inlined = Inlined::of(&callee, call.next_ip(), self.program, self.options);
         node.declined = match &callee {
@@ -240,7 +246,7 @@ impl Explorer<'_> {
             Callee::Closed(_) | Callee::Leaf | Callee::Frees(_) => None,
         };
         if node.declined.is_some() {
-            node.flags_after = callees::flags_into(self.program, call);
+            node.flags_after = self.callees.flags_into(self.program, call);
             self.leaves_a_clone |= in_clone && !callee.is_harmless_import();
             return;
         }

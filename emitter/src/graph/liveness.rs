@@ -42,17 +42,31 @@ impl Flow {
         let returns: Vec<(CloneId, NodeId)> = calls
             .filter_map(|(callee, next)| self.nodes[callee].clone.zip(next))
             .collect();
-        let mut changed = true;
+        // A node is worked out again only if one that follows it has changed since.
+        let (mut changed, mut clock) = (true, 0);
+        let [mut changed_at, mut seen_at] = [(); 2].map(|()| vec![0u32; self.nodes.len()]);
         while std::mem::take(&mut changed) {
             let mut returned = vec![Live::default(); self.clones.len()];
             for &(clone, next) in &returns {
                 returned[clone] = returned[clone].join(self.nodes[next].before);
             }
             for &id in &order {
-                let after = self.live_after(&self.nodes[id], &returned);
+                let node = &self.nodes[id];
+                let mut successors = node.next.iter().chain(&node.target).chain(&node.cases);
+                let is_stale = seen_at[id] == 0
+                    || node.effects.control == Control::Return && node.clone.is_some()
+                    || successors.any(|&it| changed_at[it] >= seen_at[id]);
+                if !is_stale {
+                    continue;
+                }
+                clock += 1;
+                seen_at[id] = clock;
+                let after = self.live_after(node, &returned);
                 let mut before = live_before(&self.nodes[id], flows[id], after);
                 before.regs |= if endless[id] { !0 } else { 0 };
-                changed |= before != self.nodes[id].before;
+                if before != node.before {
+                    (changed, changed_at[id]) = (true, clock);
+                }
                 (self.nodes[id].before, self.nodes[id].flags_after) = (before, after.flags);
             }
         }
@@ -184,7 +198,9 @@ fn live_before(node: &Node, flow: Option<(Reg, Regs)>, after: Live) -> Live {
         };
     }
     let mut passed = after.passed & !effects.writes;
-    if let Some((to, from)) = forms::copy(&node.instruction) {
+    if after.passed != 0
+        && let Some((to, from)) = forms::copy(&node.instruction)
+    {
         passed |= (after.passed >> to & 1) << from;
     }
     let base = (effects.operand).map_or(0, |_| bit(node.instruction.memory_base()));

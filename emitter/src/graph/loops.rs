@@ -7,19 +7,24 @@ use super::{Node, NodeId};
 /// The most instructions on the shortest way round a tight loop.
 const TIGHT: u8 = 40;
 
-/// Sorted, so that a node's edges are together.
-struct Edges(Vec<(NodeId, NodeId)>);
+/// Sorted, with where each node's edges start.
+struct Edges(Vec<(NodeId, NodeId)>, Vec<usize>);
 
 impl Edges {
-    fn new(edges: impl Iterator<Item = (NodeId, NodeId)>) -> Self {
-        let mut edges: Vec<_> = edges.collect();
-        edges.sort_unstable();
-        Self(edges)
+    fn new(edges: &[(NodeId, NodeId)], count: usize) -> Self {
+        let mut starts = vec![0; count + 1];
+        edges.iter().for_each(|edge| starts[edge.0] += 1);
+        (1..=count).for_each(|id| starts[id] += starts[id - 1]);
+        let mut sorted = edges.to_vec();
+        for &edge in edges.iter().rev() {
+            starts[edge.0] -= 1;
+            sorted[starts[edge.0]] = edge;
+        }
+        Self(sorted, starts)
     }
 
     fn from(&self, id: NodeId) -> impl Iterator<Item = NodeId> {
-        let rest = &self.0[self.0.partition_point(|edge| edge.0 < id)..];
-        (rest.iter().take_while(move |edge| edge.0 == id)).map(|edge| edge.1)
+        self.0[self.1[id]..self.1[id + 1]].iter().map(|edge| edge.1)
     }
 
     /// Clears `cyclic` for the nodes that no cycle leads to.
@@ -38,14 +43,14 @@ impl Edges {
         }
     }
 
-    /// Each of `count` nodes' distance from `start`, or [`TIGHT`] if that is less.
-    fn distances(&self, start: NodeId, count: usize) -> Vec<u8> {
-        let mut distances = vec![TIGHT; count];
+    /// Each node's distance from `start` by way of `cyclic` ones, or [`TIGHT`] if that is less.
+    fn distances(&self, start: NodeId, cyclic: &[bool]) -> Vec<u8> {
+        let mut distances = vec![TIGHT; cyclic.len()];
         distances[start] = 0;
         let mut queue = std::collections::VecDeque::from([start]);
         while let Some(id) = queue.pop_front() {
             for to in self.from(id) {
-                if distances[id] + 1 < distances[to] {
+                if cyclic[to] && distances[id] + 1 < distances[to] {
                     distances[to] = distances[id] + 1;
                     queue.push_back(to);
                 }
@@ -77,8 +82,8 @@ pub fn mark(nodes: &mut [Node], entries: &[NodeId]) {
     {
         return;
     }
-    let backwards = Edges::new(edges.iter().map(|&(from, to)| (to, from)));
-    let forwards = Edges::new(edges.into_iter());
+    let reversed: Vec<_> = edges.iter().map(|&(from, to)| (to, from)).collect();
+    let [forwards, backwards] = [edges, reversed].map(|it| Edges::new(&it, nodes.len()));
     // What peeling from both ends leaves is in a loop, or between two.
     let mut cyclic = vec![true; nodes.len()];
     forwards.peel(&mut cyclic);
@@ -88,8 +93,8 @@ pub fn mark(nodes: &mut [Node], entries: &[NodeId]) {
     for &(latch, head) in &forwards.0 {
         if cyclic[latch] && cyclic[head] && nodes[head].address() <= nodes[latch].address() {
             nodes[head].is_head |= nodes[head].is_join;
-            let from_head = forwards.distances(head, nodes.len());
-            let to_latch = backwards.distances(latch, nodes.len());
+            let from_head = forwards.distances(head, &cyclic);
+            let to_latch = backwards.distances(latch, &cyclic);
             let lap = |id: NodeId| from_head[id] + to_latch[id] + 1;
             // Longer ways round leave this loop, and come back by an outer one.
             let own = (0..nodes.len()).filter(|&id| lap(id) <= (2 * lap(head)).min(TIGHT));

@@ -20,6 +20,8 @@ macro_rules! asm {
 pub(crate) use asm;
 
 const JUMP_BYTES: usize = 5;
+/// Few regions below the full tier are larger.
+const USUAL_BYTES: usize = 2048;
 
 enum Table {
     Words(Vec<u16>),
@@ -80,17 +82,24 @@ impl Assembler {
 
 impl Assembler {
     pub fn new(origin: u64, scratch: i32) -> Self {
+        // Most regions then allocate each list once.
+        let mut emitted = Emitted::default();
+        emitted.region.code.reserve(USUAL_BYTES);
+        emitted.region.snapshots.reserve(USUAL_BYTES / 16);
+        emitted.region.recoveries.reserve(USUAL_BYTES / 128);
+        emitted.links.reserve(USUAL_BYTES / 32);
+        emitted.relocations.reserve(USUAL_BYTES / 32);
         Self {
-            emitted: Emitted::default(),
+            emitted,
             origin,
             scratch,
             encoder: Encoder::new(64),
             out_of_reach: false,
-            labels: LabelRegistry::new(),
-            labelled: Vec::new(),
+            labels: LabelRegistry::with_capacity(0, 0, USUAL_BYTES / 16),
+            labelled: Vec::with_capacity(USUAL_BYTES / 32),
             jumps: Vec::new(),
             tables: Vec::new(),
-            recoveries: FxHashMap::default(),
+            recoveries: FxHashMap::with_capacity_and_hasher(USUAL_BYTES / 128, Default::default()),
         }
     }
 
@@ -129,7 +138,9 @@ impl Assembler {
 
     pub fn can_encode(&mut self, instruction: &Instruction) -> bool {
         let encoded = self.encoder.encode(instruction, self.origin).is_ok();
-        drop(self.encoder.take_buffer());
+        let mut bytes = self.encoder.take_buffer();
+        bytes.clear();
+        self.encoder.set_buffer(bytes);
         encoded
     }
 

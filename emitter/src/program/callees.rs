@@ -88,7 +88,10 @@ pub struct Allocator {
 
 /// Remembers callees from one region to the next. It must be cleared when code is unloaded.
 #[derive(Default)]
-pub struct Callees(RefCell<FxHashMap<u64, Callee>>);
+pub struct Callees {
+    kinds: RefCell<FxHashMap<u64, Callee>>,
+    flags: RefCell<FxHashMap<u64, u32>>,
+}
 
 impl Callees {
     /// Whether `call` goes to an allocator that emitted code can do in line.
@@ -103,13 +106,25 @@ impl Callees {
     /// Must follow any change to [`Program::destinations`]. No such change closes an open function.
     pub fn forget_checked(&self) {
         let is_checked = |it: &Callee| matches!(it, Callee::Closed(it) if it.indirect_calls > 0);
-        self.0.borrow_mut().retain(|_, callee| !is_checked(callee));
+        self.kinds
+            .borrow_mut()
+            .retain(|_, callee| !is_checked(callee));
+    }
+
+    /// The flags that a callee may read. A call through a pointer or the PLT follows the psABI,
+    /// which passes none; a direct one may be between two pieces of assembly.
+    pub(crate) fn flags_into(&self, program: &dyn Program, call: &Instruction) -> u32 {
+        if !call.is_call_near() {
+            return 0;
+        }
+        let (function, flags) = (call.near_branch_target(), &mut self.flags.borrow_mut());
+        *(flags.entry(function)).or_insert_with(|| flags_read(program, function))
     }
 
     /// The function that starts at `address`.
     pub(crate) fn at(&self, program: &dyn Program, address: u64) -> Callee {
         let find = || Callee::function(program, address);
-        (self.0.borrow_mut().entry(address).or_insert_with(find)).clone()
+        (self.kinds.borrow_mut().entry(address).or_insert_with(find)).clone()
     }
 
     /// `transfer` is a call, or a jump that may be a tail call.
@@ -120,7 +135,11 @@ impl Callees {
         }
         let find =
             || Callee::import(program, transfer).unwrap_or_else(|| Callee::function(program, key));
-        self.0.borrow_mut().entry(key).or_insert_with(find).clone()
+        self.kinds
+            .borrow_mut()
+            .entry(key)
+            .or_insert_with(find)
+            .clone()
     }
 }
 
@@ -138,14 +157,9 @@ pub fn destinations<'a>(program: &'a dyn Program, transfer: &Instruction) -> Des
     program.destinations(transfer.ip())
 }
 
-/// The flags that a callee may read. A call through a pointer or the PLT follows the psABI,
-/// which passes none; a direct one may be between two pieces of assembly.
-pub fn flags_into(program: &dyn Program, call: &Instruction) -> u32 {
-    if !call.is_call_near() {
-        return 0;
-    }
+fn flags_read(program: &dyn Program, function: u64) -> u32 {
     let (mut walk, mut unwritten, mut read) = (Walk::new(|()| 0), ALL_FLAGS, 0);
-    walk.first(call.near_branch_target(), ());
+    walk.first(function, ());
     while walk.steps < PEEK
         && let Some((step, ())) = walk.step(program)
     {

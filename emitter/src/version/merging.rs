@@ -84,6 +84,8 @@ impl Versions {
     }
 
     pub fn add(&mut self, id: NodeId, state: State, label: DynamicLabel) {
+        // Most instructions get one, and a state is large.
+        self.0[id].reserve_exact(1);
         self.0[id].push((state, label));
     }
 

@@ -160,7 +160,9 @@ impl Jit {
         if !self.text.patches.jumps_at(address) {
             // No region may leave for an instruction that has become a trap.
             for victim in self.text.set_jump(address, !self.tiers.is_eager())? {
-                self.retire_around(victim);
+                let mut leaving = self.regions.around(&(victim..victim + 1));
+                leaving.retain(|&place| self.regions.get(place).may_jump_to(victim));
+                self.retire(leaving);
             }
             // Nor may one for this instruction leave for it, which it may have been emitted to do.
             let mut own = self.regions.around(&(address..address + 1));

@@ -4,10 +4,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use super::points::{Point, Points};
 use emitter::{PoolId, Recovery, Region, Tier, Trap};
 use indexmap::IndexSet;
 use rustc_hash::FxBuildHasher;
+
+use super::points::{Point, Points};
+use crate::os::sys;
 
 /// Regions are found by the blocks of this many bytes that their original instructions are in.
 const BLOCK_BITS: u32 = 9;
@@ -34,6 +36,23 @@ pub struct Loaded {
     pub tier: Tier,
     pub retired: bool,
     checks_calls: bool,
+}
+
+impl Loaded {
+    /// For a region that is not retired. Its code is searched, since a list of exits would take as much memory.
+    /// The full tier's may have tables, or lie in two parts.
+    pub fn may_jump_to(&self, address: u64) -> bool {
+        if self.tier == Tier::Full {
+            return true;
+        }
+        // SAFETY: only a retired region's code is ever closed.
+        let code = unsafe { sys::memory(self.origin..self.origin + u64::from(self.code_bytes)) };
+        (self.origin + 4..)
+            .zip(code.array_windows())
+            .any(|(end, &bytes)| {
+                end.wrapping_add_signed(i32::from_le_bytes(bytes).into()) == address
+            })
+    }
 }
 
 /// How a region is left at a snapshot. Few of these differ.
