@@ -8,7 +8,6 @@ use std::sync::atomic::{AtomicPtr, AtomicU16, AtomicU64, AtomicUsize};
 
 use emitter::PoolId;
 
-use crate::os::phase::THREADED;
 use crate::store;
 
 /// An allocator's stack and frame pointers as it is entered, or those of a call that has led to it.
@@ -52,16 +51,15 @@ pub mod kind {
 }
 
 #[derive(Default)]
+#[repr(C)]
 pub struct Entry {
     key: AtomicU64,
     kind: AtomicU16,
     pool: AtomicU16,
     data: AtomicU16,
-    /// For a wrapper, where the entry of its last caller is.
-    likely: AtomicU16,
 }
 
-/// Open addressing, at most half full. A full one is replaced, and never freed.
+/// Open addressing, at most a quarter full. A full one is replaced, and never freed.
 struct Table {
     entries: &'static [Entry],
 }
@@ -73,7 +71,6 @@ static EMPTY: Table = Table {
             kind: AtomicU16::new(0),
             pool: AtomicU16::new(0),
             data: AtomicU16::new(0),
-            likely: AtomicU16::new(0),
         };
         std::slice::from_ref(&UNUSED)
     },
@@ -141,11 +138,6 @@ impl Entry {
         (self.kind.load(Relaxed), self.pool.load(Relaxed))
     }
 
-    #[inline(always)]
-    pub fn settled_pool(&self) -> Option<PoolId> {
-        (self.kind.load(Acquire) == kind::POOL).then(|| self.pool.load(Relaxed))
-    }
-
     /// Counts an allocation, and says whether its site is due to be classified again.
     pub fn is_due(&self) -> bool {
         let left = self.data.load(Relaxed).saturating_sub(1);
@@ -176,29 +168,20 @@ pub fn lookup(size: usize, frame: Frame) -> Option<&'static Entry> {
     }
 }
 
-/// The entry for the call to the allocator, if it is in its best place.
-#[inline(always)]
-pub fn first_at_once(size: usize, frame: Frame) -> Option<&'static Entry> {
-    let key = first_key(frame.return_address(), size);
-    Some(table().at(best_position(key))).filter(|it| it.key.load(Acquire) == key)
-}
-
-/// The pool of a settled site whose keys are all in their best places. That needs few registers.
+/// The pool of a settled site. This is the first half of every `malloc`, so it is one loop that needs few registers.
 #[inline(always)]
 pub fn known_at_once(size: usize, frame: Frame) -> Option<PoolId> {
-    follow_at_once(first_at_once(size, frame)?, size, frame)
-}
-
-/// The same from its first `entry`.
-///
-/// Each step through a wrapper tries its last caller first. The hashes then only decide branches,
-/// and the new object's address does not wait for them.
-#[inline(always)]
-pub fn follow_at_once(mut entry: &'static Entry, size: usize, frame: Frame) -> Option<PoolId> {
     let (table, mut stack) = (table(), frame.stack);
     let mut key = first_key(frame.return_address(), size);
-    let find = |position, key| Some(table.at(position)).filter(|it| it.key.load(Acquire) == key);
     loop {
+        let mut entry = table.at(best_position(key));
+        if entry.key.load(Acquire) != key {
+            std::hint::cold_path();
+            entry = table.at(best_position(key) + 1);
+            if entry.key.load(Acquire) != key {
+                return None;
+            }
+        }
         match entry.kind.load(Acquire) {
             kind::POOL => return Some(entry.pool.load(Relaxed)),
             kind::WRAPPER => stack += u64::from(entry.data.load(Relaxed)),
@@ -206,13 +189,6 @@ pub fn follow_at_once(mut entry: &'static Entry, size: usize, frame: Frame) -> O
         }
         // SAFETY: the entry says so.
         key = next_key(key, unsafe { return_address(stack) });
-        entry = find(entry.likely.load(Relaxed).into(), key).or_else(|| {
-            // Threads would pass the entry's cache line back and forth.
-            if !THREADED.load(Relaxed) {
-                entry.likely.store(best_position(key) as u16, Relaxed);
-            }
-            find(best_position(key), key)
-        })?;
     }
 }
 

@@ -12,7 +12,7 @@ use emitter::descriptors::GROUP;
 
 use crate::alloc::cursor::{self, bad_free};
 use crate::alloc::free::FreeList;
-use crate::alloc::table::{self, Entry, Frame};
+use crate::alloc::table::{self, Frame};
 use crate::alloc::{Supply, leftovers, shrinking, underneath};
 use crate::engine::{self, memory};
 use crate::os::phase::THREADED;
@@ -35,19 +35,7 @@ pub unsafe extern "C" fn malloc(size: usize, frame: Frame) -> *mut c_void {
     if size.wrapping_sub(1) >= MAX_OBJECT_BYTES {
         return allocate(size, frame);
     }
-    let Some(entry) = table::first_at_once(size, frame) else {
-        return allocate(size, frame);
-    };
-    match entry.settled_pool() {
-        Some(pool) => take(size, frame, pool),
-        None => allocate_beyond(size, frame, entry),
-    }
-}
-
-/// For a call inside a wrapper, which takes more registers to follow.
-#[inline(never)]
-extern "C" fn allocate_beyond(size: usize, frame: Frame, first: &'static Entry) -> *mut c_void {
-    match table::follow_at_once(first, size, frame) {
+    match table::known_at_once(size, frame) {
         Some(pool) => take(size, frame, pool),
         None => allocate(size, frame),
     }
@@ -171,7 +159,7 @@ fn release(pool: Handle, block: *mut c_void) {
         bad_free()
     };
     if THREADED.load(Relaxed) {
-        slow::release(pool, Wide(block as u64), index);
+        slow::release(Wide(block as u64), pool.id, index);
     } else if !FreeList(pool).free::<false>(index / GROUP, 1 << (index % GROUP)) {
         bad_free();
     }

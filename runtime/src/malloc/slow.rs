@@ -14,7 +14,7 @@ use crate::engine::{self, locked};
 use crate::host::modules;
 use crate::host::thread::{self, Thread};
 use crate::os::phase::{DRAINING, POOLING, SEALED};
-use crate::store::{self, Handle, Wide};
+use crate::store::{self, Wide};
 
 /// A new object and its pool, or `None` if it is for the allocator underneath.
 #[inline(always)]
@@ -115,12 +115,12 @@ fn retry(size: usize, mut allocate: impl FnMut() -> *mut c_void) -> *mut c_void 
     }
 }
 
-/// For a program that may have threads.
-#[inline(always)]
-pub fn release(pool: Handle, object: Wide, index: u64) {
+/// For a program that may have threads. It takes more registers than one without should have to save.
+#[inline(never)]
+pub extern "C" fn release(object: Wide, id: PoolId, index: u64) {
     match thread::existing().filter(|_| POOLING.load(Relaxed)) {
-        Some(thread) => cursor::release(thread, pool, object, index),
-        None => release_without_cursor(pool.id, index),
+        Some(thread) => cursor::release(thread, store::get(id), object, index),
+        None => release_without_cursor(id, index),
     }
 }
 
