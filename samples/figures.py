@@ -10,6 +10,7 @@ sections:
   large      one run of a heap of 12 GiB, and one of a tenth of that
   debian     Debian's own programs, on seeded inputs
   programs   large programs: a compiler, an analyser, a build tool and Python on malloc
+  servers    Debian's servers, through `compare --drive`
   rewrite    rewritten files beside the launcher
 
 If several of samples, debian and programs are made, a last table has their means together.
@@ -31,6 +32,7 @@ from statistics import geometric_mean
 from typing import Any
 
 from large_workloads import LARGE_WORKLOADS
+from servers import SERVERS
 from workloads import WORKLOADS, Source, Workload
 
 SAMPLES = Path(__file__).resolve().parent
@@ -61,7 +63,10 @@ REWRITTEN = {"tsort": False, "xmllint": True, "cmark": True, "lua5.4": True}
 
 @dataclass(frozen=True)
 class Result:
-    """One variant of one comparison. `time` and `memory` are ratios to native."""
+    """One variant of one comparison. `time` and `memory` are ratios to native.
+
+    A server's are of its CPU time and its steady memory.
+    """
 
     time: float
     memory: float
@@ -163,15 +168,26 @@ class Bench:
             self.failures.append(shlex.join(command))
             return {}
         return {
-            names.get(variant["name"], variant["name"]): Result(
-                variant["time_ratio"],
-                variant["memory_ratio"],
-                variant["seconds"],
-                variant["peak_rss_bytes"] / 2**20,
-                variant["stats"],
+            names.get(variant["name"], variant["name"]): result_of(
+                variant, report["variants"][0]
             )
             for variant in report["variants"]
         }
+
+
+def result_of(variant: dict[str, Any], native: dict[str, Any]) -> Result:
+    time = "cpu_seconds" if variant["steady"] else "seconds"
+    memory = variant["steady"] or {
+        "ratio": variant["memory_ratio"],
+        "bytes": variant["peak_rss_bytes"],
+    }
+    return Result(
+        variant[time] / native[time],
+        memory["ratio"],
+        variant[time],
+        memory["bytes"] / 2**20,
+        variant["stats"],
+    )
 
 
 def show(cell: Cell) -> str:
@@ -342,6 +358,24 @@ def programs(bench: Bench) -> None:
     group(bench, "Large programs", LARGE_WORKLOADS)
 
 
+def servers(bench: Bench) -> None:
+    rows = []
+    for server in (server for server in SERVERS if bench.wants(server.name)):
+        folder, count = bench.folder / server.name, bench.scaled(server.count)
+        folder.mkdir()
+        client = [sys.executable, SAMPLES / "servers.py", server.name, folder, count]
+        drive = f"--drive={shlex.join(map(str, client))}"
+        comparison = bench.compare(server.prepare(folder, count), [drive])
+        stats = comparison["compressed"].stats if comparison else None
+        pause = (
+            f"{1e3 * stats['ledger']['longest_pause_seconds']:.0f} ms" if stats else ""
+        )
+        cells = row(server.name, comparison, VARIANTS[:2])
+        rows.append([*cells, pause, largest_pool(comparison)])
+    heading = ["server", "native", *VARIANTS[:2], "longest pause", "largest pool"]
+    print_table("Servers", heading, rows)
+
+
 def overall(groups: dict[str, list[Comparison]]) -> None:
     """In the last row each program counts once, whatever the size of its group."""
     everything = [comparison for members in groups.values() for comparison in members]
@@ -407,6 +441,7 @@ SECTIONS: dict[str, Callable[[Bench], None]] = {
         large,
         debian,
         programs,
+        servers,
         rewrite,
     ]
 }
@@ -422,9 +457,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    names = [source.stem for source in SOURCES] + [
-        workload.name for workload in ALL_WORKLOADS
-    ]
+    names = [source.stem for source in SOURCES]
+    names += [it.name for it in ALL_WORKLOADS] + [it.name for it in SERVERS]
     built = SAMPLES.parent / "target/release/ptrpress"
     parser.add_argument(
         "sections", nargs="*", metavar="SECTION", help="default: all of them"
@@ -451,9 +485,8 @@ def main() -> int:
     )
     args = parser.parse_args()
     if args.packages:
-        print(
-            *OTHER_PACKAGES, *sorted({workload.package for workload in ALL_WORKLOADS})
-        )
+        packages = {it.package for it in ALL_WORKLOADS} | {it.package for it in SERVERS}
+        print(*OTHER_PACKAGES, *sorted(packages))
         return 0
     if unknown := set(args.sections) - set(SECTIONS):
         parser.error(f"no section {min(unknown)}: choose from {', '.join(SECTIONS)}")

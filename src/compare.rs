@@ -16,7 +16,6 @@ mod rounds;
 mod scan;
 mod spawn;
 mod spread;
-mod stats;
 mod table;
 mod variant;
 mod verdict;

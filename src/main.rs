@@ -11,10 +11,15 @@ mod binary;
 mod compare;
 mod exit;
 mod lift;
+mod live;
 mod manual;
+mod process;
 mod rewrite;
 mod run;
 mod size;
+mod stats;
+mod status;
+mod table;
 mod units;
 
 use std::ffi::c_int;
@@ -28,7 +33,8 @@ const EXAMPLES: &str = "\
 Examples:
   ptrpress compare -- tsort edges.txt    see what compression gains, and why
   ptrpress run -- tsort edges.txt        run the program compressed
-  ptrpress run -v -- tsort edges.txt     and list its pools at exit";
+  ptrpress run -v -- tsort edges.txt     and list its pools at exit
+  ptrpress status 1234                   look into a program while it runs";
 
 #[derive(Parser)]
 #[command(version, about, after_help = EXAMPLES)]
@@ -43,6 +49,8 @@ struct Cli {
 enum Command {
     /// Run a program with its linked heap structures compressed
     Run(Box<run::Args>),
+    /// Show what compression is doing in a running process
+    Status(status::Args),
     /// Write a standalone copy of a program that runs compressed
     Rewrite(Box<rewrite::Args>),
     /// Measure a program's memory and time with and without compression
@@ -68,6 +76,7 @@ enum Command {
 fn dispatch(command: Command) -> anyhow::Result<()> {
     match command {
         Command::Run(args) => run::main(*args),
+        Command::Status(args) => status::main(args),
         Command::Rewrite(args) => rewrite::main(*args),
         Command::Compare(args) => compare::main(*args),
         Command::Analyze(args) => analyze::main(args),

@@ -40,7 +40,7 @@ pub struct Args {
     /// At exit, describe each large pool on stderr: its layout and what it saved, or why it is wide
     #[arg(short, long)]
     verbose: bool,
-    /// At exit, write the same as JSON
+    /// Write the same as JSON, at exit and now and then while the program runs
     #[arg(long, value_name = "FILE")]
     stats: Option<PathBuf>,
     /// At exit, write this run's pools, layouts and accesses as a plan
@@ -55,6 +55,9 @@ pub struct Args {
     /// Refuse a program that cannot be compressed, instead of running it unchanged
     #[arg(long)]
     strict: bool,
+    /// Start no process to fill the cache
+    #[arg(long, hide = true)]
+    no_detach: bool,
     /// Plant a fault, to test the tests
     #[arg(long, hide = true, value_parser = ["wrong-offset"])]
     malfunction: Option<String>,
@@ -121,7 +124,7 @@ enum Failure {
 
 fn launch(args: &Args, path: &Path, elf: &Path, arguments: &[CString]) -> anyhow::Result<Failure> {
     let mut starter = None;
-    let plan = planning::plan(&args.tuning, elf, &mut starter)?;
+    let plan = planning::plan(&args.tuning, elf, (!args.no_detach).then_some(&mut starter))?;
     let mut config = Config {
         verbose: args.verbose,
         stats: args.stats.as_deref().map(output_file).transpose()?,

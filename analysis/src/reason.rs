@@ -58,13 +58,17 @@ impl Reason {
             Self::OutOfSpace => "the process is short of address space, memory or mappings",
             Self::Stress => "--stress expanded it",
             Self::AsyncIo => "the program uses io_uring or AIO, which hide addresses from ptrpress",
-            Self::GeneratedCode => "the program generates or changes code",
+            Self::GeneratedCode => {
+                "code that the program generates or changes could not be translated"
+            }
             Self::UnpatchableSystemCall => "a system call instruction cannot be watched",
-            Self::Seccomp => "the program restricts its own system calls",
+            Self::Seccomp => "the program's seccomp filter may forbid calls that ptrpress makes",
             Self::ForeignThread => "the program starts a thread without pthreads",
             Self::FixedMapping => "the program maps memory where ptrpress keeps its own",
             Self::NoProcMaps => "/proc/self/maps cannot be read",
-            Self::AllocatorBypassed => "the program calls its allocator by other names than free",
+            Self::AllocatorBypassed => {
+                "the program uses its allocator in a way that pools cannot follow"
+            }
             Self::Mdwe => "a policy such as PR_SET_MDWE forbids new code in the process",
             Self::LockedMemory => "the program locks all of its memory, and `ulimit -l` is finite",
             Self::NoDescriptor => "`ulimit -n` allows no descriptor for reading /proc/self/maps",

@@ -41,6 +41,8 @@ fn chooses_size(before: &[u8]) -> bool {
 struct Holders {
     registers: Regs,
     slot: Option<(Register, u64)>,
+    /// A second argument has been set for the next call.
+    has_more_arguments: bool,
 }
 
 impl Holders {
@@ -56,6 +58,7 @@ impl Holders {
         if self.has(base) || self.has(instruction.memory_index()) {
             return false;
         }
+        self.has_more_arguments |= target.full_register() == Register::RSI;
         match (instruction.mnemonic(), instruction.op0_kind()) {
             (Mnemonic::Test | Mnemonic::Cmp | Mnemonic::Push, _) => {}
             (Mnemonic::Mov, OpKind::Memory) if self.has(source) => {
@@ -69,7 +72,8 @@ impl Holders {
                 self.registers |= bit(target);
             }
             (Mnemonic::Call, _) => {
-                if self.has(Register::RDI) {
+                // One that gets only the block is mostly `malloc_usable_size`, for the accounts.
+                if std::mem::take(&mut self.has_more_arguments) && self.has(Register::RDI) {
                     return false;
                 }
                 self.registers &= CALLEE_SAVED;
@@ -85,6 +89,7 @@ fn returns_untouched(code: &[u8], return_offset: usize) -> bool {
     let start = Holders {
         registers: bit(Register::RAX),
         slot: None,
+        has_more_arguments: false,
     };
     // Breadth first, so that a long failure path cannot use up the budget.
     let mut paths = std::collections::VecDeque::from([(return_offset as u64, start)]);
@@ -130,6 +135,22 @@ mod tests {
     fn a_null_test_makes_a_wrapper() {
         // test rax,rax; jnz over; call die
         assert!(check(&[], &[&[0x48, 0x85, 0xc0, 0x75, 5], CALL].concat()));
+    }
+
+    #[test]
+    fn asking_for_the_size_makes_a_wrapper_and_filling_the_block_does_not() {
+        // mov rbx,rax; mov rdi,rax; ...; call; mov rax,rbx
+        let call = |more: &[u8]| {
+            [
+                &[0x48, 0x89, 0xc3, 0x48, 0x89, 0xc7],
+                more,
+                CALL,
+                &[0x48, 0x89, 0xd8],
+            ]
+            .concat()
+        };
+        assert!(check(&[], &call(&[])));
+        assert!(!check(&[], &call(&[0x48, 0x89, 0xee]))); // mov rsi,rbp
     }
 
     #[test]

@@ -25,4 +25,6 @@ mod report;
 pub mod standalone;
 mod startup;
 pub mod stats;
+#[doc(hidden)]
+pub mod status;
 mod store;

@@ -59,13 +59,13 @@ pub unsafe extern "C" fn start(
     // SAFETY: constructors run before any thread is created, and this one is the first.
     unsafe { engine::install(config, clock, plan, kept) };
 
-    let bypassed = symbols::is_bypassed().then_some(Reason::AllocatorBypassed);
-    let allocators = symbols::plain_allocators();
-    let claimed = symbols::claim_lookups([
+    let ours = [
         malloc::free as _,
         malloc::malloc_usable_size as _,
         malloc::realloc_entry as _,
-    ]);
+    ];
+    let claimed = symbols::claim(ours, malloc::libraries::claim);
+    let allocators = symbols::plain_allocators();
     if store::map_table().is_err() {
         return engine::locked(|engine| engine.withdraw(Reason::OutOfSpace));
     }
@@ -75,7 +75,7 @@ pub unsafe extern "C" fn start(
     kernel::prepare();
     engine::locked(|engine| {
         engine.reporter().advice = advice.unwrap_or_default();
-        engine.start_pooling(bypassed.or(claimed.err()));
+        engine.start_pooling(claimed.err());
     });
 }
 

@@ -16,7 +16,11 @@ pub const VERSION: u32 = 1;
 #[derive(Serialize)]
 pub struct Stats {
     pub version: u32,
-    /// Accesses that the MMU stopped.
+    /// The process that they are of: the launched one, or a daemon that it has left.
+    pub process: u64,
+    /// They were taken while it ran, and are not its last.
+    pub running: bool,
+    /// Accesses that the MMU stopped, but for those that only had a chunk converted.
     pub faults: u64,
     /// Stops that the runtime had placed: misfits, system calls and patches without current code.
     pub traps: u64,
@@ -49,6 +53,9 @@ pub struct Exec {
 /// Where the process's memory was. The parts may have had their peaks at different times.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Memory {
+    /// When the stats were taken.
+    #[serde(default)]
+    pub rss_bytes: u64,
     pub peak_rss_bytes: u64,
     /// The pools' objects, at their wide size.
     pub pooled_bytes: u64,

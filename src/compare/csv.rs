@@ -20,6 +20,8 @@ pub fn lines(report: &Report) -> anyhow::Result<String> {
         memory_ratio: f64,
         time_within_noise: Option<bool>,
         output_matches: bool,
+        steady_bytes: Option<u64>,
+        steady_ratio: Option<f64>,
     }
     let mut writer = csv::Writer::from_writer(Vec::new());
     for comparison in &report.comparisons {
@@ -38,6 +40,8 @@ pub fn lines(report: &Report) -> anyhow::Result<String> {
                 memory_ratio: row.memory_ratio,
                 time_within_noise: row.time_within_noise,
                 output_matches: row.differences.is_empty(),
+                steady_bytes: row.steady.map(|it| it.bytes),
+                steady_ratio: row.steady.map(|it| it.ratio),
             })?;
         }
     }

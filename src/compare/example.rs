@@ -18,6 +18,7 @@ fn runs(seconds: f64, mebibytes: u64) -> Vec<Measurement> {
         wall_seconds: seconds + jitter,
         cpu_seconds: seconds - 0.1,
         peak_rss_bytes: mebibytes << 20,
+        steady_bytes: None,
         cache_misses: Some(mebibytes * 100_000),
         timeline: (0..20).map(sample).collect(),
     };
@@ -64,5 +65,11 @@ pub fn comparison() -> Comparison {
                    {"seconds": 0.7, "pool": 1, "kind": "widen"}],
     });
     rows[2].stats = Some(serde_json::from_value(stats).unwrap());
-    Comparison::new(&["sort".into(), MARKUP.into()], None, rows, Vec::new())
+    Comparison::new(
+        &["sort".into(), MARKUP.into()],
+        None,
+        None,
+        rows,
+        Vec::new(),
+    )
 }

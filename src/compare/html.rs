@@ -7,9 +7,10 @@ mod layout;
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use super::report::{Comparison, Report, Row};
-use super::table::{self, Table};
+use super::report::{Comparison, Memory, Report, Row};
+use super::table;
 use super::variant::Kind;
+use crate::table::Table;
 use crate::units::{self, printable};
 
 pub fn page(report: &Report) -> String {
@@ -35,10 +36,7 @@ pub fn page(report: &Report) -> String {
 
 fn article(comparison: &Comparison) -> Markup {
     let scale = comparison.native().seconds;
-    let memory = |row: &Row| {
-        let amount = units::bytes(row.peak_rss_bytes);
-        (row.memory_ratio, row.memory_within_noise, amount)
-    };
+    let memory = |it: Memory| (it.ratio, it.within_noise, units::bytes(it.bytes));
     let time = |row: &Row| {
         let amount = units::seconds(row.seconds, scale);
         (row.time_ratio, row.time_within_noise, amount)
@@ -49,7 +47,10 @@ fn article(comparison: &Comparison) -> Markup {
             h1 { code { (printable(&comparison.title())) } }
             p.verdict.mismatch[!comparison.outputs_match] { (printable(&comparison.verdict)) }
             div.pair {
-                section { h2 { "Peak memory" } (bars(comparison, memory)) }
+                @if comparison.drive.is_some() {
+                    section { h2 { "Steady memory" } (bars(comparison, |row| memory(row.memory()))) }
+                }
+                section { h2 { "Peak memory" } (bars(comparison, |row| memory(row.peak()))) }
                 section { h2 { "Wall time" } (bars(comparison, time)) }
             }
             (grid(&table::variants(comparison)))

@@ -15,6 +15,7 @@ Examples:
   ptrpress compare --peers --html report.html -- xmllint --noout catalog.xml
   ptrpress compare --input data.json --max-memory 0.6 --max-time 1.1 -- jq length
   ptrpress compare -P depth 16 22 -D 2 --format csv -- ./tree {depth}
+  ptrpress compare --drive ./queries.sh -- unbound -c unbound.conf
 
 Exits 1 if the outputs differ, a gate is missed or a run times out.";
 
@@ -32,6 +33,9 @@ pub struct Args {
     /// A shell command to run before every run
     #[arg(short, long, value_name = "COMMAND")]
     pub prepare: Option<OsString>,
+    /// Measure a server: start it, run this shell command against it, check the command's output, and stop it
+    #[arg(long, value_name = "COMMAND")]
+    pub drive: Option<OsString>,
     /// Give each run this file as its standard input; - is compare's own [default: no input]
     #[arg(long, value_name = "FILE")]
     pub input: Option<PathBuf>,
@@ -65,7 +69,7 @@ pub struct Args {
     /// Also write the report as one self-contained web page
     #[arg(long, value_name = "FILE")]
     pub html: Option<PathBuf>,
-    /// Fail if compressed peak RSS is over this share of native: 0.6 or 60%
+    /// Fail if compressed memory, peak or steady, is over this share of native: 0.6 or 60%
     #[arg(long, value_name = "RATIO", value_parser = ratio)]
     pub max_memory: Option<f64>,
     /// Fail if compressed wall time is over this share of native: 1.1 or 110%

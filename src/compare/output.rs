@@ -1,7 +1,7 @@
 //! What a run printed and how it ended, and where two runs differ in that.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read, Seek};
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::iter::zip;
 use std::process::ExitStatus;
 
@@ -48,28 +48,36 @@ impl Output {
         Ok(differences)
     }
 
-    /// What ptrpress said before it became the program.
-    pub fn notice(&self) -> io::Result<Option<String>> {
-        let line = self.first_error_line()?;
-        Ok(line.strip_prefix(NOTICE).map(String::from))
-    }
-
-    pub fn first_error_line(&self) -> io::Result<String> {
-        let mut line = Vec::new();
-        reader(&self.stderr)?
-            .take(LONGEST_QUOTE)
-            .read_until(b'\n', &mut line)?;
-        Ok(String::from_utf8_lossy(&line).trim_end().to_owned())
-    }
-
     fn own_stderr(&self) -> io::Result<impl BufRead> {
-        let has_notice = self.notice()?.is_some();
+        let has_notice = notice(&self.stderr)?.is_some();
         let mut stderr = reader(&self.stderr)?;
         if has_notice {
             stderr.skip_until(b'\n')?;
         }
         Ok(stderr)
     }
+}
+
+/// What ptrpress said before it became the program.
+pub fn notice(stderr: &File) -> io::Result<Option<String>> {
+    Ok(first_line(stderr)?.strip_prefix(NOTICE).map(String::from))
+}
+
+pub fn first_line(file: &File) -> io::Result<String> {
+    let mut line = Vec::new();
+    (reader(file)?.take(LONGEST_QUOTE)).read_until(b'\n', &mut line)?;
+    Ok(String::from_utf8_lossy(&line).trim_end().to_owned())
+}
+
+pub fn last_line(mut file: &File) -> io::Result<String> {
+    let (start, mut end) = (
+        file.metadata()?.len().saturating_sub(LONGEST_QUOTE),
+        Vec::new(),
+    );
+    file.seek(SeekFrom::Start(start))?;
+    file.read_to_end(&mut end)?;
+    let end = String::from_utf8_lossy(&end);
+    Ok(end.trim_end().lines().last().unwrap_or_default().to_owned())
 }
 
 fn reader(mut file: &File) -> io::Result<BufReader<&File>> {

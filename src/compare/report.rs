@@ -10,9 +10,9 @@ use super::monitor::{Measurement, Sample};
 use super::output::Difference;
 use super::scan::Parameter;
 use super::spread::Spread;
-use super::stats::{Pool, Stats};
 use super::variant::Kind;
 use super::verdict;
+use crate::stats::{Pool, Stats};
 
 const JSON_VERSION: u32 = 1;
 
@@ -24,6 +24,8 @@ pub struct Report {
 #[derive(Clone, Serialize)]
 pub struct Comparison {
     pub command: Vec<String>,
+    /// The shell command that was run against the program.
+    pub drive: Option<String>,
     pub parameter: Option<Parameter>,
     pub outputs_match: bool,
     pub native_repeats: bool,
@@ -51,6 +53,8 @@ pub struct Row {
     pub wall_spread: Spread,
     pub cpu_spread: Spread,
     pub rss_spread: Spread,
+    /// A server's memory when its driver has ended.
+    pub steady: Option<Memory>,
     /// Of the last run; none if a signal ended it.
     pub exit_code: Option<i32>,
     pub differences: Vec<Difference>,
@@ -61,7 +65,30 @@ pub struct Row {
     pub timeline: Vec<Sample>,
 }
 
+/// One measure of a variant's memory.
+#[derive(Clone, Copy, Serialize)]
+pub struct Memory {
+    pub bytes: u64,
+    pub ratio: f64,
+    pub within_noise: Option<bool>,
+    pub spread: Spread,
+}
+
 impl Row {
+    pub fn peak(&self) -> Memory {
+        Memory {
+            bytes: self.peak_rss_bytes,
+            ratio: self.memory_ratio,
+            within_noise: self.memory_within_noise,
+            spread: self.rss_spread,
+        }
+    }
+
+    /// The measure that the verdict goes by.
+    pub fn memory(&self) -> Memory {
+        self.steady.unwrap_or(self.peak())
+    }
+
     pub fn new(name: &str, kind: Kind, runs: &[Measurement], native: &[Measurement]) -> Self {
         let wall = |runs: &[Measurement]| Spread::of(runs.iter().map(|run| run.wall_seconds));
         let rss =
@@ -76,6 +103,10 @@ impl Row {
         let noise = |own: &Spread, native| {
             own.within_noise_of(&native)
                 .filter(|_| kind != Kind::Native)
+        };
+        let steady = |runs: &[Measurement]| {
+            let bytes = runs.iter().map(|run| Some(run.steady_bytes? as f64));
+            bytes.collect::<Option<Vec<_>>>().map(Spread::of)
         };
         Self {
             name: name.to_owned(),
@@ -92,6 +123,14 @@ impl Row {
             wall_spread,
             cpu_spread,
             rss_spread,
+            steady: steady(runs)
+                .zip(steady(native))
+                .map(|(spread, native)| Memory {
+                    bytes: spread.median as u64,
+                    ratio: spread.median / native.median,
+                    within_noise: noise(&spread, native),
+                    spread,
+                }),
             exit_code: ExitStatus::from_raw(last.wait_status).code(),
             differences: Vec::new(),
             notice: None,
@@ -105,6 +144,7 @@ impl Comparison {
     /// `rows` are in the order of [`super::variant::list`].
     pub fn new(
         command: &[OsString],
+        drive: Option<OsString>,
         parameter: Option<Parameter>,
         rows: Vec<Row>,
         notes: Vec<String>,
@@ -112,6 +152,7 @@ impl Comparison {
         let matches = |row: &Row| !row.kind.must_match() || row.differences.is_empty();
         let mut comparison = Self {
             command: command.iter().map(|it| it.display().to_string()).collect(),
+            drive: drive.map(|it| it.display().to_string()),
             parameter,
             outputs_match: rows.iter().all(matches),
             native_repeats: rows[0].differences.is_empty(),
@@ -144,9 +185,12 @@ impl Comparison {
     /// The command as a shell would take it, after the scan's value if there is one.
     pub fn title(&self) -> String {
         let quoter = shlex::Quoter::new().allow_nul(true);
-        let command = quoter
+        let mut command = quoter
             .join(self.command.iter().map(String::as_str))
             .unwrap_or_default();
+        if let Some(drive) = &self.drive {
+            command += &format!(", driven by {}", quoter.quote(drive).unwrap_or_default());
+        }
         match &self.parameter {
             Some(Parameter { name, value }) => format!("{name} = {value}: {command}"),
             None => command,

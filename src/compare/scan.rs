@@ -62,13 +62,14 @@ pub fn points(args: &Args) -> anyhow::Result<Vec<Point>> {
     };
     let points: Vec<Point> = values.into_iter().map(point).collect();
 
-    let commands = args.command.iter().chain(&args.also).chain(&args.prepare);
+    let scripts = args.prepare.iter().chain(&args.drive);
+    let commands = args.command.iter().chain(&args.also).chain(scripts);
     let mut templates = commands
         .map(OsString::as_os_str)
         .chain(args.input.as_ref().map(AsRef::as_ref));
     ensure!(
         templates.any(|template| points[0].fill(template) != template),
-        "{{{name}}} appears nowhere in the command, --input, --prepare or --also"
+        "{{{name}}} appears nowhere in the command, --input, --prepare, --drive or --also"
     );
     Ok(points)
 }

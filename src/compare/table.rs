@@ -4,14 +4,8 @@ use anstyle::{AnsiColor, Style};
 
 use super::report::{Comparison, Report, Row};
 use super::spread::Spread;
+use crate::table::Table;
 use crate::units::{self, printable};
-
-/// Cells that are ready to show, the first row being the heading.
-pub struct Table {
-    pub rows: Vec<Vec<String>>,
-    /// The columns that hold numbers, and so line up on the right.
-    pub numbers: std::ops::Range<usize>,
-}
 
 pub fn variants(comparison: &Comparison) -> Table {
     let scale = comparison.native().seconds;
@@ -23,25 +17,27 @@ pub fn variants(comparison: &Comparison) -> Table {
         }
     };
     let counted = comparison.rows.iter().any(|row| row.cache_misses.is_some());
-    let mut heading = vec![
-        "variant",
-        "peak RSS",
-        "memory",
-        "wall time",
-        "time",
-        "CPU time",
-    ];
+    let mut heading = vec!["variant"];
+    heading.extend(match comparison.native().steady {
+        Some(_) => &["steady memory", "steady", "peak memory", "peak"][..],
+        None => &["peak RSS", "memory"],
+    });
+    heading.extend(["wall time", "time", "CPU time"]);
     heading.extend(counted.then_some("cache misses"));
     let mut rows = vec![heading.into_iter().map(String::from).collect::<Vec<_>>()];
     for row in &comparison.rows {
-        let mut cells = vec![
-            row.name.clone(),
-            units::bytes(row.peak_rss_bytes),
-            ratio(row.memory_ratio, row.memory_within_noise),
+        let mut cells = vec![row.name.clone()];
+        for memory in row.steady.into_iter().chain([row.peak()]) {
+            cells.extend([
+                units::bytes(memory.bytes),
+                ratio(memory.ratio, memory.within_noise),
+            ]);
+        }
+        cells.extend([
             time(&row.wall_spread),
             ratio(row.time_ratio, row.time_within_noise),
             time(&row.cpu_spread),
-        ];
+        ]);
         cells.extend(counted.then(|| row.cache_misses.map(units::count).unwrap_or_default()));
         rows.push(cells);
     }
@@ -60,24 +56,7 @@ pub fn ratio(ratio: f64, within_noise: Option<bool>) -> String {
 
 /// The variants, and the pools if any is large.
 fn tables(comparison: &Comparison) -> impl Iterator<Item = Table> {
-    let heading = ["pool", "objects", "object", "record", "state"];
-    let mut rows = vec![heading.map(String::from).into()];
-    for pool in comparison.large_pools() {
-        let (record, state) = if pool.is_compressed() {
-            (format!("{} B", pool.record_bytes), "compressed".to_owned())
-        } else {
-            (String::new(), format!("wide: {}", pool.why_wide()))
-        };
-        let (objects, object) = (
-            units::count(pool.peak_objects),
-            format!("{} B", pool.object_bytes),
-        );
-        rows.push(vec![pool.label(), objects, object, record, state]);
-    }
-    let pools = (rows.len() > 1).then_some(Table {
-        rows,
-        numbers: 1..4,
-    });
+    let pools = Table::of_pools(&comparison.large_pools());
     [variants(comparison)].into_iter().chain(pools)
 }
 
@@ -87,31 +66,18 @@ pub fn notes(comparison: &Comparison) -> Vec<String> {
         1 => "Ratios are to native.".to_owned(),
         runs => format!("Medians of {runs} runs ± standard deviation; ratios are to native."),
     };
-    let noisy = |row: &Row| [row.time_within_noise, row.memory_within_noise].contains(&Some(true));
+    let noisy = |row: &Row| {
+        [
+            row.time_within_noise,
+            row.memory_within_noise,
+            row.memory().within_noise,
+        ]
+        .contains(&Some(true))
+    };
     if comparison.rows.iter().any(noisy) {
         key += " ≈ is within the noise.";
     }
     [&[key], &comparison.notes[..]].concat()
-}
-
-impl Table {
-    /// Each row's cells, escaped and padded to their column's width.
-    fn padded(&self, escape: fn(&str) -> String) -> Vec<Vec<String>> {
-        let escaped = |row: &Vec<String>| row.iter().map(|cell| escape(cell)).collect();
-        let mut rows: Vec<Vec<String>> = self.rows.iter().map(escaped).collect();
-        for column in 0..rows[0].len() {
-            let widths = rows.iter().map(|row| row[column].chars().count());
-            let width = widths.max().unwrap_or(0);
-            for cell in rows.iter_mut().map(|row| &mut row[column]) {
-                *cell = if self.numbers.contains(&column) {
-                    format!("{cell:>width$}")
-                } else {
-                    format!("{cell:width$}")
-                };
-            }
-        }
-        rows
-    }
 }
 
 /// Has colours, which the stream that it is written to strips where they are not wanted.
@@ -121,12 +87,7 @@ pub fn text(report: &Report) -> String {
     let mut paragraphs = Vec::new();
     for comparison in &report.comparisons {
         paragraphs.push(styled(bold, &comparison.title()));
-        for table in tables(comparison) {
-            let line = |row: &Vec<String>| row.join("  ").trim_end().to_owned();
-            let mut lines: Vec<_> = table.padded(printable).iter().map(line).collect();
-            lines[0] = styled(Style::new().dimmed(), &lines[0]);
-            paragraphs.push(lines.join("\n"));
-        }
+        paragraphs.extend(tables(comparison).map(|table| table.text()));
         let verdict = bold.fg_color((!comparison.outputs_match).then_some(AnsiColor::Red.into()));
         let mut lines: Vec<_> = notes(comparison).iter().map(|it| printable(it)).collect();
         lines.push(styled(verdict, &comparison.verdict));

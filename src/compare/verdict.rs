@@ -4,8 +4,7 @@ use runtime::stats::Exec;
 
 use super::output::Difference;
 use super::report::{Comparison, Report, Row};
-use super::stats;
-use crate::units;
+use crate::{stats, units};
 
 /// A smaller change in memory is no reason to use ptrpress or to avoid it, however steady.
 const LEAST_CHANGE: f64 = 0.02;
@@ -20,18 +19,19 @@ pub fn sentence(comparison: &Comparison) -> String {
 
 /// The change in memory as a share of native's, if there is one to speak of.
 fn change(row: &Row) -> Option<f64> {
-    let change = row.memory_ratio - 1.0;
-    (change.abs() >= LEAST_CHANGE && row.memory_within_noise != Some(true)).then_some(change)
+    let change = row.memory().ratio - 1.0;
+    (change.abs() >= LEAST_CHANGE && row.memory().within_noise != Some(true)).then_some(change)
 }
 
 fn needs(comparison: &Comparison, row: &Row) -> String {
-    let [before, after] = [comparison.native(), row].map(|it| units::bytes(it.peak_rss_bytes));
+    let [before, after] = [comparison.native(), row].map(|it| units::bytes(it.memory().bytes));
+    let kind = row.steady.map_or("memory", |_| "steady memory");
     let memory = match change(row) {
         Some(change) => format!(
-            "{} memory ({before} to {after})",
+            "{} {kind} ({before} to {after})",
             more_or_less(change * 100.0)
         ),
-        None => "the same memory".to_owned(),
+        None => format!("the same {kind}"),
     };
     format!("needs {memory} and {}", time(row))
 }
@@ -96,7 +96,7 @@ fn cause(comparison: &Comparison) -> String {
     if let Some(Exec { program, cause }) = &stats.native_exec {
         return format!("it executes {program:?}, which runs unchanged: {cause}");
     }
-    let (pooled, peak) = (stats.pooled_bytes(), comparison.native().peak_rss_bytes);
+    let (pooled, peak) = (stats.pooled_bytes(), comparison.native().memory().bytes);
     let pools = stats.large_pools();
     let Some(largest) = pools.first().filter(|_| pooled >= peak / 10) else {
         // Had children been followed, a larger one's stats would be here instead.
@@ -118,13 +118,18 @@ fn cause(comparison: &Comparison) -> String {
     let savings =
         compressed.map(|it| it.peak_objects * it.stride_bytes.saturating_sub(it.record_bytes));
     let saved = units::bytes(savings.sum());
-    format!("the {saved} that compression saves does not lower its peak")
+    let memory = row.steady.map_or("peak", |_| "steady memory");
+    format!("the {saved} that compression saves does not lower its {memory}")
 }
 
 fn mismatch(comparison: &Comparison) -> Option<String> {
     if let Some(Difference { detail, .. }) = comparison.native().differences.first() {
+        let subject = comparison
+            .drive
+            .as_ref()
+            .map_or("the program", |_| "the --drive command");
         return Some(format!(
-            "the program differs between its own native runs ({detail}), so its output cannot be checked; \
+            "{subject} differs between its own native runs ({detail}), so its output cannot be checked; \
              --ignore leaves a part unchecked"
         ));
     }
@@ -146,6 +151,14 @@ pub fn notes(comparison: &Comparison) -> Vec<String> {
         let but = notes.first().map_or("", |_| ", apart from that");
         notes.push(format!("The outputs match{but}."));
     }
+    if let Some(stats) =
+        (comparison.compressed().stats.as_ref()).filter(|_| comparison.drive.is_some())
+    {
+        let pause = units::seconds(stats.ledger.longest_pause_seconds, 0.0);
+        notes.push(format!(
+            "The longest pause in the last compressed run was {pause}."
+        ));
+    }
     if comparison.native().wall_spread.runs == 1 {
         notes.push("One run cannot tell a difference from noise.".to_owned());
     }
@@ -158,13 +171,19 @@ pub fn failures(report: &Report, max_memory: Option<f64>, max_time: Option<f64>)
     for comparison in &report.comparisons {
         let row = comparison.compressed();
         let gates = [
-            ("memory", row.memory_ratio, max_memory),
-            ("time", row.time_ratio, max_time),
+            ("memory", "memory", Some(row.memory_ratio), max_memory),
+            (
+                "steady memory",
+                "memory",
+                row.steady.map(|it| it.ratio),
+                max_memory,
+            ),
+            ("time", "time", Some(row.time_ratio), max_time),
         ];
-        let missed = gates.into_iter().filter_map(|(what, ratio, most)| {
-            let most = most.filter(|&most| ratio > most)?;
+        let missed = gates.into_iter().filter_map(|(what, option, ratio, most)| {
+            let (ratio, most) = ratio.zip(most).filter(|(ratio, most)| ratio > most)?;
             Some(format!(
-                "compressed {what} is {ratio:.3} of native, over --max-{what} {most}"
+                "compressed {what} is {ratio:.3} of native, over --max-{option} {most}"
             ))
         });
         let place = match &comparison.parameter {

@@ -24,7 +24,7 @@ pub fn plan(args: &Args, config: &Config, input: &Input) -> anyhow::Result<Plann
     let module = Module::of(&input.name, input.bytes);
     let mut unplanned = Vec::new();
     let mut plan = if args.tuning.plan.is_some() {
-        crate::run::planning::plan(&args.tuning, &args.input, &mut None)?.expect("a plan was named")
+        crate::run::planning::plan(&args.tuning, &args.input, None)?.expect("a plan was named")
     } else if config.mode == Mode::Pool {
         Plan::new(vec![module], Vec::new(), Vec::new())
     } else {

@@ -52,15 +52,15 @@ pub fn plan(name: &str, file: &[u8]) -> Result<Plan, lifter::Error> {
     Ok(plan)
 }
 
-/// The file's plan if it is cached. If not, `starter` may have it there by the next launch.
+/// The file's plan if it is cached. If not, a `starter` may have it there by the next launch.
 pub fn plan_without_waiting(
     name: &str,
     path: &Path,
-    starter: &mut Option<Starter>,
+    starter: Option<&mut Option<Starter>>,
 ) -> Option<Plan> {
     let file = Mapped::open(&c_string(path)).filter(|file| file.bytes().len() <= LARGEST_FILE)?;
     let cached = load(&entry(name, file.bytes())?, name);
-    if cached.is_none() {
+    if let Some(starter) = starter.filter(|_| cached.is_none()) {
         let path = c_string(std::path::absolute(path).ok()?);
         *starter = detach::when_the_run_is_long([c"ptrpress".into(), c"cache".into(), path]);
     }

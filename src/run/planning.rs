@@ -14,7 +14,7 @@ use super::tuning::{Mode, Tuning};
 pub fn plan(
     tuning: &Tuning,
     elf: &Path,
-    starter: &mut Option<Starter>,
+    starter: Option<&mut Option<Starter>>,
 ) -> anyhow::Result<Option<Plan>> {
     let name = crate::binary::module_name(elf)?;
     let file = || fs::read(elf).with_context(|| format!("cannot read {}", elf.display()));

@@ -1,5 +1,5 @@
 /* Lets a program show that a pool is compressed at this very moment, which the stats cannot: they are
- * written at exit, and not at all after a crash or an exec. A compressed pool's wide view is not mapped. */
+ * written at exit, and not at all after a crash or an exec. A compressed chunk's wide view is not mapped. */
 #pragma once
 #ifndef _GNU_SOURCE
 #define _GNU_SOURCE
@@ -37,12 +37,36 @@ static inline int is_hidden(uintptr_t address)
     return hidden;
 }
 
-/* The harness requires every line of the file `witness` to say "compressed". */
-static inline void witness(const void *object, const char *moment)
+/* The harness requires every line of the file `witness` to say "compressed". This is for what holds only
+ * under ptrpress, and so cannot be printed. */
+static inline void witness_that(int holds, const char *moment)
 {
-    const char *state = is_hidden((uintptr_t)object) ? "compressed" : "wide";
     FILE *file = fopen("witness", "a");
     CHECK(file);
-    fprintf(file, "%s %s\n", state, moment);
+    fprintf(file, "%s %s\n", holds ? "compressed" : "wide", moment);
     fclose(file);
+}
+
+static inline void witness(const void *object, const char *moment)
+{
+    witness_that(is_hidden((uintptr_t)object), moment);
+}
+
+/* The number after `name` in one of the kernel's files. */
+static inline long figure(const char *path, const char *name)
+{
+    FILE *file = fopen(path, "r");
+    CHECK(file);
+    char line[256];
+    long value = -1;
+    while (fgets(line, sizeof line, file))
+        if (strncmp(line, name, strlen(name)) == 0)
+            value = atol(line + strlen(name));
+    fclose(file);
+    return value;
+}
+
+static inline long anonymous_kib(void)
+{
+    return figure("/proc/self/smaps_rollup", "Anonymous:");
 }

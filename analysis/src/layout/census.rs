@@ -204,6 +204,17 @@ impl Census {
         if self.windows.is_none() {
             return;
         }
+        // A vtable pointer, say, or a group that is not in use.
+        if set == always_set
+            && let Some((&value, rest)) = values.split_first()
+            && heap.pool_at(value).is_none()
+        {
+            if value != 0 {
+                self.others += rest.len() as u64;
+                self.add_pointer(value, heap);
+            }
+            return;
+        }
         // No object is in the first window.
         if set >> WINDOW_BITS == 0 {
             self.others += values.iter().filter(|&&value| value != 0).count() as u64;

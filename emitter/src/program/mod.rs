@@ -56,7 +56,7 @@ pub trait Program {
         Tier::Full
     }
 
-    /// Whether that region is to count what it costs, in [`crate::descriptors::Local::meter`].
+    /// Whether that region is to count all that it costs, and not only its costly accesses, in [`crate::descriptors::Local::meter`].
     #[doc(hidden)]
     fn is_metered(&self) -> bool {
         false

@@ -284,11 +284,13 @@ fn unclaimed(pool: Handle, number: u64) -> u64 {
 }
 
 /// The objects of a group that hold values. Freed ones do: programs read them, and get away with it.
-pub fn live(pool: Handle, number: u64) -> u64 {
-    match pool.generation() {
-        _ if FreeList(pool).group(number).swept.load(Relaxed) => 0,
-        Some(_) => !0,
-        None => !unclaimed(pool, number),
+pub fn live(pool: Handle, number: u64, is_wide: bool) -> u64 {
+    if number >= pool.groups_used() || FreeList(pool).group(number).swept.load(Relaxed) {
+        0
+    } else if is_wide {
+        !unclaimed(pool, number)
+    } else {
+        !0
     }
 }
 

@@ -23,7 +23,7 @@ impl Classifier<'_> {
     /// instead. A planned layout is no bar: a rewritten file's would never be reached otherwise.
     pub(super) fn review_family(&mut self, pool: Handle) -> bool {
         let is_small = (SHAPED_FROM..=LATEST_MERGE).contains(&pool.wide_bytes());
-        if !is_small || pool.generation().is_some() || !self.may_share(pool.id) {
+        if !is_small || !pool.is_wide() || !self.may_share(pool.id) {
             return false;
         }
         // SAFETY: the pool is wide, and stays so while we hold the lock.

@@ -4,7 +4,7 @@
 //! has bits set. A thread allocates by taking a whole group's bits, so only freeing and refilling
 //! are shared, and they are atomic only once the program has threads.
 
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, AtomicU64};
 
 use emitter::descriptors::{GROUP, Group, MAX_POOLS};
@@ -12,6 +12,7 @@ use emitter::descriptors::{GROUP, Group, MAX_POOLS};
 use crate::os::phase::THREADED;
 use crate::os::ranges::GROUPS;
 use crate::os::sys::{self, Errno};
+use crate::policy::memory::WORTH_MOVING;
 use crate::store::Handle;
 
 const SLOT: u64 = (GROUPS.end - GROUPS.start) / MAX_POOLS as u64;
@@ -36,6 +37,13 @@ pub(super) const GONE: u32 = u32::MAX;
 /// The wide size of all groups that are wholly free and still have memory. Counts may be lost in a
 /// race, which only moves the next sweep.
 pub(super) static EMPTIED: AtomicI64 = AtomicI64::new(0);
+/// Beyond this much of that, a sweep is overdue. Every `free` asks, so the answer has a byte that seldom changes.
+pub(super) static KEPT: AtomicI64 = AtomicI64::new(WORTH_MOVING);
+pub(super) static IS_OVERDUE: AtomicBool = AtomicBool::new(false);
+/// The wide size of the swept groups that have been handed out again, since a sweep last asked.
+pub(super) static REUSED: AtomicU64 = AtomicU64::new(0);
+/// 1 while a sweep may be discarding groups that it has seen to be wholly free.
+pub(super) static SWEEPING: AtomicU32 = AtomicU32::new(0);
 
 #[repr(align(64))]
 pub(super) struct Stack {
@@ -43,6 +51,8 @@ pub(super) struct Stack {
     top: AtomicU64,
     /// How many are wholly free and still have memory.
     pub emptied: AtomicI64,
+    /// One more than the group that a sweep has got to, or 0 if none is under way.
+    pub swept_to: AtomicU64,
     /// They have been looked over since the runtime retreated.
     pub drained: AtomicBool,
 }
@@ -51,6 +61,7 @@ static STACKS: [Stack; MAX_POOLS] = [const {
     Stack {
         top: AtomicU64::new(0),
         emptied: AtomicI64::new(0),
+        swept_to: AtomicU64::new(0),
         drained: AtomicBool::new(false),
     }
 }; _];
@@ -96,7 +107,11 @@ impl FreeList {
             groups * GROUP as i64 * self.0.stride() as i64,
         );
         emptied.store(emptied.load(Relaxed) + groups, Relaxed);
-        EMPTIED.store((EMPTIED.load(Relaxed) + bytes).max(0), Relaxed);
+        let all = (EMPTIED.load(Relaxed) + bytes).max(0);
+        EMPTIED.store(all, Relaxed);
+        if groups > 0 && all > KEPT.load(Relaxed) {
+            IS_OVERDUE.store(true, Relaxed);
+        }
     }
 
     /// Without the lock, so other threads make it an estimate. `in_cursors` objects are free too.
@@ -118,27 +133,43 @@ impl FreeList {
         }
     }
 
+    /// The sum of a `count` over the groups, from a sample if they are many, so that it takes a bounded time.
+    fn estimate(self, count: impl Fn(&Group) -> u32) -> u64 {
+        const SAMPLE: u64 = 16 << 10;
+        let groups = self.0.groups_used();
+        // Odd, since a program's patterns mostly repeat in powers of two.
+        let sample = (0..groups as usize).step_by(groups.div_ceil(SAMPLE) as usize | 1);
+        let len = sample.len().max(1) as u64;
+        sample
+            .map(|it| u64::from(count(self.group(it as u64))))
+            .sum::<u64>()
+            * groups
+            / len
+    }
+
+    /// An estimate. `in_cursors` objects are free too, and index 0 is null.
+    pub fn objects_in_use(self, in_cursors: u64) -> u64 {
+        let in_use = |group: &Group| match group.below.load(Relaxed) {
+            GONE => 0,
+            _ => group.free.load(Relaxed).count_zeros(),
+        };
+        self.estimate(in_use).saturating_sub(1 + in_cursors)
+    }
+
     /// What its groups take, beyond the first few.
     pub fn own_bytes(self) -> u64 {
         let groups = Some(self.0.groups_used()).filter(|&it| it > FIRST_GROUPS as u64);
         groups.map_or(0, |it| sys::page_up(it * size_of::<Group>() as u64))
     }
 
-    /// The groups whose memory has gone back to the kernel.
+    /// About how many groups' memory has gone back to the kernel.
     pub fn swept_groups(self) -> u64 {
-        let groups = (0..self.0.groups_used()).map(|number| self.group(number));
-        groups
-            .filter(|it| it.swept.load(Relaxed) || it.below.load(Relaxed) == GONE)
-            .count() as u64
+        self.estimate(|it| (it.swept.load(Relaxed) || it.below.load(Relaxed) == GONE).into())
     }
 
-    /// The free objects that still have memory, which only objects of this stride can use.
+    /// About how many free objects still have memory, which only objects of this stride can use.
     pub fn trapped_objects(self) -> u64 {
-        (0..self.0.groups_used())
-            .map(|number| self.group(number))
-            .filter(|group| !group.swept.load(Relaxed))
-            .map(|group| u64::from(group.free.load(Relaxed).count_ones()))
-            .sum()
+        self.estimate(|it| u32::from(!it.swept.load(Relaxed)) * it.free.load(Relaxed).count_ones())
     }
 
     #[inline(always)]
@@ -186,6 +217,11 @@ impl FreeList {
             self.stack().top.store(number + 1, Relaxed);
         }
         true
+    }
+
+    /// An object that a thread has freed and keeps for itself does not count.
+    pub fn is_free(self, index: u64) -> bool {
+        self.group(index / GROUP).free.load(Relaxed) >> (index % GROUP) & 1 != 0
     }
 
     pub fn has_partial_group(self) -> bool {
@@ -246,18 +282,33 @@ impl FreeList {
         let link = self.change_top_as(shared, below)?;
         let number = u64::from(link - 1);
         let group = self.group(number);
-        let swept = group.swept.load(Relaxed);
-        group.swept.store(false, Relaxed);
         let free = if shared {
-            group.free.swap(0, AcqRel)
+            group.free.swap(0, SeqCst)
         } else {
             let free = group.free.load(Relaxed);
             group.free.store(0, Relaxed);
             free
         };
-        if free == !0 && !swept {
-            self.count_emptied(-1);
+        if free == !0 {
+            self.take_emptied(group);
         }
         Some((number, free))
+    }
+
+    #[inline(never)]
+    fn take_emptied(self, group: &Group) {
+        // Either a sweep has seen that the group is taken, or this sees the sweep.
+        while SWEEPING.load(SeqCst) == 1 {
+            sys::futex(sys::address_of(&SWEEPING), libc::FUTEX_WAIT, 1);
+        }
+        if group.swept.load(Relaxed) {
+            group.swept.store(false, Relaxed);
+            REUSED.store(
+                REUSED.load(Relaxed) + GROUP * self.0.stride() as u64,
+                Relaxed,
+            );
+        } else {
+            self.count_emptied(-1);
+        }
     }
 }

@@ -34,7 +34,7 @@ struct Trapped {
 
 impl Loans {
     fn survey_if_due(&mut self) {
-        let total = store::all().map(Handle::wide_bytes).sum();
+        let total = store::pooled_bytes();
         if total < self.next_survey {
             return;
         }
@@ -43,7 +43,7 @@ impl Loans {
             FreeList(*pool).has_partial_group() && pool.bytes_in_use() >= SMALLEST_LOAN
         };
         let survey = |pool: Handle| {
-            let bytes = pool.place_of(FreeList(pool).trapped_objects()) - pool.place_of(0);
+            let bytes = pool.bytes_of(FreeList(pool).trapped_objects());
             let is_idle = self
                 .trapped
                 .get(&pool.id)

@@ -57,7 +57,7 @@ impl Classifier<'_> {
 
     pub fn review_links(&mut self, id: PoolId) {
         let pool = store::get(id);
-        if pool.wide_bytes() > LATEST_MERGE || pool.generation().is_some() || !self.may_merge(id) {
+        if pool.wide_bytes() > LATEST_MERGE || !pool.is_wide() || !self.may_merge(id) {
             return;
         }
         let outgoing = links(pool);
@@ -70,7 +70,7 @@ impl Classifier<'_> {
                 .iter()
                 .any(|&link| link.0 == offset && link.1 != other);
             let carries_on = || {
-                store::get(other).generation().is_none()
+                store::get(other).is_wide()
                     && links(store::get(other))
                         .iter()
                         .any(|link| link.0 == offset || link.1 == id)

@@ -21,9 +21,8 @@ pub struct Probations {
 
 /// Only for a pool that is small enough to rest in.
 fn in_use(pool: Handle) -> Option<u64> {
-    let count = || FreeList(pool).usage(cursor::objects_in_all(pool.id));
-    let usage = (pool.wide_bytes() < LATEST_REST).then(count)?;
-    Some((usage.bytes - usage.free_bytes) / pool.stride() as u64)
+    let count = || FreeList(pool).objects_in_use(cursor::objects_in_all(pool.id));
+    (pool.wide_bytes() < LATEST_REST).then(count)
 }
 
 impl Probations {

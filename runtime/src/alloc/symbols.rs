@@ -1,18 +1,15 @@
 //! Who defines and who names the malloc family, as the loader sees it at the start.
 
 use std::ffi::CStr;
-use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
 use analysis::reason::Reason;
 use emitter::descriptors::ALLOCATORS;
-use goblin::elf::dynamic::{DT_STRTAB, DT_SYMTAB};
 
 use super::underneath::{self, next};
 use crate::host::symbols::{
     LinkMap, first_definition, link_map_of, link_maps, lookup, own_link_map,
 };
-use crate::os::sys::{self, Errno};
 
 /// The table's entry for each of [`ALLOCATORS`]. libstdc++'s only call `malloc` and `free`, but a
 /// program may replace any of them, and its sized `delete` then calls the replacement.
@@ -20,13 +17,15 @@ pub fn plain_allocators() -> [u64; ALLOCATORS.len()] {
     let is_cxx = |name: &CStr| name.to_bytes().starts_with(b"_Z");
     let libstdcxx = link_maps().find(|map| map.path().ends_with(b"/libstdc++.so.6"));
     let addresses = ALLOCATORS.map(|name| {
-        let owner = if is_cxx(name) {
-            libstdcxx?
-        } else {
-            own_link_map()?
-        };
-        let address = first_definition(name);
-        std::ptr::eq(link_map_of(address)?, owner).then_some(address as u64)
+        let address = (libstdcxx.is_some() || !is_cxx(name)).then(|| first_definition(name))?;
+        let owner = link_map_of(address)?;
+        // Those of a library underneath have become the runtime's own.
+        let plain = [own_link_map(), libstdcxx.filter(|_| is_cxx(name))];
+        (plain
+            .into_iter()
+            .flatten()
+            .any(|it| std::ptr::eq(it, owner)))
+        .then_some(address as u64)
     });
     let all_plain = addresses.iter().all(Option::is_some);
     std::array::from_fn(|position| {
@@ -35,10 +34,30 @@ pub fn plain_allocators() -> [u64; ALLOCATORS.len()] {
     })
 }
 
-/// Whether some module names a function that would take a pool's object past us, to an allocator
-/// that does not know it.
-pub fn is_bypassed() -> bool {
-    /// The ends of such names: glibc's, then those of jemalloc, mimalloc and tcmalloc.
+/// Whether some module imports a name that ends in one of these.
+pub fn is_any_imported(endings: &[&CStr]) -> bool {
+    let is_listed = |name: &CStr| {
+        endings
+            .iter()
+            .any(|it| name.to_bytes().ends_with(it.to_bytes()))
+    };
+    // An import whose address the program takes is among its defined symbols.
+    let mut maps = link_maps().take_while(|_| !endings.is_empty());
+    let program = maps.next();
+    program.is_some_and(|program| endings.iter().any(|ending| program.has_name(ending)))
+        || maps.filter_map(LinkMap::imports).flatten().any(is_listed)
+}
+
+/// Sees to it that no name can take a pool's object past us, to an allocator that does not know it.
+/// An error is why nothing may be pooled.
+///
+/// `ours` are `free`, `malloc_usable_size` and `realloc`. Another allocator than libc's goes to
+/// `claim_library`, which returns `None` if it does not know it.
+pub fn claim(
+    ours: [*const (); 3],
+    claim_library: fn(&'static LinkMap) -> Option<Result<(), Reason>>,
+) -> Result<(), Reason> {
+    /// The ends of such names: glibc's, then those of a library that may be below an unknown wrapper.
     const ENDINGS: [&CStr; 8] = [
         c"__libc_free",
         c"__libc_realloc",
@@ -49,25 +68,11 @@ pub fn is_bypassed() -> bool {
         c"tc_free",
         c"tc_realloc",
     ];
-    let [libc, allocator] = [c"gnu_get_libc_version", c"malloc"]
-        .map(|name| link_map_of(lookup(name)).map(std::ptr::from_ref));
-    let endings = &ENDINGS[..if libc == allocator { 2 } else { ENDINGS.len() }];
-    let is_listed = |name: &CStr| {
-        endings
-            .iter()
-            .any(|it| name.to_bytes().ends_with(it.to_bytes()))
+    let unless_imported = |endings| {
+        (!is_any_imported(endings))
+            .then_some(())
+            .ok_or(Reason::AllocatorBypassed)
     };
-    // An import whose address the program takes is among its defined symbols.
-    let mut maps = link_maps();
-    let program = maps.next();
-    program.is_some_and(|program| endings.iter().any(|ending| program.has_name(ending)))
-        || maps.filter_map(LinkMap::imports).flatten().any(is_listed)
-}
-
-/// Makes later lookups that go straight to libc, as with `RTLD_DEEPBIND` or `RTLD_NEXT`, find our
-/// `free` and its like: libc's own cannot take a pool's objects.
-/// `ours` are `free`, `malloc_usable_size` and `realloc`.
-pub fn claim_lookups(ours: [*const (); 3]) -> Result<(), Reason> {
     // Resolved first, or they would find the changed symbols.
     next::resolve();
     let is_same = |a, b| std::ptr::eq::<LinkMap>(a, b);
@@ -75,7 +80,7 @@ pub fn claim_lookups(ours: [*const (); 3]) -> Result<(), Reason> {
     underneath::IS_WRAPPED.store(first.is_some_and(|(a, b)| !is_same(a, b)), Relaxed);
     let [libc, allocator] = [c"gnu_get_libc_version", c"malloc"].map(|it| link_map_of(lookup(it)));
     let Some((libc, allocator)) = libc.zip(allocator) else {
-        return Ok(());
+        return unless_imported(&ENDINGS);
     };
     // A lookup that fails allocates, and leaves an error for `dlerror`.
     let optional = [
@@ -86,44 +91,20 @@ pub fn claim_lookups(ours: [*const (); 3]) -> Result<(), Reason> {
         function.store(lookup(name), Relaxed);
     }
     if !is_same(libc, allocator) {
-        return Ok(());
+        return claim_library(allocator).unwrap_or_else(|| unless_imported(&ENDINGS));
     }
     underneath::IS_GLIBC.store(true, Relaxed);
-    // GNU ld, which links glibc, puts the names right after the symbols.
-    let table = libc.entry(DT_SYMTAB).zip(libc.entry(DT_STRTAB));
-    match table.filter(|(start, end)| end.wrapping_sub(*start) < 1 << 20) {
-        Some((start, end)) => redirect(libc, start..end, ours).or(Err(Reason::Mdwe)),
-        None => Ok(()),
-    }
+    unless_imported(&ENDINGS[..2]).and(redirect(libc, ours))
 }
 
-fn redirect(libc: &LinkMap, table: Range<u64>, ours: [*const (); 3]) -> Result<(), Errno> {
+/// Makes later lookups that go straight to libc, as with `RTLD_DEEPBIND` or `RTLD_NEXT`, find `ours`.
+fn redirect(libc: &LinkMap, ours: [*const (); 3]) -> Result<(), Reason> {
     let theirs =
         [c"free", c"malloc_usable_size", c"realloc"].map(|name| lookup(name) as u64 - libc.bias);
-    let start = sys::page_down(table.start);
-    let len = sys::page_up(table.end) - start;
-    // SAFETY: libc has its ELF header at its bias, and its program headers right after that.
-    let segments: &[libc::Elf64_Phdr] = unsafe {
-        let header = &*(libc.bias as *const libc::Elf64_Ehdr);
-        std::slice::from_raw_parts((libc.bias + header.e_phoff) as _, header.e_phnum.into())
-    };
-    // Older linkers put the table in the same segment as the code.
-    let has_code = (segments.iter())
-        .any(|it| it.p_flags & libc::PF_X != 0 && libc.bias + it.p_vaddr < start + len);
-    let protection = if has_code {
-        sys::READ_EXECUTE
-    } else {
-        libc::PROT_READ
-    };
-    let count = (table.end - table.start) as usize / size_of::<libc::Elf64_Sym>();
-    // SAFETY: the table is in a read-only segment, and there are no other threads yet.
-    unsafe {
-        sys::protect(start, len, protection | libc::PROT_WRITE)?;
-        for symbol in std::slice::from_raw_parts_mut(table.start as *mut libc::Elf64_Sym, count) {
-            if let Some(position) = theirs.iter().position(|&value| value == symbol.st_value) {
-                symbol.st_value = (ours[position] as u64).wrapping_sub(libc.bias);
-            }
-        }
-        sys::protect(start, len, protection)
-    }
+    let changes = libc.symbols().iter().filter_map(|symbol| {
+        let position = theirs.iter().position(|&value| value == symbol.st_value)?;
+        Some((symbol, ours[position] as u64))
+    });
+    // SAFETY: there are no other threads yet, and ours take whatever libc's do.
+    unsafe { libc.redefine(changes) }.or(Err(Reason::Mdwe))
 }

@@ -68,7 +68,12 @@ fn every_object_is_handed_out_once_and_free_ones_first() {
         let (objects, has_free) = (list.0.objects(), (used.len() as u64 + 1) < list.0.objects());
         match random.u32(..8) {
             0 => free_some(list, &mut used, &mut random),
-            1 => sweeps += usize::from(sweep::discard(list)),
+            1 => {
+                sweeps += usize::from({
+                    sweep::sort(list);
+                    sweep::discard(store, list, &mut random.u64(1..1 << 20))
+                })
+            }
             _ => assert_eq!(take(list, &mut used), has_free || objects < GROUPS * GROUP),
         }
         assert!(

@@ -1,4 +1,4 @@
-//! The allocator that the program would have had: glibc's, or one that its user preloads.
+//! The allocator that the program would have had: glibc's, or one that it links or its user preloads.
 
 use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
 use std::ffi::{c_int, c_void};
@@ -45,6 +45,7 @@ pub(super) mod next {
         POSIX_MEMALIGN = c"posix_memalign",
         MALLOC_USABLE_SIZE = c"malloc_usable_size",
         MALLOC_TRIM = c"malloc_trim",
+        MALLINFO = c"mallinfo",
         MALLINFO2 = c"mallinfo2"
     );
 
@@ -63,6 +64,10 @@ macro_rules! next {
         let function = unsafe { std::mem::transmute::<*mut c_void, extern "C" fn($($type),*) -> $result>(next::$name.load(Relaxed)) };
         function($($argument),*)
     }};
+}
+
+pub fn is_glibc() -> bool {
+    IS_GLIBC.load(Relaxed)
 }
 
 /// What glibc has set aside for `block`, or 0 under another allocator.
@@ -126,6 +131,10 @@ pub fn trim_if_due() {
 
 pub fn trim(pad: usize) -> c_int {
     next!(MALLOC_TRIM(pad: usize) -> c_int)
+}
+
+pub fn mallinfo() -> libc::mallinfo {
+    next!(MALLINFO() -> libc::mallinfo)
 }
 
 pub fn mallinfo2() -> libc::mallinfo2 {

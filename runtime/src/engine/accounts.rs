@@ -1,29 +1,40 @@
 //! Tells the ledger what is spent, and does what it decides.
 
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use analysis::reason::Reason;
 use emitter::PoolId;
 
 use super::{Engine, locked};
-use crate::host::meter;
+use crate::host::maps::Resident;
+use crate::host::{cgroup, meter};
 use crate::policy::code::SAMPLE_PERIOD;
 use crate::policy::ledger::{Cost, Saving, Standing, cache_factor};
-use crate::store::{self, Handle};
+use crate::policy::memory::is_scarce;
+use crate::store::{self, Handle, pooled_bytes};
 
-/// A program that has stopped growing is still looked at, after this many system calls.
-const CALLS_BETWEEN_TICKS: u32 = 256;
+/// A program that has stopped growing is still looked at, after this many system calls. After fewer if there is
+/// work to do.
+const CALLS_BETWEEN_TICKS: i32 = 256;
+const CALLS_BETWEEN_BUSY_TICKS: i32 = 4;
 
-static CALLS: AtomicU32 = AtomicU32::new(0);
+/// The seconds for which a look at the cgroups holds.
+const SCARCITY_LASTS: f64 = 0.1;
+
+/// The same for the RSS, in CPU time.
+const RESIDENT_LASTS: f64 = 0.05;
+
+static CALLS_LEFT: AtomicI32 = AtomicI32::new(CALLS_BETWEEN_TICKS);
 
 /// A call may be lost in a race, which only moves the next tick.
 pub fn count_system_call() {
-    let calls = CALLS.load(Relaxed).wrapping_add(1);
-    CALLS.store(calls, Relaxed);
-    if calls.is_multiple_of(CALLS_BETWEEN_TICKS) {
-        locked(Engine::tick);
-    }
+    let left = match CALLS_LEFT.load(Relaxed) {
+        left @ 1.. => left - 1,
+        _ if locked(Engine::tick) => CALLS_BETWEEN_BUSY_TICKS,
+        _ => CALLS_BETWEEN_TICKS,
+    };
+    CALLS_LEFT.store(left, Relaxed);
 }
 
 /// Charges this thread's meter, and takes a sample if that has run out. `code` is where in emitted
@@ -33,10 +44,6 @@ pub fn meter(cost: Cost, nanoseconds: i32, code: u64, touched: u64) {
     if meter::charge(nanoseconds) {
         locked(|engine| engine.sample(cost, code, touched));
     }
-}
-
-fn pooled_bytes() -> u64 {
-    store::all().map(Handle::wide_bytes).sum()
 }
 
 impl Engine {
@@ -109,18 +116,44 @@ impl Engine {
     fn standing(&mut self) -> Standing {
         self.jit.tiers.pooled_bytes = pooled_bytes();
         let compressed = store::all().filter(|pool| pool.generation().is_some());
+        let record_bytes = |pool: Handle| {
+            pool.generation()
+                .map_or(0, |it| it.layout.record_bytes() as u64)
+        };
+        let now = self.clock.seconds();
+        if !(self.resident.0..self.resident.0 + RESIDENT_LASTS).contains(&now) {
+            self.resident = (now, Resident::read().now);
+        }
         Standing {
-            now: self.clock.seconds(),
+            now,
+            resident_bytes: self.resident.1,
             pooled_bytes: self.jit.tiers.pooled_bytes,
             compressed: compressed
                 .map(|pool| Saving {
                     pool: pool.id,
                     wide_bytes: pool.wide_bytes(),
-                    saved_bytes: pool.wide_bytes() - pool.bytes_in_use(),
+                    saved_bytes: pool.wide_bytes() - pool.objects() * record_bytes(pool),
                 })
                 .collect(),
             code_bytes: self.jit.regions.current_bytes(),
         }
+    }
+
+    /// Whether the process is so near a cgroup's limit that nothing may be expanded for speed.
+    pub fn is_memory_scarce(&mut self) -> bool {
+        let (now, (since, was_scarce)) = (self.clock.wall_seconds(), self.scarcity);
+        if now < since + SCARCITY_LASTS {
+            return was_scarce;
+        }
+        let saved = store::all()
+            .map(|it| it.wide_bytes().saturating_sub(it.bytes_in_use()))
+            .sum();
+        let limits = cgroup::limits();
+        self.scarcity = (
+            now,
+            limits.iter().any(|it| is_scarce(it.bytes, it.used, saved)),
+        );
+        self.scarcity.1
     }
 
     pub fn review_costs(&mut self) {
@@ -132,17 +165,26 @@ impl Engine {
             self.jit.tiers.economise();
         }
         if let Some((pool, reason)) = self.policy.ledger.review(&standing) {
+            if reason == Reason::SlowAccesses && self.is_memory_scarce() {
+                return self.policy.ledger.overrule(pool);
+            }
             self.expand_for(store::get(pool), None);
-            self.policy.set_waiting(pool, Some(reason));
+            let is_held = self.chunks.holds.are_kernels(store::get(pool));
+            self.policy.set_waiting(
+                pool,
+                Some(if is_held { Reason::SystemCall } else { reason }),
+            );
         }
     }
 
-    /// Does what has been put off, as far as it is due.
+    /// Compresses the largest waiting pool that there is time for. One at a time, so that no pause is long.
     pub(super) fn catch_up(&mut self) {
-        for pool in store::all() {
-            if self.policy.waits(pool.id).is_some() {
-                self.compress_if_admitted(pool);
-            }
+        let mut waiting: Vec<Handle> = store::all()
+            .filter(|it| self.policy.waits(it.id).is_some())
+            .collect();
+        if let Some(standing) = (!waiting.is_empty()).then(|| self.standing()) {
+            waiting.sort_unstable_by_key(|it| std::cmp::Reverse(it.wide_bytes()));
+            _ = (waiting.into_iter()).any(|pool| self.compress_if_admitted(pool, &standing));
         }
     }
 
@@ -155,42 +197,54 @@ impl Engine {
 
     /// `pool` is about to grow.
     pub(super) fn review(&mut self, pool: Handle) {
-        if self.config.wants_report() && self.history.peaks.is_due(pooled_bytes()) {
+        if self.config.wants_report() && self.history.peaks.is_due() {
             self.observe(false);
         }
         let is_small = |pool: &Handle| {
             pool.generation().is_none() && self.policy.is_small(pool.id, pool.wide_bytes())
         };
-        if is_small(&pool) {
-            let mut small: Vec<Handle> = store::all().filter(is_small).collect();
-            if self
-                .policy
-                .are_small_pools_ripe(small.iter().map(|it| it.wide_bytes()).sum())
-            {
-                small.sort_unstable_by_key(|it| std::cmp::Reverse(it.wide_bytes()));
-                small
-                    .into_iter()
-                    .for_each(|it| self.compress_if_admitted(it));
+        let mut due = Vec::new();
+        if is_small(&pool) && self.policy.waits(pool.id).is_none() {
+            due.extend(store::all().filter(is_small));
+            if !(self.policy).are_small_pools_ripe(due.iter().map(|it| it.wide_bytes()).sum()) {
+                due.clear();
             }
         } else if pool.generation().is_none() && self.policy.is_ripe(pool.id, pool.wide_bytes()) {
-            self.compress_if_admitted(pool);
+            if self.policy.obstacle(pool.id).is_none() {
+                let standing = self.standing();
+                self.compress_if_admitted(pool, &standing);
+            }
+            return;
         }
+        for pool in due {
+            let waits = self.policy.waits(pool.id).or(Some(Reason::OverBudget));
+            self.policy.set_waiting(pool.id, waits);
+        }
+        self.catch_up();
     }
 
-    fn compress_if_admitted(&mut self, pool: Handle) {
+    /// Says whether it has had a try.
+    fn compress_if_admitted(&mut self, pool: Handle, standing: &Standing) -> bool {
         let waited = self.policy.waits(pool.id);
         self.policy.set_waiting(pool.id, None);
         if pool.generation().is_some() || self.policy.obstacle(pool.id).is_some() {
-            return;
+            return false;
         }
-        let standing = self.standing();
-        match self
-            .policy
-            .ledger
-            .admits(pool.id, pool.wide_bytes(), &standing)
-        {
+        let site = self
+            .sites
+            .origins
+            .get(&pool.id)
+            .and_then(|it| it.sites.first());
+        let mut modules = self.jit.text.modules.all.iter();
+        let module = modules.find(|module| site.is_some_and(|site| site.module == module.name()));
+        let text_bytes = module.map_or(0, |it| it.text.end - it.text.start);
+        let is_admitted =
+            (self.policy.ledger).admits(pool.id, pool.wide_bytes(), text_bytes, standing)
+                || waited != Some(Reason::CostlyCode) && self.is_memory_scarce();
+        match is_admitted {
             true => self.compress(pool),
             false => (self.policy).set_waiting(pool.id, waited.or(Some(Reason::OverBudget))),
         }
+        is_admitted
     }
 }

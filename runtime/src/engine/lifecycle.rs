@@ -15,7 +15,7 @@ use emitter::PoolId;
 
 use super::Engine;
 use crate::alloc::{leftovers, sweep, table};
-use crate::host::{dispatch, thread};
+use crate::host::{dispatch, rewritten, thread};
 use crate::os::phase::{DRAINING, POOLING, SEALED, THREADED, WATCHING};
 use crate::os::{executable, room, sys};
 use crate::policy::memory::SPARE_BYTES;
@@ -76,14 +76,19 @@ impl Engine {
             return self.withdraw(reason);
         }
         let modules = &self.jit.text.modules;
-        if modules
-            .other_code
-            .iter()
-            .any(|range| !self.jit.is_emitted(range.start))
-        {
-            self.give_up(Reason::GeneratedCode);
-        } else if modules.has_ring {
+        let has_generated_code =
+            (modules.other_code.iter()).any(|it| !self.jit.is_emitted(it.start));
+        if modules.has_ring {
             self.give_up(Reason::AsyncIo);
+        } else if has_generated_code {
+            self.notice_generated_code();
+        }
+    }
+
+    /// Such code cannot be scanned, since it may change at any time. Only dispatch sees its system calls.
+    pub fn notice_generated_code(&mut self) {
+        if !dispatch::is_used() {
+            self.give_up(Reason::GeneratedCode);
         }
     }
 
@@ -95,10 +100,17 @@ impl Engine {
             self.withdraw(Reason::ForeignThread);
         }
         THREADED.store(true, Release);
-        // Records become aligned, and code is emitted again with its accesses kept whole.
+        // Records become aligned, and code is emitted again with its accesses kept whole. A rewritten file's
+        // code for threads is for generations of its own.
         self.jit.retire_all();
         for (pool, generation) in store::all().filter_map(|it| Some((it, it.generation()?))) {
-            self.change_layout(pool, generation.layout.fields(), None);
+            if self.store.layout(pool, generation.layout.fields()) == generation.layout
+                && rewritten::program().is_none()
+            {
+                pool.publish_routes();
+            } else {
+                self.change_layout(pool, generation.layout.fields(), None);
+            }
         }
     }
 
@@ -133,7 +145,7 @@ impl Engine {
     pub fn give_up(&mut self, reason: Reason) {
         if self.policy.gave_up.is_none() {
             self.policy.gave_up = Some(reason);
-            store::all().for_each(|pool| self.expand(pool, reason));
+            store::all().for_each(|pool| self.pin(pool, reason));
         }
     }
 
@@ -145,14 +157,17 @@ impl Engine {
         POOLING.store(false, Relaxed);
         room::release();
         table::forget();
-        leftovers::IS_SAFE.fetch_and(reason != ForeignThread, Relaxed);
+        leftovers::IS_SAFE.fetch_and(
+            !matches!(reason, ForeignThread | AllocatorBypassed),
+            Relaxed,
+        );
         let threaded = THREADED.load(Relaxed);
         // Other threads may be in emitted code or on their way into a trap, and only watching keeps
         // the program from blocking or replacing the handler that they need.
         let goes_on = threaded
             && matches!(
                 reason,
-                SlowAccesses | FixedMapping | NoProcMaps | NoDescriptor
+                SlowAccesses | FixedMapping | NoProcMaps | NoDescriptor | AllocatorBypassed
             );
         if !goes_on && WATCHING.swap(false, SeqCst) {
             dispatch::stop();
@@ -166,7 +181,7 @@ impl Engine {
         THREADED.store(true, Release);
     }
 
-    /// The program may be about to install a seccomp filter.
+    /// The program may be about to forbid system calls that the runtime needs.
     pub fn seal(&mut self) {
         self.withdraw(Reason::Seccomp);
         // A child of `vfork` restricts only itself, and its parent still has a report to write.

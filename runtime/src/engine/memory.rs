@@ -5,10 +5,10 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use analysis::layout::MAX_OBJECT_BYTES;
 
+use super::chunks::{self, Presence};
 use super::locked;
 use crate::os::guarded;
-
-use crate::store::access::{self, CHUNK, Stopped};
+use crate::store::access::{self, STEP_BYTES, Stopped};
 use crate::store::{self, EPOCH, Handle, Wide};
 
 /// An access that the program may not make either.
@@ -37,40 +37,52 @@ impl BadAddress {
     }
 }
 
-/// Runs `step` until it gets through, changing the layout or waiting for a switch as needed.
+/// Runs `step` until it gets through, bringing its chunk or changing the layout as needed. It is told
+/// whether the chunk is held wide.
 #[inline(always)]
-fn persist(
+fn persist<T>(
     access: BadAddress,
-    mut step: impl FnMut() -> Result<usize, Stopped>,
-) -> Result<usize, BadAddress> {
+    mut step: impl FnMut(bool) -> Result<T, Stopped>,
+) -> Result<T, BadAddress> {
+    let mut is_held = false;
     loop {
         let epoch = EPOCH.load(SeqCst);
-        let stopped = match step() {
+        match step(is_held) {
             Ok(done) => return Ok(done),
-            Err(stopped) => stopped,
-        };
-        let resolved = locked(|engine| {
-            match (store::containing(access.address), stopped) {
-                _ if EPOCH.load(SeqCst) != epoch => {}
-                (Some(pool), Stopped::Misfit { offset, len, value }) => {
-                    engine.admit(pool, offset, len, value)
-                }
-                (
-                    Some(pool),
-                    Stopped::Demand {
-                        offset,
-                        len,
-                        demand,
-                    },
-                ) => engine.meet(pool, offset, len, demand),
-                _ => return false,
-            }
-            true
-        });
-        if !resolved {
-            return Err(access);
+            Err(stopped) => match mend(access.address, stopped, epoch, is_held) {
+                Some(is_held_now) => is_held = is_held_now,
+                None => return Err(access),
+            },
         }
     }
+}
+
+/// Whether the next attempt should take the chunk for held, or `None` if there is no point in one.
+#[inline(never)]
+fn mend(address: u64, stopped: Stopped, epoch: u64, was_held: bool) -> Option<bool> {
+    let pool = store::containing(address)?;
+    locked(|engine| {
+        let has_changed = EPOCH.load(SeqCst) != epoch;
+        match stopped {
+            Stopped::Fault => match chunks::bring_at(engine, pool, address) {
+                Presence::Held => (has_changed || !was_held).then_some(true),
+                Presence::Brought => Some(false),
+                Presence::Unchanged => (has_changed || was_held).then_some(false),
+            },
+            _ => Some(!has_changed && engine.make_way(pool, address, stopped)),
+        }
+    })
+}
+
+/// Where the kernel finds the futex at `address` for now.
+pub fn place_of_futex(address: u64) -> Option<u64> {
+    let (len, writes) = (4, false);
+    let bad = BadAddress {
+        address,
+        len,
+        writes,
+    };
+    persist(bad, |is_held| access::place_of_futex(address, is_held)).ok()
 }
 
 pub fn read(mut address: u64, mut bytes: &mut [u8]) -> Result<(), BadAddress> {
@@ -80,7 +92,7 @@ pub fn read(mut address: u64, mut bytes: &mut [u8]) -> Result<(), BadAddress> {
             len: bytes.len(),
             writes: false,
         };
-        let len = persist(bad, || access::read_some(address, bytes))?;
+        let len = persist(bad, |is_held| access::read_some(address, bytes, is_held))?;
         (address, bytes) = (address + len as u64, &mut bytes[len..]);
     }
     Ok(())
@@ -123,7 +135,9 @@ pub unsafe fn write_masked(
             writes: true,
         };
         // SAFETY: the caller's.
-        let len = persist(bad, || unsafe { access::write_some(address, bytes, mask) })?;
+        let len = persist(bad, |is_held| unsafe {
+            access::write_some(address, bytes, mask, is_held)
+        })?;
         (address, bytes) = (address + len as u64, &bytes[len..]);
         mask = mask.map(|mask| mask.checked_shr(len as u32).unwrap_or(0));
     }
@@ -166,8 +180,7 @@ pub unsafe fn zero(pool: Handle, object: Wide) {
 /// # Safety
 /// As for [`write`].
 pub unsafe fn copy(to: u64, from: u64, len: usize) -> Result<(), BadAddress> {
-    let is_wide =
-        |address| store::containing(address).is_none_or(|pool| pool.generation().is_none());
+    let is_wide = |address| store::containing(address).is_none_or(Handle::is_wide);
     // SAFETY: the caller's, and a fault is caught.
     if is_wide(to) && is_wide(from) && unsafe { guarded::copy(to, from, len) } {
         return Ok(());
@@ -176,7 +189,7 @@ pub unsafe fn copy(to: u64, from: u64, len: usize) -> Result<(), BadAddress> {
     while done < len {
         // Ends on a word of the target, so that no field is written in two halves.
         let (to, from) = (to + done as u64, from + done as u64);
-        let chunk = &mut [0; CHUNK][..(len - done).min(CHUNK - (to % 8) as usize)];
+        let chunk = &mut [0; STEP_BYTES][..(len - done).min(STEP_BYTES - (to % 8) as usize)];
         read(from, chunk)?;
         // SAFETY: the caller's.
         unsafe { write(to, chunk) }?;

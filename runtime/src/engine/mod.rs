@@ -2,7 +2,8 @@
 //! and tells the others.
 
 pub mod accounts;
-
+pub mod chunks;
+pub mod holds;
 mod lifecycle;
 pub mod memory;
 mod pools;
@@ -25,13 +26,17 @@ use crate::jit::ahead::is_current;
 use crate::jit::{Declined, Jit};
 use crate::os::clock::Clock;
 use crate::os::phase::{DRAINING, POOLING, SEALED, THREADED, WATCHING};
-use crate::os::{lock, sys};
+use crate::os::{lock, room, sys};
 use crate::plan::Planned;
 use crate::policy::Policy;
+use crate::policy::memory::{CONVERTED_AT_TICK, SWEPT_AT_ONCE};
 use crate::policy::stress::Stress;
 use crate::program::Mapped;
 use crate::report::{History, Reporter, Run};
-use crate::store::{self, Store};
+use crate::store::{self, Handle, Store};
+
+/// A process that has less address space left than this needs it for more than fresh stats.
+const ROOM_FOR_STATS: u64 = 2 << 20;
 
 pub struct Engine {
     pub config: Config,
@@ -41,6 +46,7 @@ pub struct Engine {
     pub actions: Actions,
     pub jit: Jit,
     pub history: History,
+    pub chunks: chunks::Chunks,
     /// The runtime's own file, if the next program is to have it too.
     pub image: Option<Mapped>,
     store: Store,
@@ -51,6 +57,12 @@ pub struct Engine {
     random: fastrand::Rng,
     /// The seconds that have been counted so far within the work that is being timed.
     timed_within: f64,
+    /// When the cgroups were last looked at, and whether memory was scarce.
+    scarcity: (f64, bool),
+    /// When the RSS was last read, and what it was.
+    resident: (f64, u64),
+    /// By the wall clock.
+    ticked_at: f64,
 }
 
 static ENGINE: AtomicPtr<Engine> = AtomicPtr::new(std::ptr::null_mut());
@@ -61,16 +73,21 @@ static WANTS_REPORT: AtomicBool = AtomicBool::new(false);
 pub unsafe fn install(config: Config, clock: Clock, plan: Option<Plan>, image: Option<Mapped>) {
     WANTS_REPORT.store(config.wants_report(), Relaxed);
     let policy = Policy::new(&config, rewritten::program().is_some());
+    let now = sys::seconds();
     let engine = Engine {
         store: Store::new(config.short_indices, policy.waits_for_maturity()),
         plan: Planned::new(plan, &config),
         jit: Jit::new(&config, table::busiest),
-        reporter: Reporter::new(&config),
+        reporter: Reporter::new(&config, now),
         stress: config.stress.map(stress::start),
-        history: History::new(),
+        history: History::new(now),
+        chunks: Default::default(),
         random: fastrand::Rng::with_seed(0),
 
         timed_within: 0.0,
+        scarcity: (f64::NEG_INFINITY, false),
+        resident: (f64::NEG_INFINITY, 0),
+        ticked_at: f64::NEG_INFINITY,
         threads: Threads::default(),
         actions: Actions::default(),
         sites: Sites::default(),
@@ -104,8 +121,17 @@ pub fn locked<T>(work: impl FnOnce(&mut Engine) -> T) -> T {
 
 /// For callers that have every signal blocked already.
 pub fn locked_in_handler<T>(work: impl FnOnce(&mut Engine) -> T) -> T {
-    // SAFETY: we hold the lock, and nothing that takes it runs before `install`.
-    lock::hold(|| work(unsafe { &mut *ENGINE.load(Relaxed) }))
+    lock::hold(|| {
+        // SAFETY: we hold the lock, and nothing that takes it runs before `install`.
+        let engine = unsafe { &mut *ENGINE.load(Relaxed) };
+        // The program's filter need not allow even a look at the clock.
+        let start = (!SEALED.load(Relaxed)).then(sys::seconds);
+        let result = work(engine);
+        if let Some(start) = start {
+            engine.end_pause(start);
+        }
+        result
+    })
 }
 
 #[inline]
@@ -129,7 +155,10 @@ pub fn make_room(bytes: u64) -> bool {
 /// The runtime's destructor.
 pub extern "C" fn finish() {
     if WANTS_REPORT.load(Relaxed) && is_open() {
-        locked(Engine::report);
+        locked(|engine| {
+            engine.report();
+            engine.reporter.leave_seat();
+        });
     }
 }
 
@@ -166,17 +195,44 @@ impl Engine {
             .ok()
     }
 
-    /// Comes every so many system calls, while the program is watched.
-    fn tick(&mut self) {
-        self.catch_up();
+    /// Comes every so many system calls, while the program is watched. Says whether it has left work undone.
+    fn tick(&mut self) -> bool {
+        self.reporter.notice_vacancy();
+        if !POOLING.load(Relaxed) {
+            return false;
+        }
+        self.ticked_at = self.clock.wall_seconds();
+        let is_settled = |it: &Handle| it.is_wide() && self.policy.stays_wide_for_good(it.id);
+        store::all().filter(is_settled).for_each(Handle::pin);
+        chunks::review_holds(self);
+        self.return_memory();
+        if self.chunks.have_backlog() {
+            chunks::work_off(self, CONVERTED_AT_TICK);
+        } else {
+            self.catch_up();
+        }
+        self.chunks.have_backlog() || sweep::is_overdue()
     }
 
-    /// Says whether any memory has gone back. With `all`, it does not go by the pools' counts.
-    pub fn sweep(&mut self, all: bool) -> bool {
+    /// Gives the kernel about this many bytes of the pools' free pages. Says whether there were any.
+    pub fn sweep(&mut self, bytes: u64) -> bool {
         if DRAINING.load(Relaxed) {
             sweep::drain()
         } else {
-            sweep::sweep(all)
+            sweep::sweep(&mut self.store, bytes)
+        }
+    }
+
+    /// Sweeps if more has been freed than is likely to be wanted again soon.
+    pub fn return_memory(&mut self) {
+        let (reused, now) = (sweep::take_reused_bytes(), self.clock.wall_seconds());
+        sweep::keep(
+            self.policy
+                .reserve
+                .bytes(reused, store::pooled_bytes(), now),
+        );
+        if sweep::is_overdue() {
+            self.sweep(SWEPT_AT_ONCE);
         }
     }
 
@@ -208,30 +264,47 @@ impl Engine {
         })
     }
 
-    fn report(&mut self) {
-        self.observe(false);
-        if self.config.save_plan.is_some() {
-            _ = self.jit.text.modules.refresh();
+    fn with_reporter<T>(&mut self, work: impl FnOnce(&mut Reporter, &Run) -> T) -> T {
+        let run = Run {
+            config: &self.config,
+            policy: &self.policy,
+            jit: &self.jit,
+            plan: &self.plan,
+            sites: &self.sites,
+            history: &self.history,
+        };
+        work(&mut self.reporter, &run)
+    }
+
+    /// The lock, which was taken at `start`, is about to be released.
+    #[inline(never)]
+    fn end_pause(&mut self, start: f64) {
+        let now = sys::seconds();
+        self.history.count_pause(now - start);
+        if self.with_reporter(|reporter, run| reporter.keep_up(run, start, now)) {
+            self.refresh_stats();
+            let end = sys::seconds();
+            self.history.count_pause(end - start);
+            self.with_reporter(|reporter, run| reporter.reschedule(run, now, end));
         }
-        let Self {
-            config,
-            reporter,
-            policy,
-            jit,
-            plan,
-            sites,
-            history,
-            ..
-        } = self;
-        reporter.report(
-            config,
-            &Run {
-                policy,
-                jit,
-                plan,
-                sites,
-                history,
-            },
-        );
+    }
+
+    #[cold]
+    fn refresh_stats(&mut self) {
+        let is_wanted = self.reporter.take_seat(false) && self.config.stats.is_some();
+        if is_wanted && room::has(ROOM_FOR_STATS) {
+            self.observe(false);
+            self.with_reporter(Reporter::refresh);
+        }
+    }
+
+    fn report(&mut self) {
+        if self.reporter.take_seat(true) {
+            self.observe(false);
+            if self.config.save_plan.is_some() {
+                _ = self.jit.text.modules.refresh();
+            }
+            self.with_reporter(Reporter::report);
+        }
     }
 }

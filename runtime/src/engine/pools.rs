@@ -5,16 +5,20 @@ use std::sync::atomic::Ordering::Relaxed;
 use analysis::layout::{Demand, Field, Layout};
 use analysis::reason::Reason;
 
-use super::Engine;
+use super::holds::Until;
+use super::{Engine, chunks};
 use crate::alloc::free::FreeList;
 use crate::alloc::{Supply, cursor, sweep};
 use crate::os::phase::{POOLING, WATCHING};
 use crate::os::room;
 use crate::plan::layouts;
 use crate::policy::ledger::Cost;
-use crate::policy::memory::WATCHED_FROM;
+use crate::policy::memory::{
+    CONVERTED_AT_GROWTH, CONVERTED_AT_ONCE, SWEPT_AT_ONCE, WATCHED_FROM, converted_at_first,
+};
 use crate::stats::Switch;
-use crate::store::{Change, Frozen, Handle};
+use crate::store::access::Stopped;
+use crate::store::{Change, Handle, Misfit, Sample};
 
 impl Engine {
     /// `pool` has no free object. It grows, unless its sites are better served elsewhere.
@@ -22,7 +26,8 @@ impl Engine {
         if !pool.has_new_group() && POOLING.load(Relaxed) {
             // First, so that what can go back to the kernel does not count as trapped.
             if sweep::is_due() {
-                self.sweep(false);
+                sweep::sort_all();
+                self.sweep(SWEPT_AT_ONCE);
             }
             if self.classifier().divert(pool) {
                 return Supply::Moved;
@@ -42,6 +47,9 @@ impl Engine {
         }
         self.classifier().review_links(pool.id);
         self.review(pool);
+        chunks::work_off(self, CONVERTED_AT_GROWTH);
+        // The next objects are about to be written.
+        chunks::bring(self, pool, pool.chunks().saturating_sub(1));
         // Only while it watches can the runtime make way for the program's own `mmap`.
         if pool.wide_bytes() >= WATCHED_FROM && !WATCHING.load(Relaxed) && room::has_limit() {
             self.watch();
@@ -68,23 +76,26 @@ impl Engine {
         is_grown
     }
 
-    fn freeze(&mut self, pool: Handle) -> Frozen {
-        self.store.freeze(pool, |number| cursor::live(pool, number))
+    fn sample_of(pool: Handle) -> Sample {
+        Sample::of(pool, CONVERTED_AT_ONCE, |number| {
+            cursor::live(pool, number, true)
+        })
     }
 
-    fn pack(&mut self, frozen: Frozen, layout: Layout) -> Result<(), Frozen> {
-        let id = frozen.pool.id;
-        let reserved = self.plan.reserved_generation(id, &layout);
-        self.store
-            .pack(frozen, layout, reserved)
-            .inspect(|()| self.jit.retire_pool(id, false))
+    fn pack(&mut self, pool: Handle, layout: Layout) -> bool {
+        let reserved = self.plan.reserved_generation(pool.id, &layout);
+        let is_packed = self.store.pack(pool, layout, reserved);
+        if is_packed {
+            self.jit.retire_pool(pool.id, false);
+        }
+        is_packed
     }
 
-    fn planned_fields(&mut self, frozen: &Frozen) -> Option<Vec<Field>> {
+    fn planned_fields(&mut self, sample: &Sample) -> Option<Vec<Field>> {
         let planned = self
             .plan
-            .fields(frozen.pool.id, &mut self.store, &mut self.policy)?;
-        layouts::suitable(planned, frozen, &mut self.store, &self.jit.ahead)
+            .fields(sample.pool.id, &mut self.store, &mut self.policy)?;
+        layouts::suitable(planned, sample, &mut self.store, &self.jit.ahead)
     }
 
     /// Compresses a wide pool with the layout that its objects call for, if nothing forbids it.
@@ -99,9 +110,10 @@ impl Engine {
             .origins
             .get(&id)
             .is_some_and(|it| it.variable_size);
-        // Text is told apart before the process pays for being watched.
         // SAFETY: the pool is wide.
-        if self.policy.obstacle(id).is_none() && varies && unsafe { pool.is_text() } {
+        let is_text = || pool.is_wide() && unsafe { pool.is_text() };
+        // Text is told apart before the process pays for being watched.
+        if self.policy.obstacle(id).is_none() && varies && is_text() {
             self.policy.set_wide(id, Some(Reason::VariableSize));
         }
         if self.policy.obstacle(id).is_some() || !self.watch() || self.policy.obstacle(id).is_some()
@@ -111,35 +123,41 @@ impl Engine {
         if !self.hold_ballast(Some(id), 0) {
             return self.retreat(Reason::OutOfSpace);
         }
-        let frozen = self.freeze(pool);
-        let fields = self
-            .planned_fields(&frozen)
-            .unwrap_or_else(|| self.store.fields_for(&frozen));
-        let packed = match self.store.layout(pool, &fields) {
-            layout if layout.is_worthwhile() => self
-                .pack(frozen, layout)
-                .map_err(|it| (it, Reason::OutOfSpace)),
-            _ => Err((frozen, Reason::LittleSaved)),
-        };
-        self.policy
-            .set_wide(id, packed.as_ref().err().map(|(_, reason)| *reason));
-        match packed {
-            Ok(()) => {
-                self.history.log(pool, Switch::Compress, None);
-                self.observe(true);
-                self.plan.patch(pool, &mut self.jit);
+        let fields = match self.store.lingering_layout(pool) {
+            Some(layout) => layout.fields().to_vec(),
+            None => {
+                let sample = Self::sample_of(pool);
+                (self.planned_fields(&sample)).unwrap_or_else(|| self.store.fields_for(&sample))
             }
-            Err((frozen, _)) => self.store.thaw(frozen),
+        };
+        let refusal = match self.store.layout(pool, &fields) {
+            layout if layout.is_worthwhile() => {
+                (!self.pack(pool, layout)).then_some(Reason::OutOfSpace)
+            }
+            _ => Some(Reason::LittleSaved),
+        };
+        self.policy.set_wide(id, refusal);
+        if refusal.is_none() {
+            self.history.log(pool, Switch::Compress, None);
+            self.plan.patch(pool, &mut self.jit);
+            self.chunks.begin_compression(pool);
+            let usual = converted_at_first(self.clock.wall_seconds() - self.ticked_at);
+            let bytes = self
+                .stress
+                .as_mut()
+                .map_or(usual, |it| it.converted_at_once());
+            chunks::work_off(self, bytes.min(2 * pool.wide_bytes() + 1));
+            self.observe(true);
         }
     }
 
     /// Compresses a wide pool, whatever its size, if it can have a planned layout.
     pub(super) fn compress_as_planned(&mut self, pool: Handle) {
-        if self.policy.obstacle(pool.id).is_none() {
-            let frozen = self.freeze(pool);
-            let fields = self.planned_fields(&frozen);
-            self.store.thaw(frozen);
-            fields.inspect(|_| self.compress(pool));
+        if self.policy.obstacle(pool.id).is_none()
+            && pool.is_wide()
+            && self.planned_fields(&Self::sample_of(pool)).is_some()
+        {
+            self.compress(pool);
         }
     }
 
@@ -153,17 +171,38 @@ impl Engine {
         if widened.is_some() {
             self.history.log(pool, Switch::Widen, widened);
         }
-        let pack = |it: &mut Self| {
-            let frozen = it.freeze(pool);
-            it.pack(frozen, layout)
-        };
-        if self.timed(Cost::Conversion, &[pool.id], pack).is_err() {
+        if !self.timed(Cost::Conversion, &[pool.id], |it| it.pack(pool, layout)) {
             self.expand(pool, Reason::OutOfSpace);
         }
     }
 
+    /// The program's access to `address` has been `stopped` by the layout. Changes that, unless the object's
+    /// chunk is wide for now. Says whether it is.
+    pub fn make_way(&mut self, pool: Handle, address: u64, stopped: Stopped) -> bool {
+        if chunks::is_held(self, pool, address) {
+            return true;
+        }
+        match stopped {
+            Stopped::Fault => {}
+            Stopped::Demand {
+                offset,
+                len,
+                demand,
+            } => self.meet(pool, offset, len, demand),
+            Stopped::Misfit(Misfit { offset, len, value }) => {
+                let object = pool.locate(address).map_or(0, |it| it.0);
+                if let Some(touches) = self.policy.sets_aside(pool.id, object, pool.wide_bytes()) {
+                    chunks::hold(self, pool, address, Until::Touched(touches));
+                    return true;
+                }
+                self.admit(pool, offset, len, value);
+            }
+        }
+        false
+    }
+
     /// Makes room for `value` in the `len` bytes at `offset`, which lie in one word.
-    pub fn admit(&mut self, pool: Handle, offset: usize, len: usize, value: u64) {
+    pub(super) fn admit(&mut self, pool: Handle, offset: usize, len: usize, value: u64) {
         if let Some(generation) = pool.generation() {
             let change = self
                 .store
@@ -173,7 +212,7 @@ impl Engine {
     }
 
     /// Changes the layout so that an instruction can have what it needs of `len` bytes at `offset`.
-    pub fn meet(&mut self, pool: Handle, offset: usize, len: usize, demand: Demand) {
+    fn meet(&mut self, pool: Handle, offset: usize, len: usize, demand: Demand) {
         if let Some(generation) = pool.generation() {
             let change = self
                 .store
@@ -201,7 +240,7 @@ impl Engine {
         }
     }
 
-    /// Makes `pool` wide. It may be compressed again unless `reason` is lasting.
+    /// Has the chunks of `pool` made wide as they are touched. It may be compressed again unless `reason` is lasting.
     pub fn expand(&mut self, pool: Handle, reason: Reason) {
         self.expand_for(pool, Some(reason));
     }
@@ -212,18 +251,21 @@ impl Engine {
             self.policy.set_wide(pool.id, reason);
             self.history.log(pool, Switch::Expand, None);
             self.timed(Cost::Conversion, &[], |it| {
-                let frozen = it.freeze(pool);
-                it.store.unpack(frozen);
+                it.store.unpack(pool);
                 it.jit.retire_pool(pool.id, true);
             });
-            self.observe(true);
         }
     }
 
-    /// Keeps `pool` wide for good, because the kernel is about to get an address in it.
-    pub fn pin(&mut self, pool: Handle) {
-        self.expand(pool, Reason::SystemCall);
-        self.policy.set_wide(pool.id, Some(Reason::SystemCall));
+    /// Makes all of `pool` wide at once and for good, so that the kernel can have any address in it.
+    pub fn pin(&mut self, pool: Handle, reason: Reason) {
+        self.expand(pool, reason);
+        if !pool.is_wide() {
+            self.timed(Cost::Conversion, &[], |it| {
+                chunks::finish_expansion(it, pool)
+            });
+            self.observe(true);
+        }
         pool.pin();
     }
 }

@@ -6,7 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use analysis::reason::Reason;
 use emitter::PoolId;
 
-use super::Engine;
+use super::holds::Until;
+use super::{Engine, chunks};
 use crate::policy::stress::{Blow, Stress};
 use crate::store;
 
@@ -34,12 +35,16 @@ pub fn strike(engine: &mut Engine, busy: Option<PoolId>) {
         COUNTDOWN.store(stress.next_gap(), Relaxed);
         stress.blow(engine.store.count(), busy, |id| store::get(id).stride())
     });
-    let Some(Blow { pool, store }) = blow else {
+    let Some((pool, blow)) = blow.map(|(id, blow)| (store::get(id), blow)) else {
         return;
     };
-    match (store::get(pool), store) {
-        (pool, _) if pool.generation().is_none() => engine.compress(pool),
-        (pool, Some((offset, value))) => engine.admit(pool, offset, 8, value),
-        (pool, None) => engine.expand(pool, Reason::Stress),
+    match blow {
+        _ if pool.generation().is_none() => engine.compress(pool),
+        Blow::Store(offset, value) => engine.admit(pool, offset, 8, value),
+        Blow::Hold { object, touches } => {
+            let address = pool.address(object % pool.limit().max(1)).0;
+            chunks::hold(engine, pool, address, Until::Touched(touches));
+        }
+        Blow::Expand => engine.expand(pool, Reason::Stress),
     }
 }

@@ -1,6 +1,8 @@
 //! The program that the runtime lives in: its modules, symbols, threads and signals. It knows
 //! nothing of pools.
 
+pub mod call;
+pub mod cgroup;
 pub mod dispatch;
 pub mod environment;
 mod imports;

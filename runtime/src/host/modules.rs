@@ -212,6 +212,13 @@ impl Modules {
             .map_or(refreshed.map(|()| None), |module| Ok(Some(module)))
     }
 
+    /// Brings the list up to date for an address that may be in a new module, or well in generated code.
+    pub fn notice(&mut self, address: u64) {
+        if self.at(address).is_none() && MAY_HAVE_CHANGED.load(Relaxed) {
+            _ = self.refresh();
+        }
+    }
+
     pub fn program(&self) -> Option<&Module> {
         // SAFETY: reads the loader's copy of the auxiliary vector.
         self.at(unsafe { libc::getauxval(libc::AT_ENTRY) })

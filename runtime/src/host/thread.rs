@@ -16,6 +16,7 @@ use emitter::PoolId;
 use emitter::descriptors::{Cursor, Local, MAX_POOLS, Scratch};
 use rustc_hash::FxHashMap;
 
+use super::call::CallState;
 use super::signals::{Actions, ThreadSignals};
 use crate::os::{file, room, sys};
 use crate::policy::memory::{CROWD, STASH_PLACES};
@@ -52,6 +53,7 @@ pub struct Stashed {
 pub struct Thread {
     signal_stack: [u8; SIGNAL_STACK_BYTES],
     pub signals: ThreadSignals,
+    pub call: CallState,
     pub id: Cell<u64>,
     /// The block that was made before this one.
     older: Option<&'static Thread>,
@@ -188,6 +190,8 @@ impl Threads {
         });
         thread.id.set(sys::thread_id());
         thread.signals.reset();
+        thread.call.interruptions.set(0);
+        thread.call.finish();
         thread.is_introduced.set(false);
         thread.rations.set((self.all.len() > CROWD).into());
         // SAFETY: this thread's own.

@@ -76,6 +76,7 @@ impl Facts {
 
     pub fn unload(&mut self, range: &Range<u64>) {
         self.all.retain(|address, _| !range.contains(address));
+        self.guessed.retain(|address| !range.contains(address));
     }
 
     /// Inlining and unrolling copy an access many times. Once several copies in a function have

@@ -61,6 +61,9 @@ pub struct Jit {
     failures: FxHashMap<u64, u64>,
     destinations: destinations::Checked,
     callees: Callees,
+    /// By instruction, code that runs it as the program has it. While that is emitted, no fact is known.
+    detours: FxHashMap<u64, u64>,
+    is_emitting_detour: bool,
     /// The cases of the indirect jumps that regions have met.
     cases: RefCell<FxHashMap<u64, Vec<u64>>>,
     options: Options,
@@ -83,6 +86,8 @@ impl Jit {
             failures: Default::default(),
             destinations: Default::default(),
             callees: Default::default(),
+            detours: Default::default(),
+            is_emitting_detour: false,
             cases: Default::default(),
             options: Options {
                 scratch: thread::scratch_offset() as i32,
@@ -211,11 +216,13 @@ impl Jit {
     pub fn unload(&mut self, range: &Range<u64>) {
         if self.text.is_watched(range) {
             self.retire(self.regions.around(range));
+            self.regions.unload(range);
+            self.tiers.unload(range);
             self.text.unload(range);
             self.facts.unload(range);
             self.destinations.unload(range);
             self.failures.retain(|address, _| !range.contains(address));
-            (self.callees, self.cases) = Default::default();
+            (self.callees, self.cases, self.detours) = Default::default();
         }
     }
 
@@ -230,6 +237,37 @@ impl Jit {
         let also = also.iter().copied().filter(|_| self.tiers.is_eager());
         let entries: Vec<u64> = also.filter(is_wanted).chain([address]).collect();
         let tier = self.tiers.choose(address, self.bytes().iter().sum());
+        let (fresh, is_lasting) = self.write(entries, tier)?;
+        let touched: Vec<PoolId> = (fresh.region.addresses.iter())
+            .flat_map(|&it| self.facts.pools_at(it))
+            .collect();
+        self.regions.system_calls_emitted += u64::from(touched.is_empty() && is_lasting);
+        self.regions
+            .install(&fresh, is_lasting, touched.into_iter(), &self.text.patches);
+        Ok(fresh)
+    }
+
+    /// Code that runs the instruction at `address` untranslated. It is retired from the start, so nothing else
+    /// leads there.
+    pub fn detour(&mut self, address: u64) -> Result<u64, Declined> {
+        if !self.text.patches.contains(address) {
+            return Ok(address);
+        }
+        if !self.detours.contains_key(&address) {
+            (self.tiers.chosen, self.is_emitting_detour) = (Tier::Warm, true);
+            let written = self.write(vec![address], Tier::Warm);
+            self.is_emitting_detour = false;
+            let (fresh, is_lasting) = written?;
+            self.regions.add_retired(&fresh, is_lasting);
+            self.detours
+                .insert(address, fresh.origin + fresh.region.entries[0] as u64);
+        }
+        Ok(self.detours[&address])
+    }
+
+    /// Emits a region into an arena, and says whether that is one of those that last.
+    fn write(&mut self, entries: Vec<u64>, tier: Tier) -> Result<(Fresh, bool), Declined> {
+        let address = entries[entries.len() - 1];
         self.options.threaded = THREADED.load(Relaxed);
         let mut options = self.options.clone();
         if self.regions.emitted >= self.fuel {
@@ -254,23 +292,15 @@ impl Jit {
         self.regions
             .arenas
             .take(origin, len, if tier == Tier::Full { 32 } else { 16 });
-        let touched: Vec<PoolId> = region
-            .addresses
-            .iter()
-            .flat_map(|&it| self.facts.pools_at(it))
-            .collect();
         self.regions.emitted += 1;
         self.regions.bytes_emitted += len;
-        self.regions.system_calls_emitted += u64::from(touched.is_empty() && is_lasting);
         let fresh = Fresh {
             origin,
             region,
             entries,
             tier,
         };
-        self.regions
-            .install(&fresh, is_lasting, touched.into_iter(), &self.text.patches);
-        Ok(fresh)
+        Ok((fresh, is_lasting))
     }
 }
 

@@ -9,12 +9,10 @@
 //! instruction stays valid, so nothing need be known about who jumps there. Where that address is
 //! taken, the following instructions become traps, whose bytes can be chosen.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Range, RangeInclusive};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Release;
-
-use emitter::descriptors::MAX_ENTRIES;
 
 use super::Declined;
 use super::originals::Originals;
@@ -55,6 +53,8 @@ pub struct Patches {
     /// Our own pages, with where to look for room in each.
     pages: BTreeMap<u64, u64>,
     slots_used: usize,
+    /// Those of code that has been unloaded.
+    free_slots: Vec<&'static AtomicU64>,
 }
 
 impl Patches {
@@ -252,6 +252,7 @@ impl Patches {
         let known = patch.and_then(|patch| patch.slot);
         let slot = known
             .map(|slot| slot.0)
+            .or(self.free_slots.last().copied())
             .or_else(|| store::table().entries.get(self.slots_used))?;
         let start = self
             .find_room(&targets)
@@ -266,7 +267,7 @@ impl Patches {
         unsafe { executable::write_new(start, &jump) }.ok()?;
         self.trampolines.insert(start, address);
         if known.is_none() {
-            self.slots_used = (self.slots_used + 1).min(MAX_ENTRIES);
+            self.slots_used += usize::from(self.free_slots.pop().is_none());
             let former = self.former.remove(&address).unwrap_or_default();
             self.patches.entry(address).or_insert(former).slot =
                 Some((slot, start + TRAMPOLINE_BYTES - 1));
@@ -321,8 +322,27 @@ impl Patches {
         self.find_room(targets)
     }
 
-    /// Forgets the patches of code that is being unloaded.
-    pub fn forget(&mut self, range: &Range<u64>) {
+    /// For code that is being unloaded. No thread can be on the way from there, so its trampolines go too.
+    pub fn unload(&mut self, range: &Range<u64>) {
+        let patches = (self.patches.range(range.clone())).chain(self.former.range(range.clone()));
+        self.free_slots
+            .extend(patches.filter_map(|it| Some(it.1.slot?.0)));
+        let gone = (self.trampolines).extract_if(.., |_, patch| range.contains(patch));
+        for page in gone.map(|it| sys::page_down(it.0)).collect::<BTreeSet<_>>() {
+            let mut others = self
+                .trampolines
+                .range(page - (TRAMPOLINE_BYTES - 1)..page + sys::PAGE);
+            if others.next().is_some() {
+                self.pages.insert(page, page);
+            } else if self.pages.remove(&page).is_some() {
+                // SAFETY: nothing leads there any more.
+                unsafe { sys::unmap(page, sys::PAGE) };
+            }
+        }
+        self.forget(range);
+    }
+
+    fn forget(&mut self, range: &Range<u64>) {
         self.patches.retain(|address, _| !range.contains(address));
         self.former.retain(|address, _| !range.contains(address));
         self.original.forget_lines(range);

@@ -16,7 +16,10 @@ impl Program for Jit {
     }
 
     fn fact(&self, address: u64) -> Option<&Fact> {
-        self.facts.all.get(&address)
+        self.facts
+            .all
+            .get(&address)
+            .filter(|_| !self.is_emitting_detour)
     }
 
     fn compressed(&self, pool: PoolId) -> Option<Compressed<'_>> {

@@ -109,6 +109,11 @@ impl Regions {
         }
     }
 
+    /// Keeps the ways out of a region that is no entry's current code.
+    pub fn add_retired(&mut self, fresh: &Fresh, is_lasting: bool) {
+        self.shelves[if is_lasting { LASTING } else { CURRENT }].add(fresh, std::iter::empty());
+    }
+
     /// The regions that are not retired, and were emitted from instructions in `range`.
     pub fn around(&self, range: &Range<u64>) -> Vec<Place> {
         let on_shelf = |at: usize| self.shelves[at].around(range).map(move |id| Place(at, id));
@@ -141,6 +146,11 @@ impl Regions {
             is_patched |= patches.jumps_at(entry);
         }
         is_patched
+    }
+
+    /// No thread can return to the regions of code that is being unloaded, so a flush need keep nothing of them.
+    pub fn unload(&mut self, range: &Range<u64>) {
+        self.shelves[CURRENT].forget_points(range);
     }
 
     /// The memory of all code, and of what is kept about it.

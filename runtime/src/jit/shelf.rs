@@ -214,6 +214,14 @@ impl Shelf {
         }
     }
 
+    pub fn forget_points(&mut self, originals: &Range<u64>) {
+        let regions = self
+            .regions
+            .iter_mut()
+            .filter(|it| originals.contains(&it.anchor));
+        regions.for_each(|loaded| loaded.points = 0..0);
+    }
+
     pub fn set_retired(&mut self, id: RegionId, retired: bool) {
         let loaded = &self.regions[id as usize];
         let blocks = |run: Range<u64>| run.start >> BLOCK_BITS..=(run.end - 1) >> BLOCK_BITS;

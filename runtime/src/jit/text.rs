@@ -190,6 +190,7 @@ impl Text {
     /// The kernel has reported a system call at `address`. Where that cannot be written to, as in a
     /// sealed vDSO, it goes on reporting it.
     pub fn trap_system_call(&mut self, address: u64) -> Result<(), Reason> {
+        self.modules.notice(address);
         let module = self.modules.at(address).ok_or(Reason::GeneratedCode)?;
         if self.instruction(address).code() != Code::Syscall {
             return Err(Reason::UnpatchableSystemCall);
@@ -200,13 +201,15 @@ impl Text {
         Ok(())
     }
 
+    /// A file that the program maps by itself can be a module too, though no loader has announced it.
     pub(super) fn is_watched(&self, range: &Range<u64>) -> bool {
         self.watched.iter().any(|text| ranges::overlap(text, range))
+            || self.modules.has_code_in(range)
     }
 
     pub(super) fn unload(&mut self, range: &Range<u64>) {
         self.modules.visits.give_back();
-        self.patches.forget(range);
+        self.patches.unload(range);
         self.watched.retain(|text| !ranges::overlap(text, range));
         self.modules
             .all
@@ -214,7 +217,8 @@ impl Text {
     }
 
     pub fn remove_patches(&mut self) {
-        for text in std::mem::take(&mut self.watched) {
+        let texts = self.modules.all.iter().map(|module| module.text.clone());
+        for text in std::mem::take(&mut self.watched).into_iter().chain(texts) {
             if self.patches.any_in(text.clone()) {
                 self.patches.remove(text);
             }

@@ -50,6 +50,11 @@ impl Tiers {
         self.is_eager &= self.forced.is_some();
     }
 
+    pub(super) fn unload(&mut self, range: &std::ops::Range<u64>) {
+        self.promoted.retain(|address, _| !range.contains(address));
+        self.faults.retain(|address, _| !range.contains(address));
+    }
+
     pub(super) fn choose(&mut self, entry: u64, used: u64) -> Tier {
         // The full tier costs too much to be had again for nothing.
         let earned = (self.promoted.get_mut(&entry))
@@ -143,6 +148,6 @@ impl Jit {
         }
         self.tiers.flushes += 1;
         self.regions.flush(&self.text.patches);
-        (self.callees, self.cases) = Default::default();
+        (self.callees, self.cases, self.detours) = Default::default();
     }
 }

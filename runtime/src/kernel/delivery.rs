@@ -7,25 +7,26 @@
 use std::arch::global_asm;
 use std::sync::atomic::Ordering::Relaxed;
 
-use emitter::descriptors::Scratch;
+use emitter::descriptors::{self, Scratch};
 use iced_x86::Register;
 use libc::{SIGSEGV, SIGTRAP};
 
 use super::context::Context;
 use super::faults::Fault;
-use super::{helper, routines};
+use super::{calls, helper, routines};
 use crate::engine::{self, Engine};
 use crate::host::signals::{
     self, Action, Actions, Believed, Info, KEPT, SS_AUTODISARM, Stepping, bit,
 };
 use crate::host::thread::{self, Thread};
+use crate::jit::Exit;
 use crate::os::phase::WATCHING;
 use crate::os::sys::{self, address_of};
 use crate::os::{guarded, ranges};
 
 const TRAP_FLAG: u64 = 1 << 8;
 const DIRECTION_FLAG: u64 = 1 << 10;
-const RED_ZONE: u64 = 128;
+const RED_ZONE: u64 = descriptors::RED_ZONE as u64;
 /// Blocking one of these would make it fatal.
 const SYNCHRONOUS: u64 = KEPT | bit(SIGTRAP) | bit(libc::SIGFPE) | bit(libc::SIGILL);
 /// Where an XSAVE area says how large it is: `struct _fpx_sw_bytes`.
@@ -145,8 +146,14 @@ fn due_signal(
         None
     };
     let exit = engine.jit.exit_at(emitted_at);
-    match exit.filter(|exit| exit.way.boundary || is_synchronous) {
-        Some(exit) => context.leave(&exit),
+    // What a system call has written to its copies has to be stored first.
+    let is_boundary =
+        |exit: &Exit| exit.way.boundary && !calls::awaits_return(thread, exit.original);
+    match exit.filter(|exit| is_synchronous || is_boundary(exit)) {
+        Some(exit) => {
+            context.leave(&exit);
+            calls::leave(thread, context);
+        }
         // The handler may return to the middle of a translation, or to a call that one has made.
         None if is_synchronous
             && (is_in_runtime(emitted_at) || engine.jit.is_emitted(emitted_at)) =>
@@ -258,6 +265,7 @@ fn enter(due: &Due, context: &mut Context, thread: &Thread) {
         (context.vector_state as *const u8)
             .copy_to_nonoverlapping(vector_state as *mut u8, vector_bytes);
         if due.in_runtime {
+            thread.call.interruptions.update(|it| it + 1);
             thread::scratch().copy_to_nonoverlapping(scratch as *mut Scratch, 1);
         }
         (frame as *mut Frame).write(Frame {
@@ -317,6 +325,8 @@ fn frame_top(
 /// The program's handler has returned, perhaps with a changed context.
 extern "C" fn returning(context: &mut Context) {
     if context.reserved[0] != 0 {
+        thread::existing().inspect(|it| it.call.interruptions.update(|it| it.saturating_sub(1)));
+
         // SAFETY: `enter` saved it there.
         unsafe {
             thread::scratch().copy_from_nonoverlapping(context.reserved[0] as *const Scratch, 1)

@@ -12,7 +12,7 @@ use crate::store::{self, access};
 const FIRST_VECTOR: u64 = 160;
 
 /// Does `instruction` if it is a plain move or a comparison within one object, and the layout can take it.
-/// Only the lock's holder may, for whom no record goes away.
+/// Only the lock's holder may, once it has brought the object's chunk.
 pub fn run(instruction: &Instruction, context: &mut Context) -> bool {
     let is_done = attempt(instruction, context).is_some();
     if is_done {
@@ -48,13 +48,13 @@ fn attempt(instruction: &Instruction, context: &mut Context) -> Option<()> {
     };
     if operand.writes {
         // SAFETY: the program's own store.
-        return unsafe { access::write_some(address, &given.to_le_bytes()[..size], None) }
+        return unsafe { access::write_some(address, &given.to_le_bytes()[..size], None, false) }
             .ok()
             .map(drop);
     }
 
     let mut bytes = [0; 16];
-    access::read_some(address, &mut bytes[..size]).ok()?;
+    access::read_some(address, &mut bytes[..size], false).ok()?;
     let loaded = u128::from_le_bytes(bytes);
     if let Some(place) = vector {
         // SAFETY: as above.

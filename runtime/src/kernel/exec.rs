@@ -47,7 +47,7 @@ pub fn exec(call: &Call) -> Option<i64> {
     // SAFETY: it has just been read.
     let program = || unsafe { program_path(directory, arguments[path]) };
     let followed = engine::locked(|engine| {
-        let image = successor::image_for(&program(), engine.image.as_ref())?;
+        let image = successor::image_for(&program(), engine)?;
         // SAFETY: all of that has just been read.
         let extended = unsafe { extend(engine, thread, &image, arguments[environment], count) }?;
         Ok((image, extended))

@@ -148,7 +148,10 @@ pub extern "C" fn mlockall(flags: c_int) -> c_int {
 /// As for libc's.
 pub unsafe extern "C" fn chroot(path: *const c_char) -> c_int {
     if POOLING.load(Relaxed) {
-        engine::locked(Engine::watch);
+        engine::locked(|engine| {
+            engine.watch();
+            _ = engine.jit.text.modules.refresh();
+        });
     }
     // SAFETY: the caller's.
     unsafe { syscall(libc::SYS_chroot, path as u64, 0, 0, 0, 0, 0) as c_int }

@@ -8,7 +8,8 @@ use emitter::Trap;
 use iced_x86::{Code, Instruction, Register};
 
 use super::context::Context;
-use super::emulation;
+use super::{calls, emulation};
+use crate::engine::chunks::{self, Presence};
 use crate::engine::{Engine, stress};
 use crate::host::signals::Info;
 use crate::host::thread::{self, Thread};
@@ -17,7 +18,8 @@ use crate::os::phase::WATCHING;
 use crate::os::ranges::RECORDS;
 use crate::policy::code::{PATCH_ATTEMPTS, affords_traps};
 use crate::policy::ledger::{Cost, FAULT_SECONDS};
-use crate::store::{self, EPOCH, Handle};
+use crate::store::access::Stopped;
+use crate::store::{self, EPOCH, Handle, Misfit};
 
 /// In a page fault's error code.
 const INSTRUCTION_FETCH: u64 = 1 << 4;
@@ -49,6 +51,8 @@ enum Step {
     /// A patch is only a trap.
     Hit,
     Missed(Option<Handle>),
+    /// Emitted code has looked for a record in a chunk that is held wide.
+    Held(Handle),
 }
 
 /// Whether flushed code can be left here. A clone that has said that it returns an index has to be heard first.
@@ -62,11 +66,22 @@ impl Fault<'_> {
     /// For a SIGSEGV. Says whether it was ours. If not, the context is as the original program would have it.
     pub fn resolve(&mut self) -> bool {
         let (halted, touched) = (self.info.code == libc::SI_KERNEL, self.info.address);
+        let is_fetch = self.context.error_code & INSTRUCTION_FETCH != 0;
+        let absent = (!halted && !is_fetch)
+            .then(|| self.bring(touched))
+            .flatten();
+        if let Some((pool, Presence::Brought)) = absent {
+            (self.engine.policy.ledger).spend(Cost::Conversion, FAULT_SECONDS, &[pool.id]);
+            self.engine.review_costs();
+            return true;
+        }
+        if !self.engine.jit.is_emitted(self.context.instruction)
+            && store::containing(touched).is_some()
+        {
+            self.notice_module();
+        }
         let (jit, mut also) = (&self.engine.jit, Vec::new());
-        let (is_fetch, exit) = (
-            self.context.error_code & INSTRUCTION_FETCH != 0,
-            jit.exit_at(self.context.instruction),
-        );
+        let exit = jit.exit_at(self.context.instruction);
         let is_flushed = !halted && is_fetch && jit.regions.arenas.have_flushed(touched);
         if is_flushed && !exit.as_ref().is_some_and(is_between_instructions) {
             return self.engine.jit.regions.reopen();
@@ -101,6 +116,9 @@ impl Fault<'_> {
                 None => return self.is_first_try(),
             },
             _ if halted || is_fetch => return false,
+            Some(_) if let Some((pool, Presence::Held)) = absent => Step::Held(pool),
+            // Another thread has brought it.
+            Some(_) if absent.is_some() => Step::Resume,
             Some(_) if RECORDS.contains(&touched) => Step::Missed(None),
             _ => match pool {
                 Some(pool) if pool.generation().is_some() => Step::Missed(Some(pool)),
@@ -112,13 +130,10 @@ impl Fault<'_> {
                 None => return false,
             },
         };
+        let pool = pool.or(absent.map(|it| it.0)).map(|pool| pool.id);
         self.engine.history.traps += u64::from(halted);
         self.engine.history.faults += u64::from(!halted);
-        let pool = pool.map(|pool| pool.id);
-        self.engine
-            .policy
-            .ledger
-            .spend(Cost::Faults, FAULT_SECONDS, pool.as_slice());
+        (self.engine.policy.ledger).spend(Cost::Faults, FAULT_SECONDS, pool.as_slice());
 
         if !matches!(step, Step::Missed(Some(pool)) if left.is_none() && self.stays_cold(pool)) {
             let Self {
@@ -142,6 +157,46 @@ impl Fault<'_> {
         true
     }
 
+    /// A library is looked at when it first needs the runtime.
+    fn notice_module(&mut self) {
+        let (at, pool) = (
+            self.context.instruction,
+            store::containing(self.info.address).map(|it| it.id),
+        );
+        if self.engine.jit.text.modules.at(at).is_none() {
+            (self.engine).timed(Cost::Emission, pool.as_slice(), |it| {
+                it.jit.text.modules.notice(at)
+            });
+        }
+    }
+
+    /// If `touched` is in a pool's current view, brings its chunk there. Any code can then simply try again.
+    fn bring(&mut self, touched: u64) -> Option<(Handle, Presence)> {
+        let find = |pool: Handle| Some((pool, pool.home().chunk_at(touched)?));
+        let (pool, chunk) = match RECORDS.contains(&touched) {
+            true => store::all().find_map(find),
+            false => store::containing(touched).and_then(find),
+        }?;
+        Some((pool, chunks::bring(self.engine, pool, chunk)))
+    }
+
+    /// Runs the instruction as the program has it, since its operand is wide. Says whether that can be done.
+    fn detour(&mut self, pool: Handle) -> bool {
+        let (instruction, at) = (self.instruction(), self.context.instruction);
+        let address = match emitter::operand_of(&instruction) {
+            Some(_) => self.context.effective_address(&instruction),
+            None => self.context.get(Register::RDI),
+        };
+        let is_wide = (store::Home(pool, None).chunk_at(address))
+            .is_some_and(|it| chunks::is_wide(self.engine, pool, it));
+        let code = is_wide.then(|| self.engine.jit.detour(at).ok()).flatten();
+        match code {
+            Some(code) => self.context.instruction = code,
+            None => self.engine.expand(pool, Reason::Instruction),
+        }
+        code.is_some()
+    }
+
     /// Does the access here and now, if it has not run often enough to be worth any code.
     fn stays_cold(&mut self, hidden: Handle) -> bool {
         let at = self.context.instruction;
@@ -160,13 +215,25 @@ impl Fault<'_> {
         let (instruction, patches) = (self.instruction(), &self.engine.jit.text.patches);
         let is_free =
             !patches.contains(instruction.next_ip()) || patches.jumps_at(instruction.next_ip());
-        is_free && emulation::run(&instruction, self.context)
+        // The lock's holder could not take a fault.
+        let address = self.context.effective_address(&instruction);
+        let pool = store::containing(address)
+            .filter(|_| is_free && emitter::operand_of(&instruction).is_some());
+        pool.is_some_and(|pool| chunks::bring_at(self.engine, pool, address) != Presence::Held)
+            && emulation::run(&instruction, self.context)
     }
 
     fn take(&mut self, step: Step, left: Option<Left>, mut also: Vec<u64>) {
-        match step {
-            Step::Resume => {}
+        let held = match step {
+            Step::Held(pool) => Some(pool),
             Step::Trapped(trap, retired) => self.trapped(trap, retired),
+            _ => None,
+        };
+        if held.is_some_and(|pool| self.detour(pool)) {
+            return;
+        }
+        match step {
+            Step::Resume | Step::Held(_) | Step::Trapped(..) => {}
             Step::Enter(patch) => self.context.instruction = patch,
             Step::Hit => also.extend(self.hit()),
             Step::Missed(pool) => self.missed(left, pool),
@@ -209,7 +276,10 @@ impl Fault<'_> {
         let (at, mut patched) = (self.context.instruction, None);
         match self.engine.jit.exit_at(at) {
             // A signal's handler has run since the runtime allowed this call.
-            Some(exit) => self.context.leave(&exit),
+            Some(exit) => {
+                self.context.leave(&exit);
+                calls::leave(self.thread, self.context);
+            }
             None if !WATCHING.load(Relaxed) => {}
             None => match self.engine.jit.text.trap_system_call(at) {
                 Ok(()) => patched = self.hit(),
@@ -249,29 +319,39 @@ impl Fault<'_> {
         }
     }
 
-    fn trapped(&mut self, trap: Trap, retired: bool) {
+    /// Returns the pool, if the access is to a chunk of it that is held wide.
+    fn trapped(&mut self, trap: Trap, retired: bool) -> Option<Handle> {
         // Retired code may be objecting to a layout that is gone; current code will say so again if not.
         if retired {
-            return;
+            return None;
         }
         // SAFETY: this thread's own, which only its interrupted code uses.
         let misfit = unsafe { (*thread::scratch()).misfit };
         let (Trap::Misfit { at, len } | Trap::Demand { at, len, .. }) = trap else {
             let receiver = store::containing(self.context.get(Register::RDI)).map(|pool| pool.id);
             let (call, seconds) = (self.context.instruction, self.engine.clock.seconds());
-            return (self.engine.jit).learn_destination(call, misfit, receiver, seconds);
+            (self.engine.jit).learn_destination(call, misfit, receiver, seconds);
+            return None;
         };
         let address = self.context.effective_address(&self.instruction()) + u64::from(at);
-        let Some(pool) = store::containing(address) else {
-            return;
+        let (pool, len) = (store::containing(address)?, len.into());
+        let Some((_, offset)) = pool.locate(address) else {
+            self.fruitless(pool);
+            return None;
         };
-        match (pool.locate(address), trap) {
-            (None, _) => self.fruitless(pool),
-            (Some((_, offset)), Trap::Demand { demand, .. }) => {
-                self.engine.meet(pool, offset, len.into(), demand)
-            }
-            (Some((_, offset)), _) => self.engine.admit(pool, offset, len.into(), misfit),
-        }
+        let stopped = match trap {
+            Trap::Demand { demand, .. } => Stopped::Demand {
+                offset,
+                len,
+                demand,
+            },
+            _ => Stopped::Misfit(Misfit {
+                offset,
+                len,
+                value: misfit,
+            }),
+        };
+        self.engine.make_way(pool, address, stopped).then_some(pool)
     }
 
     /// The program has run into a patch that is only a trap. Returns what has been patched for it.
@@ -288,7 +368,10 @@ impl Fault<'_> {
         // The patch whose jump has made it a trap has to find another way.
         let is_removed =
             patched.is_none() && !is_system_call && jit.text.remove_patch(address).is_ok();
-        if !is_removed && !affords_traps(hits, self.engine.clock.seconds()) {
+        if !is_removed
+            && !affords_traps(hits, self.engine.clock.seconds())
+            && !self.engine.is_memory_scarce()
+        {
             self.engine.withdraw(Reason::SlowAccesses);
         }
         patched

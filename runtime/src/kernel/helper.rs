@@ -79,6 +79,11 @@ pub fn admit_signals() -> bool {
     !is_awaited
 }
 
+/// Undoes [`admit_signals`].
+pub fn defer_signals() {
+    exchange_state(SERVING);
+}
+
 /// For the signal handler, when the program's is about to run after all.
 pub fn forget_state() {
     exchange_state(0);
@@ -104,6 +109,14 @@ impl Caller {
         }
         store::containing(address).inspect(|pool| pool.count_slow_access());
         accounts::meter(Cost::SlowAccesses, slow_access_cost(bytes), code, address);
+    }
+
+    pub fn arguments(&self) -> [u64; 6] {
+        [self.rdi, self.rsi, self.rdx, self.r10, self.r8, self.r9]
+    }
+
+    pub fn set_arguments(&mut self, arguments: [u64; 6]) {
+        [self.rdi, self.rsi, self.rdx, self.r10, self.r8, self.r9] = arguments;
     }
 
     /// Goes on at the original instruction, and not in emitted code.
@@ -160,7 +173,7 @@ extern "C" fn serve(caller: &mut Caller) {
     let scratch = unsafe { &mut *thread::scratch() };
     let (size, mask) = match caller.request {
         Request::SystemCall => return calls::serve(caller),
-        Request::Returned => return calls::returned(),
+        Request::Returned => return calls::returned(caller),
         Request::Tick => return accounts::meter(Cost::EmittedCode, 0, caller.original, 0),
         Request::String {
             operation,

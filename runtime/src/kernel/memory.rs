@@ -10,8 +10,10 @@ use analysis::reason::Reason;
 use super::call::Call;
 use crate::alloc::sweep;
 use crate::engine::{self, Engine};
+use crate::host::{dispatch, modules};
 use crate::os::phase::THREADED;
 use crate::os::{ranges, room, sys};
+use crate::policy::memory::SWEPT_AT_ONCE;
 
 /// The kernel could find room for a mapping this large only over a hidden view.
 const VAST: u64 = 4 << 40;
@@ -67,11 +69,11 @@ pub fn map(call: &Call) -> Option<i64> {
                 if is_loader(engine, call) {
                     LOADING.store(true, Relaxed)
                 } else {
-                    engine.give_up(Reason::GeneratedCode)
+                    engine.notice_generated_code()
                 }
             }
             if sweep::is_due() {
-                engine.sweep(false);
+                engine.sweep(len.max(SWEPT_AT_ONCE));
             }
         });
     }
@@ -87,6 +89,9 @@ pub fn unmap(call: &Call) -> Option<i64> {
     let unloaded = engine::locked(|engine| {
         let has_code = engine.jit.text.modules.has_code_in(&call.range());
         engine.jit.unload(&call.range());
+        if has_code {
+            engine.policy.ledger.notice_unload();
+        }
         // SAFETY: the program's own call.
         has_code.then(|| unsafe { sys::call(call.number, call.arguments) })
     });
@@ -109,7 +114,7 @@ pub fn protect(call: &Call) -> Option<i64> {
             if engine.jit.text.modules.has_code_in(&call.range()) {
                 engine.withdraw(Reason::GeneratedCode);
             } else if protection & libc::PROT_EXEC != 0 && !is_loader(engine, call) {
-                engine.give_up(Reason::GeneratedCode);
+                engine.notice_generated_code();
             }
         });
     }
@@ -140,7 +145,11 @@ pub fn close(call: &Call) -> Option<i64> {
     engine::locked(|engine| {
         if is_loader(engine, call) {
             LOADING.store(false, Relaxed);
-            engine.watch_new_code();
+            // With dispatch, a library is looked at only once it touches a pool or makes a system call.
+            match dispatch::is_used() {
+                true => modules::suspect_change(),
+                false => engine.watch_new_code(),
+            }
         }
     });
     None

@@ -3,7 +3,7 @@
 use libc::{EFAULT, SIG_BLOCK, SIG_SETMASK, SIG_UNBLOCK, SS_ONSTACK, stack_t};
 
 use super::call::Call;
-use super::{arguments, delivery};
+use super::delivery;
 use crate::engine::{self, memory};
 use crate::host::signals::{Action, KEPT, UNBLOCKABLE, bit};
 use crate::os::sys::{self, address_of};
@@ -44,7 +44,6 @@ pub fn waits_with<const AT: usize>(call: &Call) {
 /// `pselect6` has no argument left for the mask, and points to it.
 pub fn selects(call: &Call) {
     if let Some(mask) = optional_word(call.arguments[5]) {
-        arguments::pin(mask);
         wait_with(call, mask);
     }
 }

@@ -6,7 +6,7 @@ use emitter::descriptors::{Repeat, StringOperation};
 use super::helper::{Caller, until_done};
 use crate::engine::{self, memory};
 use crate::policy::code::LEARN_CLEARING_EVERY;
-use crate::store::{self, access::CHUNK};
+use crate::store::{self, access::STEP_BYTES};
 
 const DIRECTION: u64 = 1 << 10;
 const ZERO: u64 = 1 << 6;
@@ -19,11 +19,11 @@ pub fn run(caller: &mut Caller, operation: StringOperation, size: usize, repeat:
     let elements = if repeat == Repeat::Once {
         1
     } else {
-        caller.rcx.min(CHUNK as u64)
+        caller.rcx.min(STEP_BYTES as u64)
     };
     caller.count_access(
         if is_read { caller.rsi } else { caller.rdi },
-        (elements as usize * size).min(CHUNK) as u8,
+        (elements as usize * size).min(STEP_BYTES) as u8,
     );
     if operation == Store && repeat != Repeat::Once {
         learn_clearing(caller, size);
@@ -36,8 +36,8 @@ pub fn run(caller: &mut Caller, operation: StringOperation, size: usize, repeat:
     };
     while left > 0 {
         // Elements go together where the result is the same, which keeps coded fields whole.
-        let overlaps = operation == Move && caller.rdi.abs_diff(caller.rsi) < CHUNK as u64;
-        let room = CHUNK
+        let overlaps = operation == Move && caller.rdi.abs_diff(caller.rsi) < STEP_BYTES as u64;
+        let room = STEP_BYTES
             - (if backwards {
                 (caller.rdi + size as u64).wrapping_neg()
             } else {
@@ -64,7 +64,7 @@ pub fn run(caller: &mut Caller, operation: StringOperation, size: usize, repeat:
         };
         match operation {
             Move | Store => {
-                let mut bytes: [u8; CHUNK] =
+                let mut bytes: [u8; STEP_BYTES] =
                     std::array::from_fn(|byte| (caller.rax >> (8 * (byte & (size - 1)))) as u8);
                 if operation == Move {
                     until_done(|| memory::read(source, &mut bytes[..len]));

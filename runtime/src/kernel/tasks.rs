@@ -6,6 +6,7 @@ use libc::{CLONE_SETTLS, CLONE_THREAD, CLONE_VFORK, CLONE_VM};
 use super::call::Call;
 use crate::engine;
 use crate::engine::memory::read_word;
+use crate::host::thread;
 use crate::os::sys;
 
 /// In `clone3`'s flags.
@@ -40,7 +41,9 @@ pub fn start(call: &Call) -> Option<i64> {
                 // With the lock held, so that the child does not inherit half a switch.
                 // SAFETY: the child has a copy of everything, and goes on from here too.
                 let child = unsafe { sys::call(call.number, call.arguments) };
+                engine.chunks.has_forked = true;
                 if child == 0 {
+                    thread::all().for_each(|it| it.call.finish());
                     engine.actions.forked(thread, clears_handlers);
                     engine.policy.ledger.restart();
                 }

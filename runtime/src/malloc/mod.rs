@@ -1,6 +1,8 @@
 //! The malloc family. Small objects go to pools by site, and the rest to the allocator underneath.
 
+mod classes;
 pub mod inspection;
+pub mod libraries;
 mod slow;
 
 use std::ffi::{c_int, c_void};
@@ -13,18 +15,25 @@ use emitter::descriptors::GROUP;
 use crate::alloc::cursor::{self, bad_free};
 use crate::alloc::free::FreeList;
 use crate::alloc::table::{self, Frame};
-use crate::alloc::{Supply, leftovers, shrinking, underneath};
+use crate::alloc::{Supply, leftovers, shrinking, sweep, underneath};
 use crate::engine::{self, memory};
 use crate::os::phase::THREADED;
 use crate::policy::memory::is_creeping;
 use crate::store::{self, Handle, Wide};
-use slow::{pooled, refill, unpooled};
+use libraries::stand_in::{self, Resizing};
+use slow::{refill, unpooled};
 
 /// Alignments up to this come from a stride that is a multiple of them.
 const LARGEST_POOLED_ALIGNMENT: usize = 256;
 
 fn to_block(object: Wide) -> *mut c_void {
     object.0 as *mut c_void
+}
+
+/// Sites are entered by their class, so a size that is none always misses the fast paths and comes here.
+#[inline(always)]
+fn pooled(size: usize, frame: Frame) -> Option<(Wide, PoolId)> {
+    slow::pooled(classes::round(size)?, frame)
 }
 
 /// The common case alone, so that it needs no stack frame.
@@ -162,6 +171,8 @@ fn release(pool: Handle, block: *mut c_void) {
         slow::release(Wide(block as u64), pool.id, index);
     } else if !FreeList(pool).free::<false>(index / GROUP, 1 << (index % GROUP)) {
         bad_free();
+    } else if sweep::is_overdue() {
+        slow::return_memory();
     }
 }
 
@@ -207,6 +218,9 @@ unsafe extern "C" fn resize(
     id: PoolId,
 ) -> *mut c_void {
     let pool = store::get(id);
+    if classes::are_followed() {
+        return resize_as_library(block, size, id);
+    }
     if size == 0 {
         release(pool, block);
         return std::ptr::null_mut();
@@ -228,6 +242,18 @@ unsafe extern "C" fn resize(
         release(pool, block);
     }
     moved
+}
+
+#[inline(never)]
+extern "C" fn resize_as_library(block: *mut c_void, size: usize, id: PoolId) -> *mut c_void {
+    let asked = Resizing {
+        size,
+        alignment: 1,
+        always_frees: false,
+    };
+    // SAFETY: a stand-in comes from the allocator underneath.
+    let resize = |copy| unsafe { resize_underneath(copy as *mut c_void, size) } as u64;
+    stand_in::resize(store::get(id), Wide(block as u64), asked, resize) as *mut c_void
 }
 
 /// As glibc's. Another allocator's would take a pool's object for one of its own.
@@ -253,14 +279,19 @@ pub unsafe extern "C" fn malloc_usable_size(block: *mut c_void) -> usize {
     )
 }
 
-fn aligned(alignment: usize, size: usize, frame: Frame) -> Option<*mut c_void> {
+fn aligned_in_pool(alignment: usize, size: usize, frame: Frame) -> Option<(Wide, PoolId)> {
     let supported =
         alignment.is_power_of_two() && (8..=LARGEST_POOLED_ALIGNMENT).contains(&alignment);
     let size = size
         .max(1)
         .checked_next_multiple_of(alignment)
         .filter(|_| supported)?;
-    pooled(size, frame).map(|(object, _)| to_block(object))
+    let class = classes::round(size).filter(|class| class.is_multiple_of(alignment))?;
+    slow::pooled(class, frame)
+}
+
+fn aligned(alignment: usize, size: usize, frame: Frame) -> Option<*mut c_void> {
+    aligned_in_pool(alignment, size, frame).map(|(object, _)| to_block(object))
 }
 
 /// # Safety

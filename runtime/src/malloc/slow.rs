@@ -10,10 +10,11 @@ use emitter::descriptors::GROUP;
 use crate::alloc::free::FreeList;
 use crate::alloc::table::{self, Frame, kind};
 use crate::alloc::{Supply, cursor, leftovers, sweep, underneath};
-use crate::engine::{self, locked};
+use crate::engine::{self, Engine, locked};
 use crate::host::modules;
 use crate::host::thread::{self, Thread};
 use crate::os::phase::{DRAINING, POOLING, SEALED};
+use crate::policy::memory::SWEPT_AT_ONCE;
 use crate::store::{self, Wide};
 
 /// A new object and its pool, or `None` if it is for the allocator underneath.
@@ -100,7 +101,7 @@ pub fn unpooled(size: usize, mut allocate: impl FnMut() -> *mut c_void) -> *mut 
 #[inline(never)]
 fn sweep_before(size: usize) {
     if POOLING.load(Relaxed) && underneath::is_growing(size) {
-        locked(|engine| engine.sweep(false));
+        locked(|engine| engine.sweep(SWEPT_AT_ONCE.max(size as u64)));
     }
 }
 
@@ -118,18 +119,19 @@ fn retry(size: usize, mut allocate: impl FnMut() -> *mut c_void) -> *mut c_void 
 /// For a program that may have threads. It takes more registers than one without should have to save.
 #[inline(never)]
 pub extern "C" fn release(object: Wide, id: PoolId, index: u64) {
-    match thread::existing().filter(|_| POOLING.load(Relaxed)) {
+    match thread::existing().filter(|_| POOLING.load(Relaxed) && !sweep::is_overdue()) {
         Some(thread) => cursor::release(thread, store::get(id), object, index),
-        None => release_without_cursor(id, index),
+        None => release_seldom(id, index),
     }
 }
 
 #[cold]
 #[inline(never)]
-extern "C" fn release_without_cursor(id: PoolId, index: u64) {
+extern "C" fn release_seldom(id: PoolId, index: u64) {
     let pool = store::get(id);
     if POOLING.load(Relaxed) {
-        return cursor::release(engine::thread(), pool, pool.address(index), index);
+        cursor::release(engine::thread(), pool, pool.address(index), index);
+        return return_memory();
     }
     // The thread may have no cursors of its own, and no way to get any.
     if !FreeList(pool).free::<true>(index / GROUP, 1 << (index % GROUP)) {
@@ -137,6 +139,15 @@ extern "C" fn release_without_cursor(id: PoolId, index: u64) {
     }
     leftovers::notice_free(pool);
     if DRAINING.load(Relaxed) && sweep::is_due() && !SEALED.load(Relaxed) {
-        locked(|engine| engine.sweep(false));
+        locked(|engine| engine.sweep(u64::MAX));
+    }
+}
+
+/// Lets the kernel have what the program has freed, if that is overdue.
+#[cold]
+#[inline(never)]
+pub extern "C" fn return_memory() {
+    if sweep::is_overdue() && POOLING.load(Relaxed) {
+        locked(Engine::return_memory);
     }
 }

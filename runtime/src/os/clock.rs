@@ -41,6 +41,14 @@ inout(reg) u64::from(LAPS) => _, out(reg) _, out(reg) _, out(reg) _, out(reg) _,
         (self.thread_seconds() - start) / USUAL_SECONDS
     }
 
+    /// From any start.
+    pub fn wall_seconds(self) -> f64 {
+        match self {
+            Self::Cpu => super::sys::seconds(),
+            Self::Stopped(seconds) => seconds,
+        }
+    }
+
     /// How long the program has run for.
     pub fn seconds(self) -> f64 {
         match self {

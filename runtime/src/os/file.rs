@@ -3,9 +3,12 @@
 use std::arch::asm;
 use std::ffi::CStr;
 
-use libc::c_int;
+use libc::{CLONE_FS, CLONE_SIGHAND, CLONE_THREAD, CLONE_VFORK, CLONE_VM, c_int};
 
 use super::sys::{self, Errno, address_of, attempt, call};
+
+/// The flags of the thread that [`with_descriptor`] may start.
+pub const OWN_THREAD: c_int = CLONE_VM | CLONE_FS | CLONE_SIGHAND | CLONE_THREAD | CLONE_VFORK;
 
 /// An open descriptor.
 pub struct File(pub u64);
@@ -91,7 +94,6 @@ pub fn with_descriptor<T>(work: impl FnOnce() -> T) -> T {
 
 /// Does nothing if the kernel refuses a thread.
 fn in_own_thread(mut work: &mut dyn FnMut()) {
-    use libc::{CLONE_FS, CLONE_SIGHAND, CLONE_THREAD, CLONE_VFORK, CLONE_VM};
     /// A debugger can keep a thread that has ended for as long as it likes.
     const MAX_WAITS: usize = 1 << 20;
     extern "C" fn run(work: &mut &mut dyn FnMut()) {
@@ -99,13 +101,12 @@ fn in_own_thread(mut work: &mut dyn FnMut()) {
         // SAFETY: this thread has nothing of its own.
         unsafe { call(libc::SYS_exit, [0]) };
     }
-    let flags = CLONE_VM | CLONE_FS | CLONE_SIGHAND | CLONE_THREAD | CLONE_VFORK;
     let mask = sys::change_signal_mask(libc::SIG_SETMASK, !0);
     let thread: i64;
     // SAFETY: this thread is suspended until the other has ended, which runs below its red zone.
     unsafe {
         asm!("syscall", "test rax, rax", "jnz 2f", "sub rsp, 128", "mov rdi, r12", "call {run}", "2:",
-            run = sym run, inlateout("rax") libc::SYS_clone => thread, in("rdi") flags as u64,
+            run = sym run, inlateout("rax") libc::SYS_clone => thread, in("rdi") OWN_THREAD as u64,
             in("rsi") 0, in("r12") &raw mut work, lateout("rcx") _, lateout("r11") _);
     }
     // It is still counted as a thread for a moment after it has let this one go.

@@ -13,7 +13,11 @@ global_asm!(
     ".text",
     ".cfi_startproc",
     "ptrpress_routine ptrpress_load",
-    "mov rax, [rdi]; mov edx, 1; ret",
+    "mov edx, 1; cmp esi, 4; ja 8f; je 4f; cmp esi, 2; je 2f",
+    "movzx eax, byte ptr [rdi]; ret",
+    "2: movzx eax, word ptr [rdi]; ret",
+    "4: mov eax, [rdi]; ret",
+    "8: mov rax, [rdi]; ret",
     "ptrpress_routine ptrpress_store",
     "mov eax, 1; cmp edx, 4; ja 8f; je 4f; cmp edx, 1; je 3f",
     "mov [rdi], si; ret",
@@ -29,8 +33,9 @@ global_asm!(
     "ptrpress_routine ptrpress_copy",
     "mov eax, 1; cmp rdx, 8; jb 4f",
     "2: mov rcx, [rsi]; mov [rdi], rcx; add rsi, 8; add rdi, 8; sub rdx, 8; cmp rdx, 8; jae 2b",
-    "4: test edx, edx; jz 6f",
-    "5: mov cl, [rsi]; mov [rdi], cl; inc rsi; inc rdi; dec edx; jnz 5b",
+    "4: test dl, 4; jz 3f; mov ecx, [rsi]; mov [rdi], ecx; add rsi, 4; add rdi, 4",
+    "3: test dl, 2; jz 5f; mov cx, [rsi]; mov [rdi], cx; add rsi, 2; add rdi, 2",
+    "5: test dl, 1; jz 6f; mov cl, [rsi]; mov [rdi], cl",
     "6: ret",
     "ptrpress_routine ptrpress_access_failed",
     "xor eax, eax; xor edx, edx; ret",
@@ -38,8 +43,9 @@ global_asm!(
 );
 
 unsafe extern "C" {
+    /// A `size` of 0 reads one byte.
     #[link_name = "ptrpress_load"]
-    pub fn load(address: u64) -> Loaded;
+    pub fn load(address: u64, size: usize) -> Loaded;
     #[link_name = "ptrpress_store"]
     pub fn store(address: u64, value: u64, size: usize) -> bool;
     /// `len` is not 0.

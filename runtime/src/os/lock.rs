@@ -24,26 +24,15 @@ static LOCK: AtomicU32 = AtomicU32::new(FREE);
 pub fn hold<T>(work: impl FnOnce() -> T) -> T {
     if LOCK.compare_exchange(FREE, HELD, Acquire, Relaxed).is_err() {
         while LOCK.swap(CONTENDED, Acquire) != FREE {
-            futex(libc::FUTEX_WAIT, CONTENDED);
+            sys::futex(sys::address_of(&LOCK), libc::FUTEX_WAIT, CONTENDED);
         }
     }
     let (mut work, mut result) = (Some(work), None);
     on_own_stack(&mut || result = work.take().map(|work| work()));
     if LOCK.swap(FREE, Release) == CONTENDED {
-        futex(libc::FUTEX_WAKE, 1);
+        sys::futex(sys::address_of(&LOCK), libc::FUTEX_WAKE, 1);
     }
     result.expect("the work ran")
-}
-
-fn futex(operation: i32, value: u32) {
-    let operation = (operation | libc::FUTEX_PRIVATE_FLAG) as u64;
-    // SAFETY: the word is a static.
-    unsafe {
-        sys::call(
-            libc::SYS_futex,
-            [sys::address_of(&LOCK), operation, value.into()],
-        )
-    };
 }
 
 fn on_own_stack(mut work: &mut dyn FnMut()) {

@@ -14,6 +14,7 @@ use super::sys::{self, HUGE_PAGE, PAGE};
 const PRESENT: u64 = 1 << 63;
 const SWAPPED: u64 = 1 << 62;
 const FROM_FILE: u64 = 1 << 61;
+const EXCLUSIVE: u64 = 1 << 56;
 
 /// The kernel maps a window of a file's pages for a fault in it: `fault_around_bytes`.
 pub const WINDOW: u64 = 16 * PAGE;
@@ -47,6 +48,10 @@ impl Pages {
             .take(((range.end - range.start) / PAGE) as usize)
             .map(|it| u64::from(it) * PAGE)
             .sum()
+    }
+
+    pub fn is_shared(&self, address: u64) -> bool {
+        self.having::<1>(address, PRESENT)[0] && !self.having::<1>(address, EXCLUSIVE)[0]
     }
 
     pub fn is_populated(&self, address: u64) -> bool {

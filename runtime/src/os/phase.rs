@@ -10,5 +10,5 @@ pub static WATCHING: AtomicBool = AtomicBool::new(false);
 pub static POOLING: AtomicBool = AtomicBool::new(false);
 /// The runtime has retreated, and pools are unmapped as they empty.
 pub static DRAINING: AtomicBool = AtomicBool::new(false);
-/// The program may have a seccomp filter of its own, so the runtime makes no system call.
+/// The program may have a seccomp filter that forbids the runtime's system calls, so it makes none.
 pub static SEALED: AtomicBool = AtomicBool::new(false);

@@ -12,7 +12,7 @@ pub const TABLE: Range<u64> =
 /// Each generation takes a part that is never used again.
 pub const RECORDS: Range<u64> = 0x1800_0000_0000..0x2a00_0000_0000;
 pub const GROUPS: Range<u64> = 0x2c00_0000_0000..0x2c80_0000_0000;
-/// Where an expansion fills the wide view.
+/// Where chunks are filled, out of the sight of other threads.
 pub const STAGING: Range<u64> = GROUPS.end..GROUPS.end + (1 << SLOT_BITS);
 /// The runtime's own mappings are together, so that they can be told from the program's.
 pub const OWN: Range<u64> = 0x2d00_0000_0000..0x2e00_0000_0000;

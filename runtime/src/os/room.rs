@@ -84,6 +84,14 @@ pub fn release() {
     }
 }
 
+/// For work that changes how much ballast is needed, and under a limit needs its room meanwhile.
+pub fn lend() {
+    DISTURBED.store(true, Relaxed);
+    if is_limited() {
+        release();
+    }
+}
+
 /// Whether ballast has been released since the last time that this was asked.
 pub fn was_disturbed() -> bool {
     DISTURBED.load(Relaxed) && DISTURBED.swap(false, Relaxed)

@@ -1,7 +1,7 @@
 //! System calls that bypass libc, whose own are patched and set `errno`.
 //!
-//! A seccomp filter that the process inherits must allow every call that the runtime makes, so
-//! `docs/guarantee.md` lists them, and the suite runs under a filter that is made from that list.
+//! A seccomp filter must allow every call that the runtime makes, so `kernel/filters/needs.rs` and
+//! `docs/hardening.md` list them, and the suite runs under a filter that is made from that list.
 
 use std::arch::asm;
 use std::ops::Range;
@@ -118,6 +118,22 @@ pub fn thread_id() -> u64 {
 pub fn send(thread: u64, signal: c_int) -> Result<(), Errno> {
     // SAFETY: any code must cope with a signal.
     unsafe { attempt(libc::SYS_tgkill, [process_id(), thread, signal as u64]) }.map(drop)
+}
+
+pub fn exists(process: u64) -> bool {
+    // SAFETY: signal 0 is not sent.
+    unsafe { attempt(libc::SYS_tgkill, [process, process, 0]) != Err(Errno(libc::ESRCH)) }
+}
+
+pub fn futex(address: u64, operation: c_int, value: u32) {
+    let operation = (operation | libc::FUTEX_PRIVATE_FLAG) as u64;
+    // SAFETY: the operations that wait and wake change no memory.
+    unsafe { call(libc::SYS_futex, [address, operation, value.into()]) };
+}
+
+/// A private futex is known by its address alone, which need not be mapped.
+pub fn wake_all(address: u64) {
+    futex(address, libc::FUTEX_WAKE, i32::MAX as u32);
 }
 
 pub fn unlock(range: Range<u64>) -> Result<(), Errno> {

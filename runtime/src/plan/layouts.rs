@@ -14,7 +14,7 @@ use crate::host::rewritten;
 use crate::jit::ahead::Ahead;
 use crate::os::phase::THREADED;
 use crate::policy::Policy;
-use crate::store::{self, Frozen, Handle, Store, packing};
+use crate::store::{self, Handle, Sample, Store, packing};
 
 /// Each takes a pool's number from the start, and most numbers should be left for other sites.
 pub const RESERVED_POOLS: usize = 128;
@@ -90,16 +90,16 @@ impl Planned {
 /// The roomiest variant of the `planned` fields that is small enough, so that it is the last to widen.
 pub fn suitable(
     planned: Vec<Field>,
-    frozen: &Frozen,
+    sample: &Sample,
     store: &mut Store,
     ahead: &Ahead,
 ) -> Option<Vec<Field>> {
-    if frozen.live.is_empty() {
+    if sample.groups.is_empty() {
         return Some(planned);
     }
-    let pool = rewritten::program().map(|_| frozen.pool)?;
+    let pool = rewritten::program().map(|_| sample.pool)?;
     let layout = |fields: &[Field]| Layout::new(pool.stride(), fields, packing()).ok();
-    let most = largest_record(frozen, &layout(&planned)?, store)?;
+    let most = largest_record(sample, &layout(&planned)?, store)?;
     let has_code = |number| {
         let generation = generation_number(pool.id, number, THREADED.load(Relaxed));
         ahead.has_code_for((pool.id, generation))
@@ -111,12 +111,12 @@ pub fn suitable(
         .collect();
     layouts.sort_by_key(|layout| std::cmp::Reverse(layout.record_bytes()));
     let mut candidates = layouts.iter().map(|layout| layout.fields().to_vec());
-    candidates.find(|fields| fields.iter().all(|field| store.holds_all(frozen, field)))
+    candidates.find(|fields| fields.iter().all(|field| store.holds_all(sample, field)))
 }
 
-fn largest_record(frozen: &Frozen, planned: &Layout, store: &mut Store) -> Option<u64> {
-    let (pool, mut fields) = (frozen.pool, Vec::new());
-    for (offset, needed) in (0..).step_by(8).zip(store.estimate_fields(frozen)) {
+fn largest_record(sample: &Sample, planned: &Layout, store: &mut Store) -> Option<u64> {
+    let (pool, mut fields) = (sample.pool, Vec::new());
+    for (offset, needed) in (0..).step_by(8).zip(store.estimate_fields(sample)) {
         let planned = planned.overlapping(offset, 8);
         // Links, and numbers that are all alike so far, are often filled in by a later pass.
         let is_pending = match planned[0].encoding {

@@ -4,7 +4,7 @@ use emitter::Tier;
 
 /// What a word by the generic routines takes. This and the meter's other costs are in nanoseconds on a
 /// processor of the usual pace.
-pub const GENERIC_ACCESS_COST: i32 = 6;
+pub const GENERIC_ACCESS_COST: i32 = 9;
 
 pub fn slow_access_cost(bytes: u8) -> i32 {
     25 + 3 * i32::from(bytes)

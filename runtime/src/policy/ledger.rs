@@ -29,10 +29,12 @@ pub enum Cost {
 pub const FAULT_SECONDS: f64 = 2.5e-6;
 /// The rest of the budget is left for the stakes, and for what the estimates miss.
 const MARGIN: f64 = 0.65;
+/// A process that saves less than this part of its memory gets that much less of the budget.
+const FULL_BUDGET_FROM: f64 = 0.25;
 /// No user notices this much.
 const FREE_SECONDS: f64 = 0.03;
-/// What pools gain against glibc, by keeping like objects together and taking memory in large steps. Seven of
-/// eight large programs gained between this and 9 ns under `--mode pool`.
+/// What pools gain against glibc, by keeping like objects together and taking memory in large steps. This is a
+/// low guess: in a few noisy runs under `--mode pool`, large programs gained between nothing and 9 ns.
 const CREDIT_PER_BYTE: f64 = 1.5e-9;
 /// Expanding a pool undoes its saving of the peak for good, while a burst of costs often ends by itself. So
 /// a pool has a *stake*: the debt that it may run up, for each byte that it saves.
@@ -41,11 +43,13 @@ const STAKE_PER_BYTE: f64 = 15e-9;
 const FULL_STAKE_BYTES: f64 = (12 << 20) as f64;
 /// An access gets its code once, and expanding its pool would not take that back. While nearly all costs are
 /// of that kind, the debt may reach this much more for each pooled byte, within limits.
-const ADVANCE_PER_BYTE: f64 = 3e-9;
+const ADVANCE_PER_BYTE: f64 = 6e-9;
 const LEAST_ADVANCE: f64 = 0.05;
-const MAX_ADVANCE: f64 = 0.2;
-/// What a new pool's code is likely to cost. It is set aside until as much has been spent.
-const FIRST_COST: f64 = 0.01;
+const MAX_ADVANCE: f64 = 0.5;
+/// What a new pool's code is likely to cost, and how much more for each byte of code in the module that fills it. It
+/// is set aside until as much has been spent.
+const FIRST_COST: f64 = 0.005;
+const FIRST_COST_PER_BYTE: f64 = 2e-9;
 /// The emission that a run may have for its best code, whatever its debt.
 const EAGER_SECONDS: f64 = 0.06;
 /// The code that a small saving may have, since it is likely to grow.
@@ -61,11 +65,12 @@ const MEMORY: f64 = 0.95;
 const LEAST_DELAY: f64 = 5.0;
 /// Or until it is this many times as large, since its code then costs the same for a larger saving.
 const RETRY_GROWTH: u64 = 4;
-/// What a pool's compression and its expansion may come to. A retry needs that in hand.
+/// What a pool's compression and its expansion may come to. A retry needs that in hand, and no pool answers for
+/// the others' debt before it has cost as much itself.
 const TRIAL_PER_BYTE: f64 = 2e-9;
 
 /// What to multiply emitted code's own count of its cost by. That leaves out the caches: the code takes room in
-/// them, and each record gives back the bytes that it saves. Fitted to nine large programs.
+/// them, and each record gives back the bytes that it saves. Roughly fitted to noisy runs of nine large programs.
 pub fn cache_factor(saved_per_object: usize) -> f64 {
     0.3 + 54.0 / (16.0 + saved_per_object as f64)
 }
@@ -86,12 +91,15 @@ pub struct Standing {
     pub compressed: Vec<Saving>,
     /// What their current code takes.
     pub code_bytes: u64,
+    /// The RSS, as it was not long ago.
+    pub resident_bytes: u64,
 }
 
 #[derive(Clone, Copy, Default)]
 struct Account {
-    /// Its part of the recent costs.
+    /// Its part of the recent costs, and of all since it was last expanded.
     charged: f64,
+    charged_in_all: f64,
     expansions: i32,
     /// It is tried again at this time, or at this size.
     retry: (f64, u64),
@@ -113,6 +121,8 @@ pub struct Ledger {
     accounts: Vec<Account>,
     /// The debt that pools have been expanded for already, as far as it is not repaid.
     answered: f64,
+    /// The same for the debt that has been advanced.
+    advanced: f64,
     /// What has been set aside for new pools.
     promised: f64,
     /// How long instructions have lately taken against the usual, and for how many more samples that holds.
@@ -168,7 +178,9 @@ impl Ledger {
             self.promised = (self.promised - seconds).max(0.0);
         }
         for &pool in pools {
-            self.account(pool).charged += seconds / pools.len() as f64;
+            let (account, part) = (self.account(pool), seconds / pools.len() as f64);
+            account.charged += part;
+            account.charged_in_all += part;
         }
     }
 
@@ -194,40 +206,59 @@ impl Ledger {
         self.spend(cost, seconds, pools);
     }
 
+    /// Code that was emitted for a library is gone with it, and will cost as much at the next load.
+    pub fn notice_unload(&mut self) {
+        self.running = self
+            .running
+            .max(self.accounts.iter().map(|it| it.charged).sum());
+    }
+
     pub fn is_review_due(&self) -> bool {
         self.total() - self.reviewed[1] >= REVIEW_EVERY
     }
 
-    /// The budget so far, without any credit.
-    fn budget(&self, standing: &Standing) -> f64 {
-        self.share.map_or(f64::INFINITY, |share| {
-            FREE_SECONDS + share * self.native(standing.now)
-        })
+    /// The share of the native time that is on offer once so much `more` is saved too.
+    fn share(&self, standing: &Standing, more: u64) -> f64 {
+        let saved: u64 = standing.compressed.iter().map(|it| it.saved_bytes).sum();
+        let part = (saved + more) as f64 / (standing.resident_bytes + saved).max(1) as f64;
+        let earned = if self.counts_bytes {
+            (part / FULL_BUDGET_FROM).min(1.0)
+        } else {
+            1.0
+        };
+        self.share.map_or(f64::INFINITY, |share| share * earned)
     }
 
-    fn balance(&self, standing: &Standing) -> f64 {
-        self.budget(standing) + CREDIT_PER_BYTE * standing.pooled_bytes as f64 - self.total()
+    /// The budget so far, without any credit.
+    fn budget(&self, standing: &Standing, more: u64) -> f64 {
+        FREE_SECONDS + self.share(standing, more) * self.native(standing.now).max(f64::MIN_POSITIVE)
+    }
+
+    fn balance(&self, standing: &Standing, more: u64) -> f64 {
+        self.budget(standing, more) + CREDIT_PER_BYTE * standing.pooled_bytes as f64 - self.total()
     }
 
     fn stake(&self, saved_bytes: u64, standing: &Standing) -> f64 {
         let saved = saved_bytes as f64;
-        (STAKE_PER_BYTE * saved * (saved / FULL_STAKE_BYTES).min(1.0)).min(self.budget(standing))
+        (STAKE_PER_BYTE * saved * (saved / FULL_STAKE_BYTES).min(1.0)).min(self.budget(standing, 0))
     }
 
     /// The pool that is to be expanded, if any, and why. The next review will see what that has done.
     pub fn review(&mut self, standing: &Standing) -> Option<(PoolId, Reason)> {
-        let (native, debt) = (self.native(standing.now), -self.balance(standing));
+        let (native, debt) = (self.native(standing.now), -self.balance(standing, 0));
         self.recent = MEMORY * self.recent + (native - self.reviewed[0]).max(0.0);
         self.running *= MEMORY;
         self.accounts.iter_mut().for_each(|it| it.charged *= MEMORY);
         self.reviewed = [native, self.total()];
         self.answered = self.answered.min(debt).max(0.0);
 
-        let charged = |it: &Saving| {
+        let account = |it: &Saving| {
             self.accounts
                 .get(usize::from(it.pool))
-                .map_or(0.0, |it| it.charged)
+                .copied()
+                .unwrap_or_default()
         };
+        let charged = |it: &Saving| account(it).charged;
         let price = |it: &Saving| charged(it) / (it.saved_bytes + 1) as f64;
         let (pools, all) = (
             standing.compressed.iter(),
@@ -241,12 +272,15 @@ impl Ledger {
 
         let advance =
             (ADVANCE_PER_BYTE * standing.pooled_bytes as f64).clamp(LEAST_ADVANCE, MAX_ADVANCE);
-        let advance = if self.running < all / 10.0 {
+        let advance = if self.running < all / 5.0 {
             advance
         } else {
-            0.0
+            self.advanced
         };
-        let is_slow = self.share.is_some_and(|share| all > share * self.recent)
+        self.advanced = advance.min(debt).max(0.0);
+        let is_slow = all > self.share(standing, 0) * self.recent
+            && account(dearest).charged_in_all
+                > TRIAL_PER_BYTE * dearest.wide_bytes as f64 + FIRST_COST
             && debt > self.answered + advance + self.stake(dearest.saved_bytes, standing);
         let saved: u64 = pools.map(|it| it.saved_bytes).sum();
         let is_bloated = self.counts_bytes && standing.code_bytes > saved + FREE_CODE_BYTES;
@@ -258,16 +292,29 @@ impl Ledger {
         let delay = standing.now.max(LEAST_DELAY) * 2f64.powi(account.expansions);
         *account = Account {
             charged: 0.0,
+            charged_in_all: 0.0,
             expansions: account.expansions + 1,
             retry: (standing.now + delay, RETRY_GROWTH * dearest.wide_bytes),
         };
         Some((dearest.pool, reason))
     }
 
-    /// Whether there is time for compressing a pool of this size.
-    pub fn admits(&mut self, pool: PoolId, wide_bytes: u64, standing: &Standing) -> bool {
+    /// The pool that the last review named stays compressed after all, so its next retry is no later for that.
+    pub fn overrule(&mut self, pool: PoolId) {
+        self.account(pool).expansions -= 1;
+    }
+
+    /// Whether there is time for compressing a pool of this size, whose site is in a module with so much code.
+    pub fn admits(
+        &mut self,
+        pool: PoolId,
+        wide_bytes: u64,
+        text_bytes: u64,
+        standing: &Standing,
+    ) -> bool {
+        let first_cost = FIRST_COST + FIRST_COST_PER_BYTE * text_bytes as f64;
         let (balance, account) = (
-            self.balance(standing) - self.promised - FIRST_COST,
+            self.balance(standing, wide_bytes / 2) - self.promised - first_cost,
             *self.account(pool),
         );
         let is_admitted = if account.expansions == 0 {
@@ -278,13 +325,13 @@ impl Ledger {
             (standing.now >= account.retry.0 || wide_bytes >= account.retry.1)
                 && balance >= TRIAL_PER_BYTE * wide_bytes as f64
         };
-        self.promised += if is_admitted { FIRST_COST } else { 0.0 };
+        self.promised += if is_admitted { first_cost } else { 0.0 };
         is_admitted
     }
 
     /// Whether emitting the best code at once has become more than the run can afford.
     pub fn is_emission_costly(&self, standing: &Standing) -> bool {
-        self.spent_on(Cost::Emission) > EAGER_SECONDS && self.balance(standing) < 0.0
+        self.spent_on(Cost::Emission) > EAGER_SECONDS && self.balance(standing, 0) < 0.0
     }
 }
 

@@ -5,6 +5,8 @@ pub const LARGEST_SMALL_STEP: u64 = 256 << 10;
 /// A view this large grows by huge pages. The last one is half empty on average, which a smaller
 /// view could not afford.
 pub const HUGE_FROM: u64 = 6 << 20;
+/// Converted chunks of a view this large are copied once more, into huge pages. The TLB reaches most of a smaller one.
+pub const COLLAPSED_FROM: u64 = 16 << 20;
 /// A view this large has its new pages faulted in by one call, which is cheaper than one by one.
 pub const POPULATE_FROM: u64 = 1 << 20;
 /// A pool this large may hold room that a program under a limit will want back.
@@ -18,6 +20,59 @@ pub const SHORTEST_RUN: u64 = 16 << 10;
 pub const SPARE_BYTES: u64 = 8 << 20;
 /// A thread adds up its use of glibc until it is this much, so that threads seldom write to one count.
 pub const COUNTED_AT_ONCE: i64 = 32 << 10;
+
+/// A compression takes a census of this many wide bytes at most, and converts as many at once: a few
+/// milliseconds' worth, and all of a pool that has just passed the default threshold.
+pub const CONVERTED_AT_ONCE: u64 = 5 << 20;
+/// The rest is converted faster than pools grow, and in a program that only makes system calls a little at a time.
+pub const CONVERTED_AT_GROWTH: u64 = 4 << 20;
+pub const CONVERTED_AT_TICK: u64 = 512 << 10;
+/// Giving back this much takes a millisecond or two.
+pub const SWEPT_AT_ONCE: u64 = 16 << 20;
+
+/// What a compression converts before the program goes on. One that has had a tick so few `seconds` ago may be
+/// answering requests, and will soon have more ticks.
+pub fn converted_at_first(seconds: f64) -> u64 {
+    if seconds > 0.0 && seconds < 0.05 {
+        CONVERTED_AT_TICK
+    } else {
+        CONVERTED_AT_ONCE
+    }
+}
+
+/// How many neighbours are converted together, in a process with this many chunks. Each such run may become
+/// a mapping of its own, and `vm.max_map_count` is 65,530 by default.
+pub fn chunks_together(chunks: u64) -> u64 {
+    const MOST_RUNS: u64 = 12_000;
+    chunks / MOST_RUNS + 1
+}
+
+/// Whether a cgroup with this `limit` is near it, so that what pools have `saved` is worth any time.
+pub fn is_scarce(limit: u64, used: u64, saved: u64) -> bool {
+    used.saturating_add(saved) > limit / 4 * 3
+}
+
+/// The free memory that pools keep while nothing else grows. A program that frees and allocates by turns would
+/// fault in again all that is given back, so what it has lately taken back is kept for it.
+#[derive(Default)]
+pub struct Reserve {
+    reused: f64,
+    at: f64,
+}
+
+impl Reserve {
+    const FADING_SECONDS: f64 = 10.0;
+
+    /// `reused` bytes have been taken back since the last call.
+    pub fn bytes(&mut self, reused: u64, pooled: u64, now: f64) -> u64 {
+        let elapsed = now - std::mem::replace(&mut self.at, now);
+        self.reused =
+            self.reused * Self::FADING_SECONDS / (Self::FADING_SECONDS + elapsed) + reused as f64;
+        (2 * self.reused as u64)
+            .max(2 * WORTH_MOVING as u64)
+            .max((pooled / 32).min(4 * SWEPT_AT_ONCE))
+    }
+}
 
 /// The groups that a thread can keep freed objects of: enough that a burst seldom meets itself.
 pub const STASH_PLACES: usize = 32;

@@ -2,16 +2,23 @@
 
 use emitter::PoolId;
 
+use super::memory::CONVERTED_AT_ONCE;
+
 pub struct Stress {
     random: fastrand::Rng,
     switches: i64,
 }
 
 /// What to do to a pool, unless it is wide: then it is compressed.
-pub struct Blow {
-    pub pool: PoolId,
-    /// An offset and a value to make room for. Without them the pool is expanded.
-    pub store: Option<(usize, u64)>,
+pub enum Blow {
+    /// Makes room for this value at this offset.
+    Store(usize, u64),
+    /// Keeps wide the chunk of the object whose index is this, modulo their count.
+    Hold {
+        object: u64,
+        touches: u64,
+    },
+    Expand,
 }
 
 impl Stress {
@@ -22,7 +29,7 @@ impl Stress {
         }
     }
 
-    /// The moments until the next blow. Gaps grow, since a switch takes time in proportion to its pool.
+    /// The moments until the next blow. Gaps grow, since the work after a switch is in proportion to its pool.
     pub fn next_gap(&mut self) -> i64 {
         self.switches += 1;
         self.random.i64(0..8 + self.switches.pow(2))
@@ -34,14 +41,22 @@ impl Stress {
         pools: usize,
         busy: Option<PoolId>,
         stride: impl Fn(PoolId) -> usize,
-    ) -> Option<Blow> {
+    ) -> Option<(PoolId, Blow)> {
         let any = self.random.choice(0..pools as PoolId);
         let pool = busy.filter(|_| self.random.bool()).or(any)?;
-        let (widens, word) = (self.random.bool(), self.random.usize(..stride(pool) / 8));
+        let word = self.random.usize(..stride(pool) / 8);
         let value = self.random.u64(..) >> self.random.u32(..64);
-        Some(Blow {
-            pool,
-            store: widens.then_some((8 * word, value)),
-        })
+        let (object, touches) = (self.random.u64(..), self.random.u64(1..200));
+        let blow = match self.random.u8(..5) {
+            0 | 1 => Blow::Store(8 * word, value),
+            2 => Blow::Hold { object, touches },
+            _ => Blow::Expand,
+        };
+        Some((pool, blow))
+    }
+
+    /// The wide bytes that a compression converts before the program goes on. Half leave it all for later.
+    pub fn converted_at_once(&mut self) -> u64 {
+        u64::from(self.random.bool()) * self.random.u64(..CONVERTED_AT_ONCE)
     }
 }

@@ -4,6 +4,7 @@ use analysis::reason::Reason;
 use emitter::PoolId;
 
 use super::ledger::Ledger;
+use super::memory::Reserve;
 use crate::config::{Config, Mode};
 
 /// Pointers into a pool this large are too common to be outliers.
@@ -23,6 +24,11 @@ const YOUNG_POOL: u64 = 128 << 10;
 const MAX_FRUITLESS: u32 = 8;
 /// Blocks of varying size are text unless one word in this many is a pointer.
 const POINTER_SHARE: usize = 256;
+/// An object that misfits this often in a row is unlike the others, if there are this many bytes of them.
+const LONE_MISFITS: u8 = 8;
+const LONE_AMONG: u64 = 16 << 20;
+/// Converting this many bytes takes as long as one fault on a chunk that is held wide.
+const BYTES_FOR_A_TOUCH: u64 = 4 << 10;
 /// A planned layout may cost one part in this many of all pools' memory.
 const PLAN_TOLERANCE: u64 = 12;
 
@@ -40,6 +46,7 @@ pub struct Policy {
     accounts: Vec<Account>,
     widenings: u64,
     pub ledger: Ledger,
+    pub reserve: Reserve,
     /// Why no pool will be compressed any more.
     pub gave_up: Option<Reason>,
 }
@@ -53,6 +60,8 @@ struct Account {
     waits: Option<Reason>,
     /// The last instruction and epoch of a fault that changed nothing, and how often it recurred.
     fruitless: ([u64; 2], u32),
+    /// The last object that misfitted, and how often in a row.
+    misfits: (u64, u8),
     /// By word.
     widenings: Vec<u8>,
 }
@@ -72,6 +81,7 @@ impl Policy {
                 config.max_slowdown,
                 Self::is_large(config.threshold) && config.stress.is_none(),
             ),
+            reserve: Reserve::default(),
             gave_up: None,
         }
     }
@@ -107,6 +117,10 @@ impl Policy {
             .or(self.stays_wide(id).filter(|reason| reason.is_lasting()))
             .or(self.gave_up)
             .or(lacks_plan.then_some(Reason::NotPlanned))
+    }
+
+    pub fn stays_wide_for_good(&self, id: PoolId) -> bool {
+        self.obstacle(id).is_some_and(|it| it != Reason::NotPlanned)
     }
 
     pub fn why_wide(&self, id: PoolId) -> Reason {
@@ -153,6 +167,22 @@ impl Policy {
     /// come to `others` for each of them.
     pub fn largest_planned_record(needed: u64, others: u64) -> u64 {
         needed + (needed + others) / PLAN_TOLERANCE
+    }
+
+    /// A store to `object` does not fit. If its chunk is to be held wide, so that the others need not grow with
+    /// it, returns for how many faults. By then those have cost what the widening would have.
+    pub fn sets_aside(&mut self, id: PoolId, object: u64, wide_bytes: u64) -> Option<u64> {
+        let last = &mut self.account(id).misfits;
+        *last = (
+            object,
+            if last.0 == object {
+                last.1.saturating_add(1)
+            } else {
+                1
+            },
+        );
+        (last.1 == LONE_MISFITS && wide_bytes >= LONE_AMONG)
+            .then_some(wide_bytes / BYTES_FOR_A_TOUCH)
     }
 
     /// The word at `offset` has to widen. An error is why its pool is expanded instead.

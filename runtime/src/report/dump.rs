@@ -8,12 +8,13 @@ use emitter::{PoolId, Program};
 use iced_x86::FlowControl;
 use serde::Serialize;
 
-use super::{Reporter, with_suffix, write};
+use super::Reporter;
+use super::output::{with_suffix, write};
 use crate::config::Config;
 use crate::host::thread;
 use crate::jit::{Fresh, Jit};
 use crate::os::phase::THREADED;
-use crate::os::{file, sys};
+use crate::os::sys;
 
 /// How many instructions of a callee are written: enough to show a PLT entry, or flags being passed.
 const CALLEE_START: usize = 8;
@@ -124,10 +125,11 @@ impl Reporter {
             let data = serde_json::to_vec(&Dump::of(jit, fresh));
             for (extension, bytes) in [(".s", listing), (".json", data.expect("plain data"))] {
                 let path = with_suffix(directory, &format!("{stem}{extension}"));
-                let save = || write(&path, libc::O_TRUNC | libc::O_NOFOLLOW, &bytes);
+                let saved = write(&path, libc::O_TRUNC | libc::O_NOFOLLOW, &bytes);
                 // The program may have changed its root or its user, and its stderr is its own.
-                if file::with_descriptor(save).is_err() && config.verbose {
-                    self.say(&format!("ptrpress: cannot write {path:?}\n"));
+                if saved.is_err() && config.verbose {
+                    self.diagnostics
+                        .say(&format!("ptrpress: cannot write {path:?}\n"));
                 }
             }
         }

@@ -1,15 +1,19 @@
 //! What has happened in a run, and the stats that tell it.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use analysis::layout::Layout;
 use emitter::PoolId;
 use rustc_hash::FxHashMap;
 
 use super::Run;
+use super::board::{self, Counts, Named, PlainField};
 use super::peaks::Peaks;
+use super::poster;
 use crate::alloc::cursor;
 use crate::os::sys;
 use crate::policy::ledger::Cost;
-use crate::stats::{self, Event, Ledger, Memory, PoolStats, Seconds, State, Stats, Switch};
+use crate::stats::{Event, Ledger, Seconds, Stats, Switch};
 use crate::store::{self, Handle};
 
 /// The stats keep no more events than this.
@@ -19,6 +23,8 @@ pub struct History {
     started: f64,
     pub faults: u64,
     pub traps: u64,
+    pub switches: u64,
+    longest_pause: f64,
     pub peaks: Peaks,
     events: Vec<Event>,
     pools: FxHashMap<PoolId, Past>,
@@ -28,16 +34,18 @@ pub struct History {
 pub struct Past {
     pub compressions: u32,
     widenings: u32,
-    expansions: u32,
+    pub expansions: u32,
     pub last_layout: Option<&'static Layout>,
 }
 
 impl History {
-    pub fn new() -> Self {
+    pub fn new(started: f64) -> Self {
         Self {
-            started: sys::seconds(),
+            started,
             faults: 0,
             traps: 0,
+            switches: 0,
+            longest_pause: 0.0,
             peaks: Peaks::default(),
             events: Vec::new(),
             pools: FxHashMap::default(),
@@ -53,6 +61,7 @@ impl History {
             Switch::Widen => &mut past.widenings,
             Switch::Expand => &mut past.expansions,
         } += 1;
+        self.switches += 1;
         if self.events.len() < MAX_EVENTS {
             let seconds = sys::seconds() - self.started;
             self.events.push(Event {
@@ -61,6 +70,13 @@ impl History {
                 kind,
                 offset,
             });
+        }
+    }
+
+    pub fn count_pause(&mut self, seconds: f64) {
+        if seconds > self.longest_pause {
+            self.longest_pause = seconds;
+            poster::post_longest_pause(seconds);
         }
     }
 
@@ -74,67 +90,35 @@ impl History {
     }
 }
 
-/// The part that is about pools and code. The reporter adds what it knows of the process.
-pub fn stats(run: &Run) -> Stats {
-    let (history, regions) = (run.history, &run.jit.regions);
-    let pools = store::all().map(|pool| {
-        let (past, origin) = (history.of(pool), run.sites.origins.get(&pool.id));
-        let reason = pool
-            .generation()
-            .is_none()
-            .then(|| run.policy.why_wide(pool.id));
-        PoolStats {
-            id: pool.id,
-            sites: origin
-                .iter()
-                .flat_map(|it| &it.sites)
-                .map(ToString::to_string)
-                .collect(),
-            object_bytes: pool.object_bytes(),
-            stride_bytes: pool.stride(),
-            record_bytes: past.last_layout.map_or(pool.stride(), Layout::record_bytes),
-            peak_objects: cursor::peak_objects(pool),
-            state: reason.map_or(State::Compressed, |_| State::Wide),
-            compressions: past.compressions,
-            expansions: past.expansions,
-            widenings: past.widenings,
-            reason,
-            explanation: reason.map(|reason| reason.explanation()),
-            fields: past
-                .last_layout
-                .iter()
-                .flat_map(|it| it.fields())
-                .map(Into::into)
-                .collect(),
-        }
-    });
-    Stats {
-        version: stats::VERSION,
-        faults: history.faults,
-        traps: history.traps,
+pub fn describe(run: &Run, pool: Handle) -> board::Pool {
+    let (past, origin) = (run.history.of(pool), run.sites.origins.get(&pool.id));
+    let sites = origin.iter().flat_map(|it| &it.sites);
+    let fields = past.last_layout.iter().flat_map(|it| it.fields());
+    board::Pool {
+        id: pool.id,
+        sites: sites.map(ToString::to_string).collect(),
+        object_bytes: pool.object_bytes() as u16,
+        stride_bytes: pool.stride() as u16,
+        record_bytes: past.last_layout.map_or(pool.stride(), Layout::record_bytes) as u16,
+        compressions: past.compressions,
+        expansions: past.expansions,
+        widenings: past.widenings,
+        reason: run.why_wide(pool).map(Named),
+        fields: fields.copied().map(PlainField).collect(),
+        groups: pool.descriptor().groups.load(Relaxed),
+    }
+}
+
+pub fn counts(run: &Run) -> Counts {
+    let (regions, spent) = (&run.jit.regions, |cost| run.policy.ledger.spent_on(cost));
+    Counts {
+        faults: run.history.faults,
+        traps: run.history.traps,
         functions_emitted: regions.emitted - regions.system_calls_emitted,
         system_calls_emitted: regions.system_calls_emitted,
         code_bytes: regions.bytes_emitted,
         slow_accesses: store::all().map(Handle::slow_accesses).sum(),
-        reason: run.policy.gave_up,
-        explanation: run.policy.gave_up.map(|reason| reason.explanation()),
-        ledger: ledger(run),
-        pools: pools.collect(),
-        events: history.events.clone(),
-        memory: Memory::default(),
-        advice: Vec::new(),
-        native_exec: None,
-        failed_exec: None,
-    }
-}
-
-fn ledger(run: &Run) -> Ledger {
-    let (peaks, spent) = (&run.history.peaks, |cost| run.policy.ledger.spent_on(cost));
-    Ledger {
-        net_saved_bytes: peaks.net_saving(),
-        native_heap_bytes: peaks.native_heap,
-        overhead_bytes: peaks.overhead,
-        cpu_seconds: sys::cpu_seconds(),
+        reason: run.policy.gave_up.map(Named),
         seconds: Seconds {
             faults: spent(Cost::Faults),
             emission: spent(Cost::Emission),
@@ -145,4 +129,23 @@ fn ledger(run: &Run) -> Ledger {
         },
         flushes: run.jit.tiers.flushes,
     }
+}
+
+/// The part that is about pools and code. The reporter adds what it knows of the process.
+pub fn stats(run: &Run) -> Stats {
+    let pools = store::all().map(|pool| describe(run, pool).into_stats(cursor::peak_objects(pool)));
+    let (history, mut stats) = (
+        run.history,
+        counts(run).into_stats(sys::process_id(), pools.collect()),
+    );
+    stats.events = history.events.clone();
+    stats.ledger = Ledger {
+        net_saved_bytes: history.peaks.net_saving(),
+        native_heap_bytes: history.peaks.native_heap,
+        overhead_bytes: history.peaks.overhead,
+        cpu_seconds: sys::cpu_seconds(),
+        longest_pause_seconds: history.longest_pause,
+        ..stats.ledger
+    };
+    stats
 }

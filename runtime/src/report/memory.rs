@@ -11,7 +11,17 @@ const LEAST_BYTES: u64 = 16 << 20;
 const OUTWEIGHS: u64 = 2;
 
 pub fn survey(pools: &[PoolStats]) -> Memory {
-    let resident = Resident::read();
+    let (large_blocks, child) = (underneath::peak_bytes(), child_peak_rss_bytes());
+    divide(pools, Resident::read(), large_blocks, child)
+}
+
+/// Shares out the peak of any process.
+pub fn divide(
+    pools: &[PoolStats],
+    resident: Resident,
+    large_block_bytes: u64,
+    child_peak_rss_bytes: u64,
+) -> Memory {
     let total = |bytes: fn(&PoolStats) -> usize| -> u64 {
         let sizes = pools.iter().map(|it| it.peak_objects * bytes(it) as u64);
         sizes.sum()
@@ -20,14 +30,15 @@ pub fn survey(pools: &[PoolStats]) -> Memory {
     let in_pools = total(|pool| pool.reason.map_or(pool.record_bytes, |_| pool.stride_bytes));
     let rest = peak_rss_bytes.saturating_sub(file_bytes + in_pools);
     // Blocks that were never touched are not resident.
-    let large_block_bytes = underneath::peak_bytes().min(rest);
+    let large_block_bytes = large_block_bytes.min(rest);
     let memory = Memory {
+        rss_bytes: resident.now,
         peak_rss_bytes,
         pooled_bytes: total(|pool| pool.stride_bytes),
         large_block_bytes,
         file_bytes,
         own_mapping_bytes: rest - large_block_bytes,
-        child_peak_rss_bytes: child_peak_rss_bytes(),
+        child_peak_rss_bytes,
         mostly_in: None,
     };
     Memory {

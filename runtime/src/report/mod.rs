@@ -1,32 +1,42 @@
-//! What the process tells its user: `-v`, `--stats`, `--save-plan`, and listings of emitted code.
+//! What the process tells its user: `-v`, `--stats`, `--save-plan`, the board that `status` reads, and
+//! listings of emitted code.
 
 mod advice;
+pub mod board;
 mod dump;
 mod history;
-mod memory;
-mod peaks;
+pub mod memory;
+mod output;
+pub mod peaks;
+mod poster;
 mod profile;
+mod schedule;
+mod seat;
 mod summary;
 
 use std::ffi::{CStr, CString};
 
+use analysis::reason::Reason;
+
 use crate::alloc::sites::Sites;
 use crate::config::Config;
 use crate::jit::Jit;
-use crate::os::file::{self, File};
+use crate::os::file;
 use crate::os::sys::{self, Errno};
 use crate::plan::Planned;
 use crate::policy::Policy;
-use crate::program;
-use crate::stats::{Advice, Exec};
+use crate::stats::{Advice, Exec, Stats};
+use crate::store::{Handle, pooled_bytes};
 pub use advice::advice;
 pub use history::History;
-
-/// With fewer, the program may miss the one that `-v` would keep.
-const PLENTY_OF_DESCRIPTORS: u64 = 64;
+use output::{Diagnostics, with_suffix};
+use poster::Poster;
+use schedule::{News, Schedule};
+use seat::Seat;
 
 /// All that a report tells of.
 pub struct Run<'a> {
+    pub config: &'a Config,
     pub policy: &'a Policy,
     pub jit: &'a Jit,
     pub plan: &'a Planned,
@@ -34,12 +44,30 @@ pub struct Run<'a> {
     pub history: &'a History,
 }
 
+impl Run<'_> {
+    fn news(&self) -> News {
+        (self.history.switches, self.policy.gave_up)
+    }
+
+    fn why_wide(&self, pool: Handle) -> Option<Reason> {
+        (pool.generation().is_none()).then(|| self.policy.why_wide(pool.id))
+    }
+}
+
+/// Processes are named by their ids here, because a child of `vfork` shares this with its parent.
 pub struct Reporter {
     /// The process that the runtime started in, as opposed to its forks.
     process: u64,
-    /// A copy of standard error, which many programs close before they exit, and its identity.
-    diagnostics: Option<(u64, (u64, u64))>,
-    summary_due: bool,
+    /// Only if a report is wanted.
+    seat: Option<&'static Seat>,
+    poster: Poster,
+    schedule: Schedule,
+    diagnostics: Diagnostics,
+    /// The process whose report is final, and the one whose summary is.
+    reported_by: Option<u64>,
+    summarised_by: Option<u64>,
+    /// Why the runtime has given up, once `-v` has said so.
+    told: Option<Reason>,
     /// The files that the user has been told could not be written.
     unwritten: Vec<CString>,
     pub advice: Vec<&'static Advice>,
@@ -53,20 +81,19 @@ fn exec(program: &CStr, cause: String) -> Exec {
     Exec { program, cause }
 }
 
-fn identity(descriptor: u64) -> Option<(u64, u64)> {
-    file::status(descriptor).map(|status| (status.st_dev, status.st_ino))
-}
-
 impl Reporter {
-    pub fn new(config: &Config) -> Self {
-        let keeps = config.verbose && sys::soft_limit(libc::RLIMIT_NOFILE) >= PLENTY_OF_DESCRIPTORS;
-        let copy = keeps
-            .then(|| program::move_high(2, libc::F_DUPFD_CLOEXEC))
-            .flatten();
+    pub fn new(config: &Config, now: f64) -> Self {
+        let (process, is_wanted) = (sys::process_id(), config.wants_report());
+        let diagnostics = is_wanted.then(|| Diagnostics::new(config.verbose));
         Self {
-            process: sys::process_id(),
-            diagnostics: copy.zip(copy.and_then(identity)),
-            summary_due: config.verbose,
+            process,
+            seat: is_wanted.then(|| Seat::shared(process)),
+            poster: Poster::default(),
+            schedule: Schedule::new(now),
+            diagnostics: diagnostics.unwrap_or_default(),
+            reported_by: None,
+            summarised_by: None,
+            told: None,
             unwritten: Vec::new(),
             advice: Vec::new(),
             native_exec: None,
@@ -74,13 +101,39 @@ impl Reporter {
         }
     }
 
-    /// A child of `vfork` shares this reporter with its parent.
-    fn is_own(&self) -> bool {
-        sys::process_id() == self.process
+    fn has_seat(&self) -> bool {
+        self.seat.is_some_and(|it| it.is_held_by(sys::process_id()))
+    }
+
+    /// Says whether this process is the one to write a report, which may be its last.
+    pub fn take_seat(&self, is_last: bool) -> bool {
+        let process = sys::process_id();
+        if let Some(seat) = self
+            .seat
+            .filter(|_| process == self.process && self.reported_by != Some(process))
+        {
+            seat.claim(process);
+        }
+        (is_last || self.reported_by != Some(process))
+            && (self.seat).is_some_and(|seat| seat.take(process, pooled_bytes(), is_last))
+    }
+
+    /// The process is exiting.
+    pub fn leave_seat(&self) {
+        if let Some(seat) = self.seat.filter(|_| self.has_seat()) {
+            seat.leave(pooled_bytes());
+        }
+    }
+
+    /// A daemon need not wait for the period before it takes over.
+    pub fn notice_vacancy(&mut self) {
+        if self.seat.is_some_and(Seat::is_vacant) {
+            self.schedule.hasten();
+        }
     }
 
     pub fn expect_native_exec(&mut self, program: &CStr, cause: String, is_last: bool) {
-        if self.is_own() {
+        if self.has_seat() {
             self.native_exec = Some((exec(program, cause), is_last));
             self.failed_exec = None;
         }
@@ -92,8 +145,9 @@ impl Reporter {
     }
 
     pub fn exec_failed(&mut self, program: &CStr, error: libc::c_int) {
+        self.reported_by.take_if(|it| *it == sys::process_id());
         // A search of PATH goes on past the file that was meant.
-        if !self.is_own() || error == libc::ENOENT && self.failed_exec.is_some() {
+        if !self.has_seat() || error == libc::ENOENT && self.failed_exec.is_some() {
             return;
         }
         // `strerror` is libc's, and may allocate.
@@ -107,76 +161,99 @@ impl Reporter {
         self.failed_exec = Some(exec(program, cause));
     }
 
-    fn say(&self, text: &str) {
-        let kept = self
-            .diagnostics
-            .filter(|kept| identity(kept.0) == Some(kept.1));
-        _ = file::write_all(kept.map_or(2, |kept| kept.0), text.as_bytes());
+    /// The lock has been held from `start` until `now`. Says whether the stats are due to be refreshed.
+    pub fn keep_up(&mut self, run: &Run, start: f64, now: f64) -> bool {
+        self.poster.keep_up(run, start, now);
+        if run.config.verbose
+            && let Some(reason) = run.policy.gave_up.filter(|_| self.told.is_none())
+        {
+            self.told = Some(reason);
+            (self.diagnostics).say(&summary::giving_up(sys::process_id(), reason));
+        }
+        self.seat.is_some() && self.schedule.is_due(now, run.news())
     }
 
-    /// May run more than once, as when an `exec` fails: the last stats stand.
-    pub fn report(&mut self, config: &Config, run: &Run) {
-        let process = sys::process_id();
-        if process != self.process {
-            return;
-        }
-        let (mut stats, launched) = (history::stats(run), process == config.process);
-        let is_last = self.native_exec.as_ref().is_none_or(|exec| exec.1);
+    fn stats(&self, run: &Run) -> Stats {
+        let mut stats = history::stats(run);
         stats.memory = memory::survey(&stats.pools);
         stats.advice = self.advice.clone();
-        stats.native_exec = self.native_exec.take().map(|exec| exec.0);
         stats.failed_exec = self.failed_exec.clone();
-        if let Some(path) = &config.stats {
-            let suffix = if launched {
-                String::new()
-            } else {
-                format!(".{process}")
-            };
-            let json = serde_json::to_string(&stats).expect("stats are plain data") + "\n";
-            self.save(&with_suffix(path, &suffix), json.as_bytes());
+        stats
+    }
+
+    /// For the holder of the seat, while the program runs. A stream gets only the last stats.
+    pub fn refresh(&mut self, run: &Run) {
+        if let Some(path) = (self.stats_path(run.config)).filter(|path| !output::is_stream(path)) {
+            // The program may be in a jail for now, and its standard error is its own.
+            self.save_stats(&path, &self.stats(run), run.config.verbose);
         }
-        if let Some(path) = config.save_plan.as_ref().filter(|_| launched) {
-            self.save(path, profile::plan(run).to_json().as_bytes());
+    }
+
+    /// A refresh that was due at `start` has been made, or left to another process.
+    pub fn reschedule(&mut self, run: &Run, start: f64, now: f64) {
+        self.schedule.done(run.news(), start, now);
+    }
+
+    /// For the holder of the seat. May run more than once, as when an `exec` fails: the last stats stand.
+    pub fn report(&mut self, run: &Run) {
+        let (config, process) = (run.config, sys::process_id());
+        let is_last = self.native_exec.as_ref().is_none_or(|exec| exec.1);
+        let stats = Stats {
+            running: false,
+            native_exec: self.native_exec.take().map(|exec| exec.0),
+            ..self.stats(run)
+        };
+        self.reported_by = Some(process);
+        if let Some(path) = self.stats_path(config) {
+            self.save_stats(&path, &stats, true);
         }
-        if self.summary_due && is_last {
-            self.say(&summary::summary(&stats, config));
+        if let Some(path) = (config.save_plan.as_ref()).filter(|_| self.process == config.process)
+            && output::replace(path, profile::plan(run).to_json().as_bytes()).is_err()
+        {
+            self.complain(path, "");
+        }
+        if config.verbose && self.summarised_by != Some(process) && is_last {
+            let children = file::read_text(c"/proc/thread-self/children").unwrap_or_default();
+            let child = children.split_whitespace().next();
+            (self.diagnostics).say(&summary::summary(&stats, config, child));
+            self.told = stats.reason;
             // If that `exec` fails, there is more to tell. Unseen ones may be a search of PATH.
-            self.summary_due = (stats.native_exec).is_some_and(|exec| !exec.program.is_empty());
+            if (stats.native_exec).is_none_or(|exec| exec.program.is_empty()) {
+                self.summarised_by = Some(process);
+            }
         }
     }
 
-    fn save(&mut self, path: &CStr, bytes: &[u8]) {
-        let is_saved = file::with_descriptor(|| replace(path, bytes)).is_ok();
-        if !is_saved && !self.unwritten.iter().any(|other| **other == *path) {
+    fn stats_path(&self, config: &Config) -> Option<CString> {
+        let path = config.stats.as_ref()?;
+        Some(if self.process == config.process {
+            path.clone()
+        } else {
+            with_suffix(path, &format!(".{}", self.process))
+        })
+    }
+
+    fn save_stats(&mut self, path: &CStr, stats: &Stats, complains: bool) {
+        let json = serde_json::to_string(stats).expect("stats are plain data") + "\n";
+        let Err(error) = output::replace(path, json.as_bytes()) else {
+            return;
+        };
+        // In a folder such as /tmp, a process that has changed its user cannot replace what it wrote before.
+        let own = with_suffix(path, &format!(".{}", stats.process));
+        let has_moved =
+            error == Errno(libc::EPERM) && output::replace(&own, json.as_bytes()).is_ok();
+        match has_moved {
+            _ if !complains => {}
+            true => self.complain(path, &format!(", so the stats go to {own:?}")),
+            false => self.complain(path, ""),
+        }
+    }
+
+    fn complain(&mut self, path: &CStr, instead: &str) {
+        if !self.unwritten.iter().any(|other| **other == *path) {
             self.unwritten.push(path.into());
-            self.say(&format!("ptrpress: cannot write {path:?}\n"));
+            let text = format!("ptrpress: cannot write {path:?}{instead}\n");
+            self.diagnostics.say(&text);
         }
     }
-}
-
-fn with_suffix(path: &CStr, suffix: &str) -> CString {
-    CString::new([path.to_bytes(), suffix.as_bytes()].concat()).expect("a suffix has no NUL")
-}
-
-fn write(path: &CStr, flags: libc::c_int, bytes: &[u8]) -> Result<(), Errno> {
-    file::write_all(
-        File::open(path, libc::O_WRONLY | libc::O_CREAT | flags)?.0,
-        bytes,
-    )
-}
-
-/// Replaces a regular file whole. Anything else, such as a pipe or a link to one, is written to.
-fn replace(path: &CStr, bytes: &[u8]) -> Result<(), Errno> {
-    let existing = file::status_of(path, libc::AT_SYMLINK_NOFOLLOW);
-    if existing.is_some_and(|status| status.st_mode & libc::S_IFMT != libc::S_IFREG) {
-        return write(path, libc::O_TRUNC, bytes);
-    }
-    let partial = with_suffix(path, &format!(".{}.partial", sys::process_id()));
-    let paths = [sys::address_of(partial.as_ptr()), sys::address_of(path)];
-    // SAFETY: both paths are terminated.
-    let renamed = write(&partial, libc::O_TRUNC, bytes)
-        .and_then(|()| unsafe { sys::attempt(libc::SYS_rename, paths) });
-    // SAFETY: as above.
-    unsafe { sys::call(libc::SYS_unlink, paths) };
-    renamed.map(drop)
 }

@@ -1,18 +1,21 @@
-//! What the run's peak memory would have been with glibc's allocator, and so what was saved in the end.
+//! What the run's peak memory would have been with its own allocator, and so what was saved in the end.
 //!
 //! The process is looked at as the pools grow and switch. Natively it would then have had its present
-//! memory, with a chunk for each object in place of the pools and of all that the runtime adds.
+//! memory, with a block for each object in place of the pools and of all that the runtime adds.
+
+use analysis::layout::stride_of;
+use emitter::descriptors::GROUP;
 
 use crate::alloc::free::FreeList;
+use crate::alloc::underneath;
 use crate::host::maps::Resident;
 use crate::jit::Jit;
 use crate::os::pages::Pages;
 use crate::os::{ranges, room, sys};
 use crate::stats::Overhead;
 use crate::store::{self, Handle};
-use emitter::descriptors::GROUP;
 
-/// The pools grow by one part in this many between two looks.
+/// The pools grow by one part in this many between two looks, in objects or by being expanded.
 const GROWTH: u64 = 32;
 const LEAST_GROWTH: u64 = 1 << 20;
 
@@ -22,27 +25,35 @@ pub struct Peaks {
     /// The saving and the peak at the last look.
     last: (i64, u64),
     native: u64,
-    /// The most that glibc would have needed for the pooled objects.
+    /// The most that the pooled objects would have needed natively.
     pub native_heap: u64,
     /// At its greatest.
     pub overhead: Overhead,
 }
 
-/// From `request2size` in glibc's malloc/malloc.c.
-fn chunk_bytes(object_bytes: usize) -> u64 {
-    (object_bytes as u64 + 8).next_multiple_of(16).max(32)
+/// What an object would take natively: as in `request2size` in glibc's malloc/malloc.c, or else its size class.
+pub fn block_bytes(object_bytes: usize, is_glibc: bool) -> u64 {
+    match is_glibc {
+        true => (object_bytes as u64 + 8).next_multiple_of(16).max(32),
+        false => stride_of(object_bytes) as u64,
+    }
 }
 
 fn native_bytes(pool: Handle) -> u64 {
-    let usage = FreeList(pool).usage(0);
-    (usage.bytes - usage.free_bytes) / pool.stride() as u64 * chunk_bytes(pool.object_bytes())
+    FreeList(pool).objects_in_use(0) * block_bytes(pool.object_bytes(), underneath::is_glibc())
 }
 
 fn resident_bytes(pool: Handle) -> u64 {
     // A pool's new memory is faulted in at once.
     let objects = pool.limit() - FreeList(pool).swept_groups() * GROUP;
 
-    sys::page_up(pool.place_of(objects) - pool.place_of(0)) + FreeList(pool).own_bytes()
+    sys::page_up(pool.bytes_of(objects)) + FreeList(pool).own_bytes()
+}
+
+fn size() -> u64 {
+    store::all()
+        .map(|it| it.wide_bytes() + it.bytes_in_use())
+        .sum()
 }
 
 fn overhead(jit: &Jit) -> Overhead {
@@ -60,14 +71,13 @@ fn overhead(jit: &Jit) -> Overhead {
 }
 
 impl Peaks {
-    pub fn is_due(&self, pooled_bytes: u64) -> bool {
-        pooled_bytes >= self.next_look.max(LEAST_GROWTH)
+    pub fn is_due(&self) -> bool {
+        size() >= self.next_look.max(LEAST_GROWTH)
     }
 
     /// A peak since the last look may be that of a switch, if one `has_switched`.
     pub fn observe(&mut self, jit: &Jit, has_switched: bool) {
-        let pooled: u64 = store::all().map(Handle::wide_bytes).sum();
-        self.next_look = pooled + (pooled / GROWTH).max(LEAST_GROWTH);
+        self.next_look = size() + (size() / GROWTH).max(LEAST_GROWTH);
         let (overhead, resident) = (overhead(jit), Resident::read());
         let native: u64 = store::all().map(native_bytes).sum();
         let ours = store::all().map(resident_bytes).sum::<u64>() + overhead.total();

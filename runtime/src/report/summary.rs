@@ -16,7 +16,13 @@ fn mebibytes(bytes: u64) -> String {
     format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20))
 }
 
-pub fn summary(stats: &Stats, config: &Config) -> String {
+pub fn giving_up(process: u64, reason: Reason) -> String {
+    let explanation = reason.explanation();
+    format!("ptrpress: giving up in process {process} ({reason}): {explanation}\n")
+}
+
+/// `child` is one that the process has not waited for.
+pub fn summary(stats: &Stats, config: &Config, child: Option<&str>) -> String {
     let wide_bytes = |pool: &PoolStats| pool.peak_objects * pool.stride_bytes as u64;
     // Such a pool stays small, however much its sites go on to allocate.
     let is_left = |pool: &PoolStats| pool.reason == Some(Reason::Shrunk);
@@ -80,7 +86,14 @@ pub fn summary(stats: &Stats, config: &Config) -> String {
             "ptrpress: no pool grew large: the program keeps little in small blocks from malloc\n",
         );
     }
-    text + &balance(stats, config) + &what_would_help(stats, config)
+    text += &(balance(stats, config) + &what_would_help(stats, config));
+    if let Some(child) = child {
+        let _ = writeln!(
+            text,
+            "ptrpress: this leaves out process {child}, which goes on; a daemon reports when it ends"
+        );
+    }
+    text
 }
 
 fn balance(stats: &Stats, config: &Config) -> String {
@@ -89,6 +102,7 @@ fn balance(stats: &Stats, config: &Config) -> String {
         overhead_bytes: overhead,
         cpu_seconds,
         seconds,
+        longest_pause_seconds,
         ..
     } = stats.ledger;
     let (net, peak) = (
@@ -129,8 +143,11 @@ fn balance(stats: &Stats, config: &Config) -> String {
         "ptrpress: {outcome}; {} faults, {} regions emitted\n  \
      overhead {all}: code {code}, trampolines {trampolines}, metadata {metadata}, runtime {runtime}\n  \
      time about {spent:.2} s of {cpu_seconds:.2} s{verdict}: faults {faults:.2}, emission {emission:.2}, \
-     conversion {conversion:.2}, accesses {accesses:.2}\n",
-        stats.faults, stats.functions_emitted
+     conversion {conversion:.2}, accesses {accesses:.2}\n  \
+     longest pause {:.1} ms\n",
+        stats.faults,
+        stats.functions_emitted,
+        1e3 * longest_pause_seconds
     )
 }
 

@@ -4,9 +4,9 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Ledger {
-    /// The estimated peak RSS with glibc's allocator, less the real one. Negative for a loss.
+    /// The estimated peak RSS with its own allocator, less the real one. Negative for a loss.
     pub net_saved_bytes: i64,
-    /// The most that glibc would have needed for the pooled objects.
+    /// The most that this allocator would have needed for the pooled objects.
     pub native_heap_bytes: u64,
     /// At its greatest.
     pub overhead_bytes: Overhead,
@@ -15,6 +15,9 @@ pub struct Ledger {
     pub seconds: Seconds,
     /// How often emitted code was given back.
     pub flushes: u32,
+    /// The longest that the runtime has held its lock, by the wall clock.
+    #[serde(default)]
+    pub longest_pause_seconds: f64,
 }
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -34,7 +37,7 @@ impl Overhead {
 }
 
 /// What compression has added to the run. Emission and conversion are timed, and the rest is estimated
-/// from counts.
+/// from counts. It is a part of the board's format too.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Seconds {
     pub faults: f64,

@@ -1,28 +1,25 @@
 //! Reads and writes the program's memory, in whichever view it is, without the lock.
 //!
-//! Any access here may fault: the pool may switch, or the address may be bad. It then stops,
+//! Any access here may fault: its chunk may be elsewhere, or the address may be bad. It then stops,
 //! as it does for a store that the layout cannot take, and its caller finds out why.
 
 use std::mem::MaybeUninit;
 use std::sync::atomic::Ordering::Relaxed;
 
-use analysis::layout::{Demand, Field, low_bytes};
+use analysis::layout::{Demand, Encoding, Field, low_bytes};
 
-use super::{Generation, Handle, Record, Wide, codec};
+use super::{Generation, Handle, Misfit, Record, Wide, codec};
 use crate::os::guarded::{self, Loaded};
 use crate::os::phase::THREADED;
+use crate::os::sys::PAGE;
 
 /// The most that one step moves.
-pub const CHUNK: usize = 64;
+pub const STEP_BYTES: usize = 64;
 
 pub enum Stopped {
     Fault,
     /// The layout has to change first.
-    Misfit {
-        offset: usize,
-        len: usize,
-        value: u64,
-    },
+    Misfit(Misfit),
     Demand {
         offset: usize,
         len: usize,
@@ -55,8 +52,12 @@ impl Part {
 
     fn load(self, field: &Field) -> Result<u64, Stopped> {
         // SAFETY: reading cannot do harm, and a fault is caught.
-        let Loaded { value, ok } =
-            unsafe { guarded::load(self.record.0 + u64::from(field.record_offset)) };
+        let Loaded { value, ok } = unsafe {
+            guarded::load(
+                self.record.0 + u64::from(field.record_offset),
+                field.bytes(),
+            )
+        };
         succeeded(ok).map(|()| codec::decode(field, value))
     }
 
@@ -78,7 +79,7 @@ impl Part {
 
     fn read(self, bytes: &mut [u8]) -> Result<(), Stopped> {
         self.check_single()?;
-        let mut words = [0u64; CHUNK / 8 + 1];
+        let mut words = [0u64; STEP_BYTES / 8 + 1];
         let mut touched = false;
         for field in self.fields() {
             let value = if field.bytes() == 0 && touched {
@@ -121,11 +122,51 @@ impl Part {
         touched
     }
 
+    /// Stores bytes that lie in numbers with room for them, as text in an object mostly does, and says whether
+    /// it got through. What it leaves half done is done again, which only another thread could notice.
+    #[inline(always)]
+    fn write_plain(self, bytes: &[u8]) -> bool {
+        let (mut touched, end) = (false, self.offset + self.len);
+        for field in self.fields() {
+            let (start, stored_end) = (
+                field.start().max(self.offset),
+                field.start() + field.bytes(),
+            );
+            let (kept, rest) = bytes[start - self.offset..field.end().min(end) - self.offset]
+                .split_at(stored_end.min(end).saturating_sub(start));
+            let constant = field.constant().to_le_bytes();
+            let constant = &constant[start - field.start() + kept.len()..];
+            if field.is_coded()
+                || rest
+                    .iter()
+                    .zip(constant)
+                    .any(|(byte, constant)| byte != constant)
+            {
+                return false;
+            }
+            if !kept.is_empty() {
+                let place =
+                    self.record.0 + u64::from(field.record_offset) + (start - field.start()) as u64;
+                // SAFETY: bytes of this record, and a fault is caught.
+                touched = unsafe { guarded::copy(place, kept.as_ptr() as u64, kept.len()) };
+                if !touched {
+                    break;
+                }
+            }
+        }
+        touched
+    }
+
     /// Stores the bytes whose bit is set in `mask`.
     #[inline(always)]
     fn write(self, bytes: &[u8], mask: u64) -> Result<(), Stopped> {
         let whole = mask == !0 && (self.offset | self.len).is_multiple_of(8);
-        if whole && !THREADED.load(Relaxed) && self.write_words(bytes.as_chunks().0) {
+        let is_done = match whole {
+            _ if THREADED.load(Relaxed) => false,
+            true => self.write_words(bytes.as_chunks().0),
+            false => mask == !0 && self.write_plain(bytes),
+        };
+        if is_done {
             return Ok(());
         }
         self.write_fields(bytes, mask)
@@ -136,7 +177,7 @@ impl Part {
     fn write_fields(self, bytes: &[u8], mask: u64) -> Result<(), Stopped> {
         self.check_single()?;
         // Each is a value, its offset in the record and its size. None is smaller than a byte.
-        let mut stores = [MaybeUninit::<(u64, u16, u8)>::uninit(); CHUNK];
+        let mut stores = [MaybeUninit::<(u64, u16, u8)>::uninit(); STEP_BYTES];
         let mut count = 0;
         let mut plan = |value: u64, offset: usize, size: usize| {
             stores[count].write((value, offset as u16, size as u8));
@@ -169,11 +210,11 @@ impl Part {
                     .fold(0, |value, &byte| value << 8 | u64::from(byte)),
             };
             let whole = field.constant() & !(low_bytes(len) << (8 * skip)) | value << (8 * skip);
-            let code = codec::encode(field, whole).ok_or(Stopped::Misfit {
+            let code = codec::encode(field, whole).ok_or(Stopped::Misfit(Misfit {
                 offset: start,
                 len,
                 value,
-            })?;
+            }))?;
             let (place, stored) = (
                 usize::from(field.record_offset),
                 field.bytes().saturating_sub(skip).min(len),
@@ -207,19 +248,21 @@ impl Part {
     }
 }
 
-/// How many of `len` bytes from `address` are alike, and their object if that is compressed.
+/// How many of `len` bytes from `address` are alike, and their object if that is compressed. The caller
+/// may know that its chunk `is_held` wide.
 #[inline(always)]
-fn first_part(address: u64, len: usize) -> Result<(usize, Option<Part>), Stopped> {
-    let Some((pool, generation)) =
-        super::containing(address).and_then(|pool| Some((pool, pool.generation()?)))
-    else {
+fn first_part(address: u64, len: usize, is_held: bool) -> Result<(usize, Option<Part>), Stopped> {
+    let Some(pool) = super::containing(address) else {
         return Ok((len, None));
     };
+    let Some(generation) = pool.generation().filter(|_| !is_held) else {
+        return Ok((len.min((PAGE - address % PAGE) as usize), None));
+    };
     let (index, offset) = pool.locate(address).ok_or(Stopped::Fault)?;
-    let len = len.min(pool.stride() - offset).min(if len > CHUNK {
-        CHUNK - offset % 8
+    let len = len.min(pool.stride() - offset).min(if len > STEP_BYTES {
+        STEP_BYTES - offset % 8
     } else {
-        CHUNK
+        STEP_BYTES
     });
     Ok((
         len,
@@ -234,8 +277,8 @@ fn first_part(address: u64, len: usize) -> Result<(usize, Option<Part>), Stopped
 
 /// Reads the first of `bytes`, and says how many.
 #[inline(always)]
-pub fn read_some(address: u64, bytes: &mut [u8]) -> Result<usize, Stopped> {
-    let (len, part) = first_part(address, bytes.len())?;
+pub fn read_some(address: u64, bytes: &mut [u8], is_held: bool) -> Result<usize, Stopped> {
+    let (len, part) = first_part(address, bytes.len(), is_held)?;
     match part {
         Some(part) => part.read(&mut bytes[..len])?,
         // SAFETY: writes only `bytes`.
@@ -249,8 +292,13 @@ pub fn read_some(address: u64, bytes: &mut [u8]) -> Result<usize, Stopped> {
 /// # Safety
 /// The program must be writing these bytes itself.
 #[inline(always)]
-pub unsafe fn write_some(address: u64, bytes: &[u8], mask: Option<u64>) -> Result<usize, Stopped> {
-    let (len, part) = first_part(address, bytes.len())?;
+pub unsafe fn write_some(
+    address: u64,
+    bytes: &[u8],
+    mask: Option<u64>,
+    is_held: bool,
+) -> Result<usize, Stopped> {
+    let (len, part) = first_part(address, bytes.len(), is_held)?;
     // SAFETY: the caller's.
     unsafe {
         match (part, mask) {
@@ -263,6 +311,29 @@ pub unsafe fn write_some(address: u64, bytes: &[u8], mask: Option<u64>) -> Resul
             }
         }
     }
+}
+
+/// Where the four aligned bytes at `address` are at this moment, as they are. That is `address`
+/// itself if its chunk is wide.
+pub fn place_of_futex(address: u64, is_held: bool) -> Result<u64, Stopped> {
+    let place = match first_part(address, 4, is_held)?.1 {
+        None => address,
+        Some(part) => match part.fields().next() {
+            Some(it) if it.encoding == Encoding::Raw && it.size >= 4 => {
+                part.record.0 + u64::from(it.record_offset) + (part.offset - it.start()) as u64
+            }
+            _ => {
+                let (offset, len, demand) = (part.offset, 4, Demand::Raw);
+                return Err(Stopped::Demand {
+                    offset,
+                    len,
+                    demand,
+                });
+            }
+        },
+    };
+    // SAFETY: reading cannot do harm, and a fault is caught.
+    succeeded(unsafe { guarded::load(place, 4) }.ok).map(|()| place)
 }
 
 impl Handle {

@@ -71,8 +71,9 @@ pub fn decode_column(field: &Field, code: impl Fn(u64) -> u64, words: &mut [u64]
 }
 
 /// [`encode`] for one field of a group's words. The common encodings get loops whose branches do not
-/// depend on the values.
-pub fn encode_column(field: &Field, words: &[u64]) -> Option<[u64; GROUP as usize]> {
+/// depend on the values. An error is a misfit.
+#[inline(always)]
+pub fn encode_column(field: &Field, words: &[u64]) -> Result<[u64; GROUP as usize], u64> {
     let mut codes = [0; GROUP as usize];
     let (shift, mask) = (field.start() % 8 * 8, low_bytes(field.size.into()));
     let values = words.iter().map(|word| word >> shift & mask);
@@ -90,12 +91,18 @@ pub fn encode_column(field: &Field, words: &[u64]) -> Option<[u64; GROUP as usiz
                 unusual |= (*code == 0) & (value != 0) | (*code > most);
             }
         }
+        Encoding::Constant { value } => {
+            unusual = values
+                .clone()
+                .fold(0, |differences, it| differences | it ^ value)
+                != 0
+        }
         _ => unusual = true,
     }
     for (code, value) in codes.iter_mut().zip(values).filter(|_| unusual) {
-        *code = encode(field, value)?;
+        *code = encode(field, value).ok_or(value)?;
     }
-    Some(codes)
+    Ok(codes)
 }
 
 #[inline(always)]

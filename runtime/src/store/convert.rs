@@ -6,7 +6,14 @@ use analysis::layout::{Encoding, Field};
 use emitter::descriptors::GROUP;
 
 use super::codec;
-use crate::os::sys;
+
+/// A value that the `len` bytes at `offset` of an object have no room for.
+#[derive(Clone, Copy)]
+pub struct Misfit {
+    pub offset: usize,
+    pub len: usize,
+    pub value: u64,
+}
 
 /// Where the fields of a pool's objects are in some view.
 #[derive(Clone, Copy)]
@@ -75,15 +82,17 @@ impl Converter {
         }
     }
 
-    pub fn changes_nothing(&self) -> bool {
-        self.words.is_empty() && self.copies.iter().all(|copy| copy.0 == copy.1)
-    }
-
-    /// Objects that are not `live` get zeros where a word changes.
+    /// Objects that are not `live` may get any values.
     ///
     /// # Safety
     /// Both places must be mapped for `indices`, which lie in one group, and `to` must hold zeros.
-    pub unsafe fn convert(&self, from: Place, to: Place, indices: Range<u64>, live: u64) {
+    pub unsafe fn convert(
+        &self,
+        from: Place,
+        to: Place,
+        indices: Range<u64>,
+        live: u64,
+    ) -> Result<(), Misfit> {
         for &(source, target, len) in &self.copies {
             // SAFETY: the caller's.
             unsafe {
@@ -102,29 +111,47 @@ impl Converter {
             let words = &mut words[..(indices.end - indices.start) as usize];
             for field in old {
                 let address = from.of(indices.start) + u64::from(field.record_offset);
-                // SAFETY: the caller's; a view can be read 8 bytes at a time.
-                let code = |row: u64| unsafe {
-                    ((address + row * from.step) as *const u64).read_unaligned()
-                };
-                codec::decode_column(field, code, words);
+                macro_rules! decode {
+                    ($unit:ty) => {
+                        // SAFETY: the caller's. No more than the field is read, as the next page may be another chunk's.
+                        codec::decode_column(field, |row| unsafe {
+                            ((address + row * from.step) as *const $unit).read_unaligned().into()
+                        }, words)
+                    };
+                }
+                match field.bytes() {
+                    0 => codec::decode_column(field, |_| 0, words),
+                    1 => decode!(u8),
+                    2 => decode!(u16),
+                    4 => decode!(u32),
+                    _ => decode!(u64),
+                }
             }
+            let shifted = |field: &Field| field.constant() << (field.start() % 8 * 8);
+            let neutral = new.iter().map(shifted).sum();
             let mut dead = !live >> (indices.start % GROUP);
             while dead != 0 {
                 if let Some(word) = words.get_mut(dead.trailing_zeros() as usize) {
-                    *word = 0;
+                    *word = neutral;
                 }
                 dead &= dead - 1;
             }
-            for field in new.iter().filter(|field| field.bytes() > 0) {
-                let codes = codec::encode_column(field, words).unwrap_or_else(|| {
-                    sys::die("a value does not fit the layout that was chosen for it")
-                });
+            for field in new {
+                let codes = codec::encode_column(field, words).map_err(|value| Misfit {
+                    offset: field.start(),
+                    len: field.size.into(),
+                    value,
+                })?;
+                if field.bytes() == 0 {
+                    continue;
+                }
                 let address = to.of(indices.start) + u64::from(field.record_offset);
                 let (first, count) = (codes.as_ptr() as u64, words.len() as u64);
                 // SAFETY: the caller's.
                 unsafe { copy_column(first, 8, address, to.step, field.bytes(), count) };
             }
         }
+        Ok(())
     }
 }
 

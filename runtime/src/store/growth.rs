@@ -6,9 +6,10 @@ use analysis::layout::{Hints, WINDOW_BITS, stride_of};
 use emitter::PoolId;
 use emitter::descriptors::{self, ARENA_START, GROUP, MAX_POOLS, SLOT_BITS, WINDOW_ENTRIES};
 
+use super::chunks::{Home, SLACK, chunks_below};
 use super::codec::Windows;
 use super::view::View;
-use super::{CLOSED, Handle, table};
+use super::{CLOSED, Generation, Handle, table};
 use crate::os::ranges::RECORDS;
 use crate::os::sys::{self, Errno, HUGE_PAGE, PAGE};
 use crate::policy::memory::{HUGE_FROM, LARGEST_SMALL_STEP, affords_huge_page};
@@ -16,13 +17,9 @@ use crate::policy::memory::{HUGE_FROM, LARGEST_SMALL_STEP, affords_huge_page};
 /// The part of a slot that pools' starts are spread over; the rest is a pool's greatest size.
 const STAGGER: u64 = (WINDOW_ENTRIES as u64) << WINDOW_BITS;
 const CAPACITY: u64 = (1 << SLOT_BITS) - STAGGER - 2 * HUGE_PAGE;
-/// The runtime reads 8 bytes of a record at a time, wherever in it the field is.
-pub(super) const SLACK: u64 = 8;
-/// A switch needs at most one part in this many of the wide view for its own lists.
-const LISTS_SHARE: u64 = 64;
 
 pub struct Store {
-    pools: Vec<PoolState>,
+    pub(super) pools: Vec<PoolState>,
     next_records: u64,
     pub next_generation: u32,
     pub(super) windows: Windows,
@@ -34,8 +31,16 @@ pub struct Store {
 }
 
 pub(super) struct PoolState {
-    /// The mapping of whichever view is current.
-    pub view: View,
+    /// The current view, from its start to where growth maps next. Chunks that are elsewhere are holes in it.
+    view: View,
+    /// By chunk.
+    pub homes: Vec<Option<&'static Generation>>,
+    /// In all views.
+    pub mapped: u64,
+    /// Some of that has gone back to the kernel.
+    pub has_holes: bool,
+    /// The last generation that it has had.
+    pub latest: Option<&'static Generation>,
     pub words: Vec<Word>,
     /// The offsets at which threads move two words atomically.
     pub pairs: Vec<usize>,
@@ -81,14 +86,15 @@ impl Store {
             .wrapping_mul(0x9e37_79b9_7f4a_7c15)
             >> 32)
             % WINDOW_ENTRIES as u64;
-        let base = ARENA_START
+        let stride = stride_of(object_bytes) as u64;
+        let first = ARENA_START
             + (u64::from(id) << SLOT_BITS)
             + (window << WINDOW_BITS)
             + (1 + u64::from(id) % 31) * PAGE;
-        let (pool, stride) = (super::get(id), stride_of(object_bytes) as u64);
+        let pool = super::get(id);
         let descriptor = pool.descriptor();
-        descriptor.base.store(base, Relaxed);
-        descriptor.first.store(base + stride, Relaxed);
+        descriptor.base.store(first - stride, Relaxed);
+        descriptor.first.store(first, Relaxed);
         descriptor
             .inverse
             .store(descriptors::inverse(stride), Relaxed);
@@ -98,7 +104,11 @@ impl Store {
         pool.pool.object_bytes.store(object_bytes as u16, Relaxed);
         pool.pool.stride.store(stride as u16, Release);
         self.pools.push(PoolState {
-            view: View::empty(base),
+            view: View::empty(Home(pool, None).start(0)),
+            homes: Vec::new(),
+            mapped: 0,
+            has_holes: false,
+            latest: None,
             words: Vec::new(),
             pairs: Vec::new(),
         });
@@ -111,48 +121,97 @@ impl Store {
     }
 
     fn step(&mut self, pool: Handle) -> u64 {
-        let object = pool
-            .generation()
-            .map_or(pool.stride(), |generation| generation.layout.record_bytes())
-            as u64;
-        let takes_huge_page = self.state(pool).view.len() >= HUGE_FROM
-            && affords_huge_page(self.unused_in_huge_pages(), self.mapped_bytes());
-        let view = &mut self.state(pool).view;
-        let mut end = view.end + view.len().clamp(PAGE, LARGEST_SMALL_STEP);
+        let (home, least) = (pool.home(), pool.limit() + GROUP);
+        if self.stray_tail(pool).is_some() {
+            return least;
+        }
+        let view = self.state(pool).view;
+        let first = home.place().of(1);
+        let mut end = view.end.max(first)
+            + view
+                .end
+                .saturating_sub(first)
+                .clamp(PAGE, LARGEST_SMALL_STEP);
         if view.len() >= HUGE_FROM {
             // Mapped to the boundary at once, or the kernel could not use a huge page.
             let boundary = (view.end + 1).next_multiple_of(HUGE_PAGE);
-            end = if takes_huge_page {
-                boundary
-            } else {
-                end.min(boundary)
+            end = match affords_huge_page(self.unused_in_huge_pages(), self.mapped_bytes()) {
+                true => boundary,
+                false => end.min(boundary),
             };
-            if view.grow_eagerly_to(end).is_err() {
-                return pool.limit() + GROUP;
+            if self.grow_view(pool, end).is_err() {
+                return least;
             }
         }
-        let objects = (end - view.start).saturating_sub(SLACK) / object;
+        let objects = (end - home.place().base - SLACK) / home.place().step;
         let limit = objects - objects % GROUP;
-        if limit <= pool.limit() && view.len() >= HUGE_FROM {
+        if limit < least && view.len() >= HUGE_FROM {
             self.step(pool)
         } else {
-            limit.max(pool.limit() + GROUP)
+            limit.max(least)
         }
+    }
+
+    fn grow_view(&mut self, pool: Handle, end: u64) -> Result<(), Errno> {
+        let state = self.state(pool);
+        let before = state.view.end;
+        state.view.grow_eagerly_to(end)?;
+        state.mapped += state.view.end - before;
+        Ok(())
+    }
+
+    /// The home of the last chunk, if that is not the current view.
+    fn stray_tail(&self, pool: Handle) -> Option<Home> {
+        let home = self.home(pool, pool.chunks().checked_sub(1)?);
+        (!home.is(pool.home())).then_some(home)
+    }
+
+    /// Where the current view ends, if nothing is mapped ahead.
+    fn tight_end(&self, pool: Handle) -> u64 {
+        match self.stray_tail(pool) {
+            Some(_) => pool.home().start(pool.chunks()),
+            None => pool.home().span(0..pool.chunks(), pool.limit()).end,
+        }
+    }
+
+    /// Unmaps what the current view has beyond the pool's limit.
+    pub(super) fn trim(&mut self, pool: Handle) {
+        let (end, state) = (self.tight_end(pool), self.state(pool));
+        state.mapped -= state.view.end.saturating_sub(end);
+        state.view.drop_above(end);
+    }
+
+    /// For when the current view or the home of the last chunk has changed, after a [`Self::trim`].
+    pub(super) fn restart_view(&mut self, pool: Handle) {
+        let (start, end) = (pool.home().start(0), self.tight_end(pool));
+        self.state(pool).view = View { start, end };
     }
 
     fn unused_in_huge_pages(&self) -> u64 {
         (super::all().zip(&self.pools))
             .filter(|(_, state)| state.view.len() >= HUGE_FROM)
-            .map(|(pool, state)| state.view.end.saturating_sub(pool.place_of(pool.objects())))
+            .map(|(pool, state)| {
+                state
+                    .view
+                    .end
+                    .saturating_sub(pool.home().place().of(pool.objects()))
+            })
             .sum()
     }
 
     /// Gives memory to the indices below `limit`, which its generation must have addresses for.
     pub fn commit(&mut self, pool: Handle, limit: u64) -> Result<(), Errno> {
-        let slack = pool.generation().map_or(0, |_| SLACK);
-        self.state(pool)
-            .view
-            .grow_eagerly_to(pool.place_of(limit) + slack)?;
+        let (before, after, stray) = (pool.chunks(), chunks_below(limit), self.stray_tail(pool));
+        if stray.is_none() || after > before {
+            self.grow_view(pool, pool.home().end(limit))?;
+        }
+        if let Some(home) = stray {
+            let [old, new] = [pool.limit(), limit].map(|it| home.span(before - 1..before, it).end);
+            sys::map_at(old, new - old, sys::READ_WRITE)?;
+            self.state(pool).mapped += new - old;
+        }
+        (self.state(pool).homes).resize(after as usize, pool.generation());
+        pool.count_chunks(pool.home(), (after - before) as i64);
         pool.descriptor().reach.store(limit - 1, Release);
         if let Some(generation) = pool.generation() {
             table().generations[generation.number as usize]
@@ -165,31 +224,40 @@ impl Store {
 
     /// Takes from the pool, for good, the groups that it has never handed out.
     pub fn close(&mut self, pool: Handle) {
-        let used = pool.pool.used.fetch_or(CLOSED, SeqCst) & !CLOSED;
-        pool.pool.committed.store(used, SeqCst);
-        if pool.generation().is_none() {
-            self.state(pool)
-                .view
-                .drop_above(pool.address(pool.limit()).0);
+        self.trim(pool);
+        let (before, used) = (
+            pool.limit(),
+            pool.pool.used.fetch_or(CLOSED, SeqCst) & !CLOSED,
+        );
+        let kept = chunks_below(used * GROUP);
+        for chunk in kept.saturating_sub(1)..pool.chunks() {
+            let home = self.home(pool, chunk);
+            let [mut old, new] = [before, used * GROUP].map(|it| home.span(chunk..chunk + 1, it));
+            self.state(pool).mapped -= old.end - new.end;
+            old.drop_above(new.end);
+            pool.count_chunks(home, -i64::from(chunk >= kept));
         }
+        self.state(pool).homes.truncate(kept as usize);
+        pool.pool.committed.store(used, SeqCst);
+        self.restart_view(pool);
     }
 
     pub fn mapped_bytes(&self) -> u64 {
-        self.pools.iter().map(|state| state.view.len()).sum()
+        self.pools.iter().map(|state| state.mapped).sum()
     }
 
     /// What it would take, beyond what is mapped, to expand every pool once `next` is compressed too.
     pub fn room_to_expand(&self, next: Option<PoolId>) -> u64 {
         let room = |(pool, state): (Handle, &PoolState)| {
-            let is_hidden = pool.generation().is_some() || Some(pool.id) == next;
-            let wide = u64::from(is_hidden) * pool.limit() * pool.stride() as u64;
-            (wide + wide / LISTS_SHARE).saturating_sub(state.view.len())
+            let is_hidden = !pool.is_wide() || Some(pool.id) == next;
+            let wide = u64::from(is_hidden) * (pool.limit() * pool.stride() as u64 + PAGE);
+            wide.saturating_sub(state.mapped)
         };
         super::all().zip(&self.pools).map(room).sum()
     }
 
-    /// Takes addresses for a pool's records, and says how many indices they have room for.
-    pub(super) fn claim_records(&mut self, pool: Handle, record_bytes: u64) -> Option<(View, u64)> {
+    /// Takes addresses for a pool's records: where they start, and how many indices they have room for.
+    pub(super) fn claim_records(&mut self, pool: Handle, record_bytes: u64) -> Option<(u64, u64)> {
         let most = CAPACITY / pool.stride() as u64;
         let capacity = (pool.limit() * 1024)
             .max((64 << 20) / record_bytes)
@@ -198,6 +266,6 @@ impl Store {
         let start = self.next_records - (1 + u64::from(pool.id) % 31) * PAGE;
         let next = (start + capacity * record_bytes).next_multiple_of(HUGE_PAGE) + 2 * HUGE_PAGE;
         self.next_records = Some(next).filter(|&next| next <= RECORDS.end)?;
-        Some((View::empty(start), capacity))
+        Some((start, capacity))
     }
 }

@@ -5,7 +5,7 @@ use emitter::PoolId;
 use emitter::descriptors::{GROUP, OUTLIER_BIT};
 
 use super::growth::Word;
-use super::{Frozen, Handle, Store, codec};
+use super::{Handle, Store, codec};
 use crate::os::sys;
 use crate::policy::Policy;
 
@@ -23,6 +23,30 @@ pub enum Change {
 pub struct Widening {
     pub offset: usize,
     stored: Option<(usize, usize, u64)>,
+}
+
+/// Some groups of a pool that [`Handle::is_wide`]: each one's number, and which of its objects hold values.
+/// Other threads may be writing to them, and a conversion finds what a layout has missed.
+pub struct Sample {
+    pub pool: Handle,
+    pub groups: Vec<(u64, u64)>,
+}
+
+impl Sample {
+    /// At most about `bytes`, spread evenly, with the newest objects among them.
+    pub fn of(pool: Handle, bytes: u64, live: impl Fn(u64) -> u64) -> Self {
+        let step = pool.wide_bytes().div_ceil(bytes).max(1) as usize;
+        let numbers = (0..pool.groups_used() as usize)
+            .rev()
+            .step_by(step)
+            .rev()
+            .map(|it| it as u64);
+        let groups = numbers.map(|number| (number, live(number) & !u64::from(number == 0)));
+        Self {
+            pool,
+            groups: groups.collect(),
+        }
+    }
 }
 
 struct LiveHeap {
@@ -100,17 +124,18 @@ impl Store {
     /// A census of each word of a wide pool. A group at a time, so that it is read from memory once.
     fn take_census(
         &self,
-        Frozen { pool, live }: &Frozen,
+        Sample { pool, groups }: &Sample,
     ) -> impl Iterator<Item = (usize, Census)> + use<> {
         let (mut censuses, heap) = (vec![Census::default(); pool.stride() / 8], self.heap());
-        for (number, &live) in (0..).zip(live) {
+        for &(number, live) in groups {
             let (first, stride) = (pool.address(number * GROUP).0, pool.stride() as u64);
             for (word, census) in (first..).step_by(8).zip(&mut censuses) {
                 let (mut values, mut count) = ([0; GROUP as usize], 0);
-                for object in (0..GROUP).filter(|object| live >> object & 1 != 0) {
-                    // SAFETY: the wide view is frozen, and readable.
-                    values[count] = unsafe { *((word + object * stride) as *const u64) };
-                    count += 1;
+                for (object, address) in (0..GROUP).zip((word..).step_by(stride as usize)) {
+                    // SAFETY: the pool is wide, and so is the page before its first object.
+                    values[count % GROUP as usize] =
+                        unsafe { (address as *const u64).read_volatile() };
+                    count += (live >> object & 1) as usize;
                 }
                 census.add_all(&values[..count], &heap);
             }
@@ -119,11 +144,11 @@ impl Store {
     }
 
     /// The fields that a wide pool's objects call for.
-    pub fn fields_for(&mut self, frozen: &Frozen) -> Vec<Field> {
-        let censuses: Vec<_> = self.take_census(frozen).collect();
+    pub fn fields_for(&mut self, sample: &Sample) -> Vec<Field> {
+        let censuses: Vec<_> = self.take_census(sample).collect();
         let choose = |store: &mut Self| -> Vec<Field> {
             (censuses.iter())
-                .flat_map(|(offset, census)| store.choose(frozen.pool, *offset, census, None))
+                .flat_map(|(offset, census)| store.choose(sample.pool, *offset, census, None))
                 .collect()
         };
         let fields = choose(self);
@@ -134,27 +159,31 @@ impl Store {
         }
         numbers
             .iter()
-            .for_each(|it| self.word(frozen.pool, it.start()).hints.no_constant = true);
+            .for_each(|it| self.word(sample.pool, it.start()).hints.no_constant = true);
         choose(self)
     }
 
     /// The same for each word, without taking any windows.
-    pub fn estimate_fields(&mut self, frozen: &Frozen) -> Vec<Vec<Field>> {
+    pub fn estimate_fields(&mut self, sample: &Sample) -> Vec<Vec<Field>> {
         let heap = self.heap();
-        (self.take_census(frozen))
-            .map(|(offset, it)| it.choose(offset, self.word(frozen.pool, offset).hints, &heap))
+        (self.take_census(sample))
+            .map(|(offset, it)| it.choose(offset, self.word(sample.pool, offset).hints, &heap))
             .collect()
     }
 
     /// Whether `field` can hold every object's value in a wide pool, with new windows where it takes them.
-    pub fn holds_all(&mut self, Frozen { pool, live }: &Frozen, field: &Field) -> bool {
+    pub fn holds_all(&mut self, Sample { pool, groups }: &Sample, field: &Field) -> bool {
         let takes_windows = matches!(
             field.encoding,
             Encoding::Window | Encoding::Index { outliers: true, .. }
         );
-        let is_live = |index: &u64| live[(index / GROUP) as usize] >> (index % GROUP) & 1 != 0;
-        (0..live.len() as u64 * GROUP).filter(is_live).all(|index| {
-            // SAFETY: the wide view is frozen, and readable.
+        let objects = |&(number, live): &(u64, u64)| {
+            (0..GROUP)
+                .filter(move |it| live >> it & 1 != 0)
+                .map(move |it| number * GROUP + it)
+        };
+        groups.iter().flat_map(objects).all(|index| {
+            // SAFETY: the pool is wide.
             let word = unsafe { pool.address(index).word(field.start() / 8 * 8) };
             let value = (word >> (field.start() % 8 * 8)) & low_bytes(field.size.into());
             codec::encode(field, value).is_some()

@@ -6,6 +6,7 @@
 //! A [`Handle`] is what threads use without the lock, and the [`Store`] has the rest.
 
 pub mod access;
+mod chunks;
 pub mod codec;
 mod convert;
 mod growth;
@@ -22,15 +23,16 @@ use analysis::layout::{Layout, Packing};
 use emitter::PoolId;
 use emitter::descriptors::{ARENA_START, GROUP, MAX_POOLS, PoolDescriptor, SLOT_BITS, Table};
 
+pub use chunks::{CHUNK_OBJECTS, Home, Stuck};
+pub use convert::Misfit;
 pub use growth::Store;
-pub use layouts::Change;
-pub use switch::Frozen;
+pub use layouts::{Change, Sample};
 
 use crate::os::phase::THREADED;
 use crate::os::ranges::TABLE;
 use crate::os::sys::{self, Errno};
 
-/// Counts switches, so that code which faulted can tell whether one was the cause.
+/// Counts switches and conversions, so that code which faulted can tell whether one was the cause.
 pub static EPOCH: AtomicU64 = AtomicU64::new(0);
 
 /// An address in a wide view: the only kind that the program sees.
@@ -44,7 +46,7 @@ pub struct Record(pub u64);
 
 impl Wide {
     /// # Safety
-    /// The pool must be wide, and stay so while the caller holds the lock.
+    /// The pool must be [`Handle::is_wide`], and stay so while the caller holds the lock.
     pub unsafe fn word(self, offset: usize) -> u64 {
         // SAFETY: the caller's. Other threads may be writing to it.
         unsafe { ((self.0 + offset as u64) as *const u64).read_volatile() }
@@ -97,7 +99,7 @@ const CLOSED: u64 = 1 << 63;
 struct Pool {
     object_bytes: AtomicU16,
     stride: AtomicU16,
-    /// Its address has reached the kernel.
+    /// Every chunk is wide, for good.
     pinned: AtomicBool,
     /// Null while the pool is wide.
     generation: AtomicPtr<Generation>,
@@ -105,6 +107,9 @@ struct Pool {
     used: AtomicU64,
     committed: AtomicU64,
     slow_accesses: AtomicU64,
+    /// Its chunks that are in records, and the sum over all chunks of what an object takes there.
+    packed: AtomicU64,
+    steps: AtomicU64,
 }
 
 static POOLS: [Pool; MAX_POOLS] = [const {
@@ -116,6 +121,8 @@ static POOLS: [Pool; MAX_POOLS] = [const {
         used: AtomicU64::new(0),
         committed: AtomicU64::new(0),
         slow_accesses: AtomicU64::new(0),
+        packed: AtomicU64::new(0),
+        steps: AtomicU64::new(0),
     }
 }; MAX_POOLS];
 
@@ -177,6 +184,27 @@ impl Handle {
         unsafe { self.pool.generation.load(Acquire).as_ref() }
     }
 
+    /// The view that its chunks are brought to.
+    pub fn home(self) -> Home {
+        Home(self, self.generation())
+    }
+
+    pub fn chunks(self) -> u64 {
+        chunks::chunks_below(self.limit())
+    }
+
+    /// Whether it has no generation, and no chunk that an expansion has left in records.
+    pub fn is_wide(self) -> bool {
+        self.generation().is_none() && self.pool.packed.load(Relaxed) == 0
+    }
+
+    fn count_chunks(self, home: Home, count: i64) {
+        let add =
+            |sum: &AtomicU64, each: u64| sum.fetch_add((count as u64).wrapping_mul(each), Relaxed);
+        add(&self.pool.packed, home.1.is_some().into());
+        add(&self.pool.steps, home.place().step);
+    }
+
     pub fn is_pinned(self) -> bool {
         self.pool.pinned.load(Acquire)
     }
@@ -192,7 +220,7 @@ impl Handle {
             .store(self.slow_accesses() + 1, Relaxed);
     }
 
-    /// Must follow its expansion, and come before the kernel gets an address in it.
+    /// For a pool that is wide and will stay so. The kernel may then have any address in it.
     pub fn pin(self) {
         self.pool.pinned.store(true, SeqCst);
     }
@@ -240,15 +268,14 @@ impl Handle {
         self.groups_used() * GROUP
     }
 
-    /// What those take in the current view.
+    /// What those take where they are.
     pub fn bytes_in_use(self) -> u64 {
-        self.place_of(self.objects()) - self.place_of(0)
+        self.bytes_of(self.objects())
     }
 
-    /// Where an object is in the current view, for work on whole pages.
-    pub fn place_of(self, index: u64) -> u64 {
-        self.generation()
-            .map_or(self.address(index).0, |it| it.record(index).0)
+    /// What so many of its objects take, on average over its chunks.
+    pub fn bytes_of(self, objects: u64) -> u64 {
+        objects * self.pool.steps.load(Relaxed) / self.chunks().max(1)
     }
 
     pub fn has_new_group(self) -> bool {
@@ -264,6 +291,11 @@ impl Handle {
         });
         start.ok().map(|start| start..end(start))
     }
+}
+
+/// The sum of all pools' [`Handle::wide_bytes`].
+pub fn pooled_bytes() -> u64 {
+    all().map(Handle::wide_bytes).sum()
 }
 
 #[cfg(test)]
@@ -295,6 +327,23 @@ pub mod fixture {
         let pool = get(store.new_pool(size).expect("a number is free"));
         store.commit(pool, groups * GROUP).expect("there is memory");
         pool
+    }
+
+    pub fn place_of(pool: Handle, index: u64) -> u64 {
+        pool.home().place().of(index)
+    }
+
+    /// Brings every chunk to the current view, with these objects of each group `live`.
+    pub fn convert_all(store: &mut Store, pool: Handle, live: u64) {
+        for chunk in 0..pool.chunks() {
+            if !store.home(pool, chunk).is(pool.home()) {
+                assert!(
+                    store
+                        .convert(chunk..chunk + 1, pool.home(), |_| live)
+                        .is_ok()
+                );
+            }
+        }
     }
 }
 

@@ -3,11 +3,12 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use analysis::layout::{Encoding, Field, WINDOW_BITS, low_bytes};
-use emitter::descriptors::{GROUP, WINDOWS};
+use emitter::descriptors::WINDOWS;
 use fastrand::Rng;
 
 use super::access::{self, Stopped};
-use super::{Change, Handle, Store, codec, fixture};
+use super::{Change, Handle, Home, Sample, Store, Stuck, codec, fixture};
+use crate::os::sys;
 
 /// Values of every magnitude and sign, and addresses in and around `pool`'s objects.
 fn value(random: &mut Rng, pool: Handle) -> u64 {
@@ -96,7 +97,9 @@ fn an_encoding_holds_exactly_its_values_and_gives_them_back() {
         let code = codec::encode(&field, value);
         assert_eq!(code.is_some(), fits, "{value:#x} in {field:?}");
         assert_eq!(
-            codec::encode_column(&field, &[value]).map(|codes| codes[0]),
+            codec::encode_column(&field, &[value])
+                .ok()
+                .map(|codes| codes[0]),
             code,
             "{value:#x} in {field:?}"
         );
@@ -109,87 +112,133 @@ fn an_encoding_holds_exactly_its_values_and_gives_them_back() {
     }
 }
 
-fn repack(store: &mut Store, pool: Handle, fields: Option<Vec<Field>>) {
-    let frozen = store.freeze(pool, |_| !0);
-    let fields = fields.unwrap_or_else(|| store.fields_for(&frozen));
+fn compress(store: &mut Store, pool: Handle) {
+    let fields = match store.lingering_layout(pool) {
+        Some(layout) => layout.fields().to_vec(),
+        // Of one group, so that conversions have misfits to find.
+        None => store.fields_for(&Sample::of(pool, 1, |_| !0)),
+    };
     let layout = store.layout(pool, &fields);
-    assert!(store.pack(frozen, layout, None).is_ok());
+    assert!(store.pack(pool, layout, None));
+}
+
+fn change(store: &mut Store, pool: Handle, stopped: Stopped) {
+    let layout = &pool.generation().expect("it is compressed").layout;
+    let change = match stopped {
+        Stopped::Misfit(it) => store.admit(pool, layout, it.offset, it.len, it.value),
+        Stopped::Demand {
+            offset,
+            len,
+            demand,
+        } => store.meet(pool, layout, offset, len, demand),
+        Stopped::Fault => panic!("the chunk has been brought"),
+    };
+    if let Change::Widen(widening) = change {
+        let fields = store.widened_fields(pool, layout, widening);
+        let layout = store.layout(pool, &fields);
+        assert!(store.pack(pool, layout, None));
+    }
+}
+
+fn bring(store: &mut Store, pool: Handle, chunk: u64) {
+    while !store.home(pool, chunk).is(pool.home()) {
+        match store.convert(chunk..chunk + 1, pool.home(), |_| !0) {
+            Ok(left) => assert!(!sys::is_mapped(left.start) && !sys::is_mapped(left.end - 1)),
+            Err(Stuck::Misfit(misfit)) => change(store, pool, Stopped::Misfit(misfit)),
+            Err(Stuck::NoRoom) => panic!("there is memory"),
+        }
+    }
+}
+
+fn bring_at(store: &mut Store, pool: Handle, address: u64) {
+    let chunk = Home(pool, None).chunk_at(address);
+    bring(store, pool, chunk.expect("it is in the pool"));
 }
 
 /// Widens the pool until `bytes` are stored.
 fn write(store: &mut Store, pool: Handle, mut address: u64, mut bytes: &[u8]) {
     while !bytes.is_empty() {
-        let layout = &pool.generation().expect("it is compressed").layout;
+        bring_at(store, pool, address);
         // SAFETY: the test owns the pool.
-        let change = match unsafe { access::write_some(address, bytes, None) } {
-            Ok(len) => {
-                (address, bytes) = (address + len as u64, &bytes[len..]);
-                continue;
-            }
-            Err(Stopped::Misfit { offset, len, value }) => {
-                store.admit(pool, layout, offset, len, value)
-            }
-            Err(Stopped::Demand {
-                offset,
-                len,
-                demand,
-            }) => store.meet(pool, layout, offset, len, demand),
-            Err(Stopped::Fault) => panic!("{address:#x} is in the pool"),
-        };
-        if let Change::Widen(widening) = change {
-            let fields = store.widened_fields(pool, layout, widening);
-            repack(store, pool, Some(fields));
+        match unsafe { access::write_some(address, bytes, None, false) } {
+            Ok(len) => (address, bytes) = (address + len as u64, &bytes[len..]),
+            Err(stopped) => change(store, pool, stopped),
         }
     }
 }
 
+/// What the kernel has mapped in any of these views of a pool.
+fn mapped_in(homes: &[Home]) -> u64 {
+    let views = homes
+        .iter()
+        .map(|it| it.start(0)..it.end(it.0.limit()) + sys::HUGE_PAGE);
+    let (views, maps) = (
+        Vec::from_iter(views),
+        std::fs::read_to_string("/proc/self/maps").unwrap(),
+    );
+    let mappings = maps.lines().map(|line| {
+        let (start, end) = line.split(' ').next().unwrap().split_once('-').unwrap();
+        [start, end].map(|it| u64::from_str_radix(it, 16).unwrap())
+    });
+    let ours = mappings.filter(|it| views.iter().any(|view| view.contains(&it[0])));
+    ours.map(|[start, end]| end - start).sum()
+}
+
 #[test]
-fn a_pool_keeps_its_bytes_through_stores_and_switches() {
+fn a_pool_keeps_its_bytes_through_stores_growth_and_half_finished_switches() {
     let (store, mut random) = (&mut *fixture::store(), Rng::with_seed(2));
     for _ in 0..12 {
-        let pool = fixture::pool(store, 16 * random.usize(1..8), 3);
+        let (others, mut model) = (store.mapped_bytes(), Vec::new());
+        let pool = fixture::pool(store, 16 * random.usize(1..8), random.u64(1..130));
+        let (start, mut homes) = (pool.address(1).0, vec![pool.home()]);
         while pool.take_new_groups(1).is_some() {}
-        let (start, mut model) = (
-            pool.address(1).0,
-            vec![0; (3 * GROUP as usize - 1) * pool.stride()],
-        );
-        repack(store, pool, None);
+        compress(store, pool);
+        fixture::convert_all(store, pool, !0);
         assert_eq!(
             pool.bytes_in_use(),
-            3 * GROUP,
+            pool.objects(),
             "zeros need only the byte that no record is without"
         );
-        for step in 1..=300 {
+        for step in 1..=400 {
+            model.resize((pool.limit() as usize - 1) * pool.stride(), 0);
             let len = [8, 8, 8, 4, 2, 1, 24][random.usize(..7)];
-            let at = random.usize(..model.len() - len)
-                & if step % 50 == 0 {
-                    !0
-                } else {
-                    !(len.min(8) - 1)
-                };
-            let words = [(); 3].map(|()| {
-                if step < 200 {
-                    random.u64(..step)
-                } else {
-                    value(&mut random, pool)
-                }
+            let alignment = if step % 50 == 0 { 1 } else { len.min(8) };
+            let at = random.usize(..model.len() - len) / alignment * alignment;
+            let words = [(); 3].map(|()| match step {
+                ..200 => random.u64(..step),
+                _ => value(&mut random, pool),
             });
             model[at..][..len].copy_from_slice(&words.map(u64::to_le_bytes).as_flattened()[..len]);
             write(store, pool, start + at as u64, &model[at..][..len]);
 
             let (at, mut bytes) = (random.usize(..model.len() - 64), [0; 64]);
-            let len = access::read_some(start + at as u64, &mut bytes)
-                .ok()
-                .expect("it is in the pool");
+            bring_at(store, pool, start + at as u64);
+            let read = access::read_some(start + at as u64, &mut bytes, false);
+            let len = read.ok().expect("it is in the pool");
             assert_eq!(bytes[..len], model[at..][..len]);
-            if step % 100 == 0 {
-                let frozen = store.freeze(pool, |_| !0);
-                store.unpack(frozen);
-                // SAFETY: the pool is wide.
-                let wide = unsafe { crate::os::sys::memory(start..start + model.len() as u64) };
-                assert_eq!(wide, model);
-                repack(store, pool, None);
+
+            let chunk = random.u64(..pool.chunks());
+            match random.u8(..24) {
+                0 if pool.generation().is_some() => store.unpack(pool),
+                1 | 2 if pool.generation().is_none() => compress(store, pool),
+                3 if store.home(pool, chunk).1.is_some() => {
+                    assert!(store.convert(chunk..chunk + 1, homes[0], |_| !0).is_ok())
+                }
+                4 | 5 if pool.chunks() < 4 => {
+                    let limit = store.next_limit(pool).expect("it is small");
+                    store.commit(pool, limit).expect("there is memory");
+                }
+                _ => {}
             }
+            homes.extend((0..pool.chunks()).map(|it| store.home(pool, it)));
+            homes.dedup_by(|a, b| a.is(*b));
         }
+        assert_eq!(store.mapped_bytes() - others, mapped_in(&homes));
+        store.unpack(pool);
+        (0..pool.chunks()).for_each(|chunk| bring(store, pool, chunk));
+        // SAFETY: the pool is wide.
+        let wide = unsafe { sys::memory(start..start + model.len() as u64) };
+        assert!(pool.is_wide() && wide == model);
+        assert_eq!(mapped_in(&homes), mapped_in(&homes[..1]));
     }
 }

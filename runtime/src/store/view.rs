@@ -1,4 +1,4 @@
-//! The memory of a view, which grows at its end and is given up from its start.
+//! Some of the memory of a view, which grows at its end and is given up from either.
 
 use crate::os::sys::{self, Errno, HUGE_PAGE};
 use crate::policy::memory::{HUGE_FROM, POPULATE_FROM};
@@ -19,7 +19,7 @@ impl View {
     }
 
     /// Maps at least up to `end`.
-    pub fn grow_to(&mut self, end: u64) -> Result<(), Errno> {
+    fn grow_to(&mut self, end: u64) -> Result<(), Errno> {
         let added = Self {
             start: self.end,
             end: sys::page_up(end).max(self.end),
@@ -67,43 +67,60 @@ impl View {
         Ok(())
     }
 
-    fn advise(self, advice: libc::c_int) {
+    pub fn advise(self, advice: libc::c_int) {
         // SAFETY: no advice that is given here discards anything.
         unsafe { sys::advise(self.start, self.len(), advice) };
     }
 
-    pub fn protect(self, protection: libc::c_int) {
-        // SAFETY: a fault on a view waits for the switch and tries again.
-        if self.len() > 0 && unsafe { sys::protect(self.start, self.len(), protection) }.is_err() {
-            sys::die("cannot change the protection of a pool");
-        }
+    pub fn protect(self, protection: libc::c_int) -> Result<(), Errno> {
+        // SAFETY: a fault on a view waits for the lock and tries again.
+        unsafe { sys::protect(self.start, self.len(), protection) }
     }
 
-    /// Gives `other` this view's pages without copying them. Older kernels refuse once a view
-    /// consists of several mappings.
-    pub fn move_into(&mut self, other: Self) -> Result<(), Errno> {
+    /// Gives `other`, which is as long and is not mapped, these pages without copying them.
+    pub fn move_into(self, other: Self) -> Result<(), Errno> {
         let (len, flags) = (
-            self.len().min(other.len()),
+            self.len(),
             (libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED) as u64,
         );
-        // SAFETY: `other` is not in use yet, and a fault on this view waits for the switch.
-        let moved =
-            unsafe { sys::attempt(libc::SYS_mremap, [self.start, len, len, flags, other.start]) };
-        // The target may have been unmapped before the source was refused.
-        moved.inspect_err(|_| _ = sys::map_at(other.start, len, sys::READ_WRITE))?;
-        self.start += len;
-        other.protect(sys::READ_WRITE);
-        Ok(())
+        // SAFETY: nothing uses either yet.
+        unsafe { sys::attempt(libc::SYS_mremap, [self.start, len, len, flags, other.start]) }
+            .map(drop)
     }
 
-    /// Like [`Self::grow_to`], for a view that has to stay one mapping.
-    pub fn stretch_to(&mut self, end: u64) -> Result<(), Errno> {
-        if self.len() == 0 || end <= self.end {
-            return self.grow_to(end);
+    /// Makes huge pages of those that this has completed. The kernel passes over any that is partly unmapped.
+    pub fn collapse_around(self) {
+        let (start, end) = (
+            self.start & !(HUGE_PAGE - 1),
+            self.end.next_multiple_of(HUGE_PAGE),
+        );
+        Self { start, end }.advise(libc::MADV_COLLAPSE);
+    }
+
+    /// # Safety
+    /// Nothing may need the contents.
+    pub unsafe fn discard(self, has_huge_pages: bool) {
+        // khugepaged would fill the hole again, to make a huge page of what is left beside it.
+        for edge in [self.start, self.end] {
+            let start = edge & !(HUGE_PAGE - 1);
+            if has_huge_pages && start != edge {
+                let end = start + HUGE_PAGE;
+                Self { start, end }.advise(libc::MADV_NOHUGEPAGE);
+            }
         }
-        let len = sys::page_up(end) - self.start;
-        // SAFETY: the mapping stays where it is, and replaces nothing.
-        unsafe { sys::attempt(libc::SYS_mremap, [self.start, self.len(), len, 0]) }?;
+        // SAFETY: the caller's.
+        unsafe { sys::advise(self.start, self.len(), libc::MADV_DONTNEED) };
+    }
+
+    /// Maps at least up to `end`, and stays one mapping.
+    pub fn stretch_to(&mut self, end: u64) -> Result<(), Errno> {
+        let len = sys::page_up(end).max(self.end) - self.start;
+        if self.len() == 0 {
+            sys::map_at(self.start, len, sys::READ_WRITE)?;
+        } else if len > self.len() {
+            // SAFETY: the mapping stays where it is, and replaces nothing.
+            unsafe { sys::attempt(libc::SYS_mremap, [self.start, self.len(), len, 0]) }?;
+        }
         self.end = self.start + len;
         Ok(())
     }

@@ -153,6 +153,9 @@ pub fn scan(comparisons: &[Comparison]) -> Markup {
             h1 { "Scan of " @for at in parameters().take(1) { code { (printable(&at.name)) } } }
             (legend(rows))
             div.pair {
+                @if comparisons[0].drive.is_some() {
+                    (chart("Steady memory, as a share of native", |row| row.memory().ratio))
+                }
                 (chart("Peak memory, as a share of native", |row| row.memory_ratio))
                 (chart("Wall time, as a share of native", |row| row.time_ratio))
             }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use maud::{Markup, html};
 
-use crate::compare::stats::{Field, Pool};
+use crate::stats::{Field, Pool};
 use crate::units::printable;
 
 const WIDTH: usize = 960;

@@ -2,7 +2,7 @@
 
 use maud::{Markup, html};
 
-use crate::compare::stats::{Field, Pool};
+use crate::stats::{Field, Pool};
 use crate::units::{self, printable};
 
 const BYTES_PER_ROW: u64 = 64;

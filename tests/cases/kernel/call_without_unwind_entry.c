@@ -1,6 +1,5 @@
 // A system call that no unwind entry covers is watched like any other.
-// expect: wide
-// reason: system-call
+// expect: compressed
 // if-scanned: unpatchable-system-call
 #define FIELDS char text[8];
 #include "case.h"

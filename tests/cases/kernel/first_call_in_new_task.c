@@ -1,5 +1,5 @@
 // A new thread or child is watched from its first instruction, at calls that have never run before.
-// expect: wide
+// expect: compressed
 #define FIELDS char text[8];
 #include "case.h"
 

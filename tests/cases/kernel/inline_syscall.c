@@ -1,5 +1,5 @@
 // The program's own `syscall` instruction, with a number that no `mov` before it gives away.
-// expect: wide
+// expect: compressed
 #define FIELDS char text[16];
 #include "case.h"
 

@@ -1,4 +1,4 @@
-// expect: wide
+// expect: compressed
 #define FIELDS int waiting;
 #include "case.h"
 #include <sys/ioctl.h>

@@ -1,6 +1,5 @@
 // An address inside an ioctl's argument is found, also where /proc tells nothing of the pages.
-// expect: wide
-// reason: system-call
+// expect: compressed
 #define FIELDS long list[10];
 #include "case.h"
 #include <net/if.h>

@@ -1,5 +1,5 @@
 // The iovec is in one compressed pool and the bytes that it names are in another.
-// expect: wide
+// expect: compressed
 // pools: 2
 #include <sys/uio.h>
 #define FIELDS struct iovec part;

@@ -1,5 +1,5 @@
 // fopen makes the system call inside libc, past any wrapper of `open`.
-// expect: wide
+// expect: compressed
 #define FIELDS char path[16];
 #include "case.h"
 

@@ -1,5 +1,5 @@
 // Only the last iovec names a node, so a retry after a partial read would lose bytes.
-// expect: wide
+// expect: compressed
 #define FIELDS char text[16];
 #include "case.h"
 #include <sys/uio.h>

@@ -1,5 +1,5 @@
 // A datagram that meets EFAULT is gone. The node is in the second message of the vector.
-// expect: wide
+// expect: compressed
 #define FIELDS char text[16];
 #include "case.h"
 #include <sys/socket.h>

@@ -1,5 +1,5 @@
 // The node is two pointers away from the system call's argument.
-// expect: wide
+// expect: compressed
 #include "case.h"
 #include <sys/socket.h>
 

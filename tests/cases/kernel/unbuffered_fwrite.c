@@ -1,4 +1,4 @@
-// expect: wide
+// expect: compressed
 #define FIELDS char text[16];
 #include "case.h"
 

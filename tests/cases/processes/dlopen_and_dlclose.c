@@ -2,7 +2,7 @@
 // The last one hands a node to the kernel by a `syscall` instruction of its own.
 // library: first.so -DLIBRARY=value
 // library: second.so -DLIBRARY=other
-// expect: wide
+// expect: compressed
 #define FIELDS long other;
 #include "case.h"
 #include <dlfcn.h>

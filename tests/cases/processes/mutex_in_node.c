@@ -1,6 +1,5 @@
-// Contended locks reach the kernel as futexes, so the pool goes wide while threads hold them.
-// expect: wide
-// reason: system-call
+// Contended locks reach the kernel as futexes, which work in the records.
+// expect: compressed
 #define FIELDS pthread_mutex_t lock;
 #include "case.h"
 
@@ -32,5 +31,6 @@ int main(void)
     CHECK(pthread_mutex_unlock(held) == 0);
     for (int i = 0; i < 4; i++)
         join_thread(threads[i]);
+    witness(nodes[5000], "after the contention");
     report("end");
 }

@@ -1,5 +1,5 @@
 // The child reads its path and arguments from nodes, with signals blocked and handlers reset.
-// expect: wide
+// expect: compressed
 #define FIELDS char text[16]; char *arguments[4];
 #include "case.h"
 #include <spawn.h>

@@ -1,6 +1,5 @@
 // A filter's own SIGSYS reaches the program's handler, which answers for the call.
-// expect: wide
-// reason: seccomp
+// expect: compressed
 #include "case.h"
 #include "filter.h"
 #include <ucontext.h>

@@ -8,6 +8,7 @@
 #include <cpuid.h>
 #include <setjmp.h>
 #include <signal.h>
+#include <sys/mman.h>
 
 enum { WORDS = 40, OBJECTS = 600, TRIALS = 8, GENTLE_TRIALS = 5, RSP = 4 };
 
@@ -207,9 +208,8 @@ static void test_pool(const struct instruction *group)
             witness(objects[OBJECTS - 1], group[i].text);
     }
 
-    /* A pool whose address reaches the kernel is expanded for good. */
-    int null = open("/dev/null", O_WRONLY);
-    CHECK(write(null, objects[OBJECTS - 1], 1) == 1 && close(null) == 0 && !is_hidden((uintptr_t)objects[OBJECTS - 1]));
+    /* A pool whose address reaches madvise is expanded for good. */
+    CHECK(madvise(objects[OBJECTS - 1], 0, -1) == -1 && !is_hidden((uintptr_t)objects[OBJECTS - 1]));
     for (int object = 0; object < OBJECTS; object++) {
         memcpy(results[object], objects[object], sizeof *results);
         memcpy(objects[object], contents[object], sizeof *results);

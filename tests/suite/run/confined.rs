@@ -43,7 +43,7 @@ const PROGRAMS_OWN: &str =
 
 /// The names in the rows of the manual's table of system calls.
 fn listed_calls() -> Result<BTreeSet<String>> {
-    let manual = fs::read_to_string(repository().join("docs/guarantee.md"))?;
+    let manual = fs::read_to_string(repository().join("docs/hardening.md"))?;
     let section = manual
         .split("\n## ")
         .find(|it| it.starts_with("System calls"));
@@ -73,7 +73,8 @@ fn listed_calls_suffice(directory: &Path) -> Result<()> {
     let numbers = quietly(directory, &expand)?.replace(char::is_whitespace, "");
     for (case, fate) in [
         ("values/foreign_pointers", Fate::AnyPool),
-        ("kernel/first_call_in_new_task", Fate::Wide),
+        ("kernel/first_call_in_new_task", Fate::Compressed),
+        ("kernel/futex_that_moves", Fate::Widened),
         ("kernel/ioctl_populates_nothing", Fate::Compressed),
         ("processes/no_free_descriptor", Fate::Compressed),
         ("signals/blocked_sigsys", Fate::Compressed),
@@ -227,8 +228,8 @@ fn runs_unchanged_without_room(directory: &Path) -> Result<()> {
 
 /// A filter that the process inherits refuses what an expansion needs, so the runtime has to give up.
 fn dies_as_the_first_process(directory: &Path) -> Result<()> {
-    let source = repository().join("tests/cases/kernel/write.c");
-    let mut job = Job::new(Build::USUAL.cached(&source, &[], "write")?, "");
+    let source = repository().join("tests/cases/processes/mutex_in_node.c");
+    let mut job = Job::new(Build::USUAL.cached(&source, &[], "mutex")?, "");
     job.confinement = words("pid-1 no-mremap");
     let native = job.natively(&directory.join("native"))?;
     ensure!(

@@ -3,8 +3,8 @@
 
 use crate::harness::compile::Build;
 use crate::harness::launch::Outcome;
-use crate::harness::{repository, tests};
-use crate::script::succeeds;
+use crate::harness::{Skip, repository, tests};
+use crate::script::{shell, succeeds};
 use anyhow::{Context, Result, ensure};
 use libtest_mimic::Trial;
 use serde_json::Value;
@@ -16,6 +16,7 @@ pub fn tests() -> Vec<Trial> {
         the_net_saving_is_what_is_measured_from_outside,
         a_loss_is_called_one,
         the_budget_decides_whether_a_slow_pool_stays,
+        a_slow_pool_stays_near_a_cgroups_limit,
         arrays_and_many_pools_have_code_in_line,
         only_what_runs_often_gets_code
     ]
@@ -109,6 +110,25 @@ fn the_budget_decides_whether_a_slow_pool_stays(directory: &Path) -> Result<()> 
             !run.said.contains("(slow-accesses)"),
         ];
         ensure!(outcome == [stays; 3], "{budget}: {}", run.said);
+    }
+    Ok(())
+}
+
+fn a_slow_pool_stays_near_a_cgroups_limit(directory: &Path) -> Result<()> {
+    let mock = "mount -t tmpfs none /sys/fs/cgroup; cd /sys/fs/cgroup; mkdir memory
+        echo $1 | tee memory.max >memory/memory.limit_in_bytes
+        echo 90000000 | tee memory.current >memory/memory.usage_in_bytes
+        cd $OLDPWD; shift; exec \"$@\"";
+    std::fs::write(directory.join("mock.sh"), mock)?;
+    let within = "unshare --map-root-user --mount sh -e mock.sh";
+    let trial = shell(directory, &format!("{within} 1 true"))?;
+    ensure!(trial.status.success(), Skip::Unsupported(trial.errors()));
+    for (limit, pools) in [(100_000_000, 1), (2_000_000_000, 0)] {
+        let launch = format!(
+            r#"export PTRPRESS_CLOCK=1; exec {within} {limit} "$ptrpress" run -v --stats stats.json"#
+        );
+        let run = Run::of(directory, &launch, "slowly")?;
+        ensure!(run.compressed_pools() == pools, "{limit}: {}", run.said);
     }
     Ok(())
 }

@@ -7,6 +7,7 @@ mod launching;
 mod ledger;
 mod options;
 mod refusals;
+mod serving;
 
 use crate::script::succeeds;
 use anyhow::{Result, ensure};
@@ -22,6 +23,7 @@ pub fn tests() -> Vec<Trial> {
         ledger::tests(),
         options::tests(),
         refusals::tests(),
+        serving::tests(),
     ];
     tests.into_iter().flatten().collect()
 }

@@ -21,28 +21,32 @@ const FLAGS_COST: usize = 3 * PARTS;
 /// No one way through a region has more of its accesses than about this.
 const MOST_ACCESSES: usize = 12;
 
-/// What an access in line adds. A generic one charges for itself.
-fn cost(m: &Machine, node: &Node) -> Option<usize> {
+/// An access that goes through text inside objects finds its field by a table, and branches on what it is.
+const TEXT_COST: usize = 5 * PARTS;
+
+/// What an access in line adds, and whether that is much. A generic one charges for itself.
+fn cost(m: &Machine, node: &Node) -> Option<(usize, bool)> {
     let (size, fact) = (
         node.effects.operand?.size,
         m.inputs.program.fact(node.address())?,
     );
+    let is_text = size == 1 && fact.accesses().any(|it| it.1.len() > 2);
     node.touches.then(|| match (size, fact.targets.len()) {
-        _ if m.tier() <= Tier::Warm => 0,
+        _ if m.tier() <= Tier::Warm => (0, false),
         // It is put together from words, and the processor cannot forward those to it.
-        (17.., _) => size / 2,
-        (_, 1) => 2,
-        _ => 4,
+        (17.., _) => (size, true),
+        _ if is_text => (TEXT_COST, true),
+        (_, 1) => (2, false),
+        _ => (4, false),
     })
 }
 
-/// `None` if there is nothing to charge for.
-fn cost_of(m: &Machine, is_counted: fn(&&Node) -> bool) -> Option<usize> {
+/// `None` if there is nothing to charge for. Unless it `takes_all`, only the costly accesses count.
+fn cost_of(m: &Machine, is_counted: fn(&&Node) -> bool, takes_all: bool) -> Option<usize> {
     let nodes = m.inputs.flow.nodes.iter().filter(is_counted);
     let costs = nodes.filter_map(|node| cost(m, node)).take(MOST_ACCESSES);
-    costs
-        .reduce(|a, b| a + b)
-        .filter(|_| m.inputs.program.is_metered())
+    let costs = costs.filter(|it| it.1 || takes_all).map(|it| it.0);
+    costs.reduce(|a, b| a + b)
 }
 
 fn charge(m: &mut Machine, cost: usize, run_out: DynamicLabel) {
@@ -63,31 +67,46 @@ fn tick(m: &mut Machine) {
 }
 
 pub fn entry(m: &mut Machine) {
-    let Some(cost) = cost_of(m, |_| true) else {
+    let Some(cost) = cost_of(m, |_| true, m.inputs.program.is_metered()) else {
         return;
     };
     m.free_flags();
+    let flags = if m.state.flags_saved { FLAGS_COST } else { 0 };
+    charge_and_go_on(m, ENTRY_COST + flags + cost);
+}
+
+fn charge_and_go_on(m: &mut Machine, cost: usize) {
     let done = m.out.label();
     let run_out = m.cold(move |m| {
         tick(m);
         asm!(m.out; jmp =>done);
         Path::Ended
     });
-    let flags = if m.state.flags_saved { FLAGS_COST } else { 0 };
-    charge(m, ENTRY_COST + flags + cost, run_out);
+    charge(m, cost, run_out);
     asm!(m.out; =>done);
 }
 
 /// Starts a lap of a loop. After a sample it goes on in the original, so that it gets the next tier's code
-/// without having to end first. The full tier's loops add next to nothing.
+/// without having to end first. The full tier's loops add next to nothing, but for their costly accesses.
 pub fn lap(m: &mut Machine) {
-    let is_wanted = m.node.is_head && m.node.before.flags == 0 && m.tier() < Tier::Full;
-    if let Some(cost) = is_wanted.then(|| cost_of(m, |node| node.in_loop)).flatten() {
-        let run_out = m.cold(|m| {
-            m.settle();
-            tick(m);
-            super::leave(m)
-        });
-        charge(m, cost, run_out);
+    let (is_wanted, is_last_tier) = (
+        m.node.is_head && m.node.before.flags == 0,
+        m.tier() == Tier::Full,
+    );
+    let takes_all = !is_last_tier && m.inputs.program.is_metered();
+    match is_wanted
+        .then(|| cost_of(m, |node| node.in_loop, takes_all))
+        .flatten()
+    {
+        None => {}
+        Some(cost) if is_last_tier => charge_and_go_on(m, cost),
+        Some(cost) => {
+            let run_out = m.cold(|m| {
+                m.settle();
+                tick(m);
+                super::leave(m)
+            });
+            charge(m, cost, run_out);
+        }
     }
 }

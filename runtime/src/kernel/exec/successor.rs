@@ -6,6 +6,8 @@
 use std::ffi::{CStr, CString};
 use std::fmt;
 
+use crate::engine::Engine;
+use crate::kernel::filters;
 use crate::os::file::{self, File};
 use crate::os::sys::{self, address_of};
 use crate::program::{self, LEAST_LIMIT, Mapped, Unsupported};
@@ -23,6 +25,7 @@ pub enum Refusal {
     Unsupported(Unsupported),
     /// This program is a `ptrpress run` of its own.
     Launched,
+    Filtered,
     OldLibc,
     Privileged,
     NoProc,
@@ -44,6 +47,7 @@ impl fmt::Display for Refusal {
             Self::Unsupported(cause) => return cause.fmt(out),
             Self::Doomed => "it cannot be executed",
             Self::Launched => "another `ptrpress run` starts it, with options of its own",
+            Self::Filtered => "a seccomp filter forbids calls that loading the runtime takes",
             Self::OldLibc => "its glibc is older than 2.34",
             Self::Privileged => "the real and effective user or group differ",
             Self::NoProc => "/proc is not mounted",
@@ -56,12 +60,13 @@ impl fmt::Display for Refusal {
     }
 }
 
-/// A descriptor that survives `exec`, for a copy of `image`, if the program at `path` can load it.
-pub fn image_for(path: &CStr, image: Option<&Mapped>) -> Result<File, Refusal> {
+/// A descriptor that survives `exec`, for a copy of the runtime, if the program at `path` can load it.
+pub fn image_for(path: &CStr, engine: &Engine) -> Result<File, Refusal> {
     let require = |holds: bool, refusal| holds.then_some(()).ok_or(refusal);
     let mode = file::status_of(path, 0).map_or(0, |status| status.st_mode);
     let is_executable = mode & libc::S_IFMT == libc::S_IFREG && mode & 0o111 != 0;
     require(is_executable, Refusal::Doomed)?;
+    require(filters::allow_handing_on(engine), Refusal::Filtered)?;
     program::check(path).map_err(Refusal::Unsupported)?;
     let is_recent = |loader: Mapped| memchr::memmem::find(loader.bytes(), NEEDED_VERSION).is_some();
     require(Mapped::open(LOADER).is_none_or(is_recent), Refusal::OldLibc)?;
@@ -79,7 +84,11 @@ pub fn image_for(path: &CStr, image: Option<&Mapped>) -> Result<File, Refusal> {
         [libc::RLIMIT_AS, libc::RLIMIT_DATA].map(|it| sys::soft_limit(it) >= LEAST_LIMIT);
     require(has_room == [true; 2], Refusal::LowLimit)?;
 
-    let copy = image.and_then(copy).ok_or(Refusal::NoImage)?;
+    let copy = engine
+        .image
+        .as_ref()
+        .and_then(copy)
+        .ok_or(Refusal::NoImage)?;
     let name = CString::new(format!("/proc/self/fd/{}", copy.0)).expect("a number has no NUL");
     require(file::status_of(&name, 0).is_some(), Refusal::NoProc)?;
     Ok(copy)

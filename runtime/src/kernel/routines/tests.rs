@@ -120,11 +120,11 @@ fn pack(store: &mut Store, pool: Handle, fields: &[Field], threaded: bool) -> &'
         Packing::Tight
     };
     let layout = Layout::new(pool.stride(), fields, packing).expect("the fields are valid");
-    let frozen = store.freeze(pool, |_| 0);
     let was_threaded = THREADED.swap(threaded, Relaxed);
-    let packed = store.pack(frozen, layout, None);
+    let packed = store.pack(pool, layout, None);
     THREADED.store(was_threaded, Relaxed);
-    assert!(packed.is_ok());
+    assert!(packed);
+    fixture::convert_all(store, pool, 0);
     &pool.generation().expect("it is compressed").layout
 }
 
@@ -249,7 +249,7 @@ impl Objects {
         let starts = (0..).step_by(self.pool.stride());
         (self.indices.clone().zip(starts)).flat_map(move |(index, start)| {
             self.layout.fields().iter().map(move |field| {
-                let code = self.pool.place_of(index) + u64::from(field.record_offset);
+                let code = fixture::place_of(self.pool, index) + u64::from(field.record_offset);
                 (
                     field,
                     start + field.start()..start + field.end(),
@@ -430,8 +430,7 @@ fn an_address_without_a_record_is_left_to_the_helper() {
     assert_left_to_helper(never_compressed.address(1).0);
     // The last slot, which no pool has.
     assert_left_to_helper(ARENA_START + ((MAX_POOLS as u64) << SLOT_BITS) - 64);
-    let frozen = store.freeze(pool, |_| 0);
-    store.unpack(frozen);
+    store.unpack(pool);
     assert_left_to_helper(pool.address(1).0);
 }
 

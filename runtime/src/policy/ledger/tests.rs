@@ -28,6 +28,7 @@ struct Run {
     pools: Vec<Pool>,
     native: f64,
     code_bytes: u64,
+    other_bytes: u64,
     reasons: Vec<Reason>,
 }
 
@@ -38,6 +39,7 @@ impl Run {
             pools: pools.to_vec(),
             native: 0.0,
             code_bytes: 0,
+            other_bytes: 0,
             reasons: Vec::new(),
         }
     }
@@ -55,6 +57,7 @@ impl Run {
                 })
                 .collect(),
             code_bytes: self.code_bytes,
+            resident_bytes: self.other_bytes,
         }
     }
 
@@ -70,7 +73,7 @@ impl Run {
                         &[id],
                         || 1.0,
                     );
-                } else if self.ledger.admits(id, pool.mebibytes << 20, &standing) {
+                } else if self.ledger.admits(id, pool.mebibytes << 20, 0, &standing) {
                     self.ledger
                         .spend(Cost::Conversion, pool.mebibytes as f64 / 1000.0, &[]);
                     self.pools[usize::from(id)].is_compressed = true;
@@ -149,4 +152,23 @@ fn without_a_budget_only_code_that_outweighs_the_saving_expands_a_pool() {
     assert!(run.go_on(2.0).reasons.is_empty());
     run.code_bytes = 6 << 20;
     assert_eq!(run.go_on(1.0).reasons, [Reason::CostlyCode]);
+}
+
+#[test]
+fn a_small_part_of_the_memory_gets_a_small_part_of_the_budget() {
+    let slowdown = |other_bytes| {
+        let mut run = Run::new(MaxSlowdown::default(), &[pool(32, 0.12)]);
+        run.other_bytes = other_bytes;
+        run.go_on(60.0).slowdown()
+    };
+    assert!(slowdown(32 << 20) > 0.11 && slowdown(500 << 20) < 0.03);
+}
+
+#[test]
+fn a_small_pool_of_a_huge_module_waits_for_time() {
+    let mut run = Run::new(MaxSlowdown::default(), &[]);
+    run.other_bytes = 100 << 20;
+    let standing = run.go_on(1.0).standing();
+    assert!(!run.ledger.admits(0, 4 << 20, 50 << 20, &standing));
+    assert!(run.ledger.admits(0, 4 << 20, 1 << 20, &standing));
 }

@@ -1,4 +1,4 @@
-//! The part of the file from `run --stats` that explains a comparison.
+//! The part of the file from `run --stats` that explains a comparison, or a running process.
 //!
 //! Most are not the runtime's types, because they are also the `stats` member of `compare`'s own
 //! JSON, which has fewer members and a version of its own.
@@ -8,7 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use anyhow::Context;
-use runtime::stats::{ADVICE, Advice, Exec, Memory};
+use runtime::stats::{ADVICE, Advice, Exec, Ledger, Memory};
 use serde::{Deserialize, Serialize};
 
 /// A report lists the largest pools, and none that holds under 1% of what is pooled.
@@ -22,6 +22,8 @@ pub struct Stats {
     /// Why the whole process stayed or went wide.
     pub reason: Option<String>,
     pub explanation: Option<String>,
+    #[serde(default)]
+    pub ledger: Ledger,
     pub pools: Vec<Pool>,
     pub events: Vec<Event>,
     #[serde(default)]
@@ -74,8 +76,12 @@ pub struct Event {
 }
 
 impl Stats {
+    pub fn read(file: &Path) -> anyhow::Result<Self> {
+        serde_json::from_slice(&fs::read(file)?).context("cannot read the stats of a run")
+    }
+
     /// Reads `file` and the `file.PID` that `--follow-exec` adds, and keeps the one with the most
-    /// in its pools, with the advice of all. There is none if the program was killed, or ran without
+    /// in its pools, with the advice of all. There is none if the program was killed early, or ran without
     /// the runtime.
     pub fn of_largest_process(file: &Path) -> anyhow::Result<Option<Self>> {
         let mut all = Vec::new();
@@ -85,8 +91,7 @@ impl Stats {
             let suffix = name.strip_prefix(stem);
             // Any other suffix is of a file that is still being written.
             if suffix.is_some_and(|suffix| suffix.iter().skip(1).all(u8::is_ascii_digit)) {
-                let stats = serde_json::from_slice::<Self>(&fs::read(&path)?);
-                all.push(stats.context("cannot read the stats of a run")?);
+                all.push(Self::read(&path)?);
             }
         }
         let mut advice = Vec::new();
