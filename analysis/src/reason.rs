@@ -34,12 +34,21 @@ pub enum Reason {
     Shrunk,
     OverBudget,
     CostlyCode,
+    Buffer,
+    Text,
+    FloatingPoint,
+    Hashed,
+    Numbers,
+    MixedCells,
+    Unfilled,
+    ShortLived,
+    Stack,
 }
 
 impl Reason {
     /// Whether it keeps a pool wide for good.
     pub fn is_lasting(self) -> bool {
-        !matches!(self, Self::BelowThreshold | Self::Stress)
+        !matches!(self, Self::BelowThreshold | Self::Stress | Self::Unfilled)
     }
 
     pub fn explanation(self) -> &'static str {
@@ -74,6 +83,15 @@ impl Reason {
             Self::NoDescriptor => "`ulimit -n` allows no descriptor for reading /proc/self/maps",
             Self::OverBudget => "other pools have used up the time that --max-slowdown allows",
             Self::CostlyCode => "the code for its accesses took more memory than compression saved",
+            Self::Buffer => "its block was handed to the kernel before it showed any cells",
+            Self::Text => "its blocks hold text",
+            Self::FloatingPoint => "its blocks hold floating-point numbers",
+            Self::Hashed => "its blocks hold values that look random, such as hashes",
+            Self::Numbers => "its blocks hold plain numbers and no pointers",
+            Self::MixedCells => "its blocks are not cut into cells of one size",
+            Self::Unfilled => "too little was written to its blocks to show their cells",
+            Self::ShortLived => "its blocks are soon freed, so its site went back to malloc",
+            Self::Stack => "the program has a stack in it",
             Self::Shrunk => "realloc shrinks its blocks, so its sites went back to malloc",
         }
     }

@@ -251,10 +251,21 @@ pub const fn inverse(stride: u64) -> u64 {
     inverse
 }
 
-/// `(factor, shift)` such that `((n >> 4) * factor) >> shift == n / stride` inside a slot.
+/// The low bits that a distance sheds before it is multiplied by a [`reciprocal`].
+#[doc(hidden)]
+pub const fn shed_bits(stride: u64) -> u32 {
+    if stride.is_multiple_of(16) { 4 } else { 3 }
+}
+
+/// The bits that are left of it at most, so that the product fits a word.
+#[doc(hidden)]
+pub const KEPT_BITS: u32 = SLOT_BITS - 4;
+
+/// `(factor, shift)` such that `((n >> 4) * factor) >> shift == n / stride` inside a slot. For a stride
+/// that is an odd multiple of 8, that holds for `n >> 3` in the first half of a slot.
 pub const fn reciprocal(stride: u64) -> (u64, u32) {
-    let divisor = stride >> 4;
-    let shift = SLOT_BITS - 4 + divisor.next_power_of_two().ilog2();
+    let divisor = stride >> shed_bits(stride);
+    let shift = KEPT_BITS + divisor.next_power_of_two().ilog2();
     ((1u64 << shift).div_ceil(divisor), shift)
 }
 
@@ -295,9 +306,9 @@ mod tests {
 
     #[test]
     fn both_divisions_are_exact_across_a_slot() {
-        for stride in (16..=1024u64).step_by(16) {
-            let (factor, shift) = reciprocal(stride);
-            let last = ((1 << SLOT_BITS) - 1) / stride;
+        for stride in (8..=1024u64).step_by(8) {
+            let ((factor, shift), shed) = (reciprocal(stride), shed_bits(stride));
+            let last = ((1 << (KEPT_BITS + shed)) - 1) / stride;
             for index in [0, 1, 77, last / 2, last - 1] {
                 let exact = |n: u64| {
                     n.wrapping_mul(inverse(stride))
@@ -305,7 +316,10 @@ mod tests {
                 };
                 assert_eq!(exact(index * stride), index);
                 for offset in 0..stride {
-                    assert_eq!((((index * stride + offset) >> 4) * factor) >> shift, index);
+                    assert_eq!(
+                        (((index * stride + offset) >> shed) * factor) >> shift,
+                        index
+                    );
                     assert!(offset == 0 || exact(index * stride + offset) > last);
                 }
             }

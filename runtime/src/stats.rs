@@ -33,6 +33,8 @@ pub struct Stats {
     pub explanation: Option<&'static str>,
     pub ledger: Ledger,
     pub pools: Vec<PoolStats>,
+    /// The sites whose blocks were left to malloc, and took much of its memory.
+    pub unpooled_blocks: Vec<UnpooledBlocks>,
     pub events: Vec<Event>,
     pub memory: Memory,
     /// The switches that the program has, and that are not set.
@@ -86,7 +88,7 @@ impl Memory {
         Some(match self.mostly_in? {
             Place::LargeBlocks => (
                 self.large_block_bytes,
-                "in large blocks from malloc, which are not pooled",
+                "in large blocks that were left to malloc",
             ),
             Place::OwnMappings => (self.own_mapping_bytes, "in the program's own mappings"),
             Place::Files => (self.file_bytes, "in code and other mapped files"),
@@ -110,6 +112,8 @@ pub enum State {
 pub struct PoolStats {
     pub id: PoolId,
     pub sites: Vec<String>,
+    /// Its sites allocate blocks, and its objects are their cells.
+    pub blocks: Option<Blocks>,
     pub object_bytes: usize,
     pub stride_bytes: usize,
     pub record_bytes: usize,
@@ -121,6 +125,35 @@ pub struct PoolStats {
     pub reason: Option<Reason>,
     pub explanation: Option<&'static str>,
     pub fields: Vec<FieldStats>,
+}
+
+/// It is a part of the board's format too.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Blocks {
+    /// Without one, no cells were found, and the pool's objects are only a measure of its size.
+    pub cell_bytes: Option<usize>,
+    pub header_bytes: usize,
+}
+
+#[derive(Serialize)]
+pub struct UnpooledBlocks {
+    pub site: String,
+    /// About what they added to the heap's peak.
+    pub bytes: u64,
+    pub reason: Reason,
+    pub explanation: &'static str,
+}
+
+impl PoolStats {
+    /// Such as "1000 cells of 24 bytes in blocks".
+    pub fn contents(&self) -> String {
+        let (objects, size) = (self.peak_objects, self.object_bytes);
+        match self.blocks.map(|it| it.cell_bytes) {
+            None => format!("{objects} objects of {size} bytes"),
+            Some(Some(_)) => format!("{objects} cells of {size} bytes in blocks"),
+            Some(None) => "a block without cells".into(),
+        }
+    }
 }
 
 #[derive(Serialize)]

@@ -122,9 +122,17 @@ impl Process<'_> {
             let pool: Pool = self.note(board, row + offset_of!(Row, pool))?;
             let objects = self.word(board, row + offset_of!(Row, peak_objects));
             let objects = objects.filter(|objects| objects >> SLOT_BITS == 0)?;
-            let in_use = objects.saturating_sub(self.free_objects(pool.groups, objects));
-            native = native
-                .saturating_add(in_use * block_bytes(pool.object_bytes.into(), totals.is_glibc));
+            native = native.saturating_add(match pool.blocks {
+                Some(_) => {
+                    self.word(board, row + offset_of!(Row, filled))?
+                        .min(objects)
+                        * u64::from(pool.stride_bytes)
+                }
+                None => {
+                    let in_use = objects.saturating_sub(self.free_objects(pool.groups, objects));
+                    in_use * block_bytes(pool.object_bytes.into(), totals.is_glibc)
+                }
+            });
             pools.push(pool.into_stats(objects));
         }
         pools.sort_by_key(|pool| pool.id);

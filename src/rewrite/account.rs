@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use analysis::layout::{Packing, stride_of};
+use analysis::layout::Packing;
 use analysis::site::Site;
 use runtime::config::{Config, Mode};
 
@@ -29,7 +29,7 @@ pub fn describe(
             lines.push(format!(
                 "  pool {number}: objects of {} bytes ({} wide) -> records of {}, from {}",
                 pool.object_bytes,
-                stride_of(pool.object_bytes),
+                pool.stride(),
                 layout.record_bytes(),
                 list(pool.sites.iter().map(|path| &path[0]))
             ));

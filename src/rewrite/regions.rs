@@ -7,7 +7,7 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 
-use analysis::layout::{Layout, Packing, stride_of};
+use analysis::layout::{Layout, Packing};
 use analysis::plan::Plan;
 use analysis::site::Site;
 use emitter::{Compressed, Fact, Options, OutOfReach, Pass, PoolId, Program};
@@ -108,7 +108,7 @@ impl Program for Offline<'_> {
     }
 
     fn stride(&self, pool: PoolId) -> usize {
-        stride_of(self.plan.pools[usize::from(pool)].object_bytes)
+        self.plan.pools[usize::from(pool)].stride()
     }
 }
 
@@ -233,7 +233,7 @@ fn layouts(plan: &Plan, changed: (usize, usize), threaded: bool) -> Vec<Option<(
             }
             _ => (0, &pool.fields),
         };
-        let layout = Layout::new(stride_of(pool.object_bytes), fields, packing).ok()?;
+        let layout = Layout::new(pool.stride(), fields, packing).ok()?;
         pool.is_compressed().then_some((alternative, layout))
     };
     plan.pools.iter().enumerate().map(layout).collect()

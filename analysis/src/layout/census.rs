@@ -14,6 +14,8 @@ const MAX_WINDOWS: usize = 2048;
 const RECENT_WINDOWS: usize = 16;
 /// An index field may have one outlier in this many values; with more, a window is faster.
 const OUTLIER_SHARE: u64 = 16;
+/// The same for a cell. Its site's first blocks are in no pool, and their share falls as the pool grows.
+const OUTLIER_SHARE_IN_CELLS: u64 = 4;
 /// After this many widenings a word stops betting on constants and small fields.
 const WARY_AFTER: u8 = 3;
 const RAW_AFTER: u8 = 8;
@@ -55,6 +57,9 @@ pub struct Hints {
     /// Its object has so many small constants that they are likely to be an array's elements.
     #[doc(hidden)]
     pub no_constant: bool,
+    /// It is a word of a block's cell. Pages that were never touched hold zeros, so it has no other constant.
+    #[doc(hidden)]
+    pub in_cell: bool,
 }
 
 fn inner_boundaries(at: usize, size: usize) -> u8 {
@@ -315,6 +320,10 @@ impl Census {
             return None;
         }
         let total = self.others + self.targets.iter().map(|target| target.1).sum::<u64>();
+        let share = match hints.in_cell {
+            true => OUTLIER_SHARE_IN_CELLS,
+            false => OUTLIER_SHARE,
+        };
         let main = match self.was_index {
             Some((target, had_outliers)) => {
                 let mut foreign = self.targets.iter().filter(|other| other.0 != target);
@@ -322,7 +331,7 @@ impl Census {
                 (!foreign.any(|other| heap.is_large(other.0))).then_some((target, outliers))
             }
             None => (self.targets.iter().max_by_key(|target| target.1))
-                .filter(|(_, count)| (total - count) * OUTLIER_SHARE <= total)
+                .filter(|(_, count)| (total - count) * share <= total)
                 .map(|&(target, count)| (target, count < total)),
         };
         let (target, bytes, outliers) = match main.filter(|_| !hints.no_index) {
@@ -366,7 +375,7 @@ impl Census {
         }
         let part = |bits: u64| (bits >> (8 * at)) & low_bytes(size);
         let value = part(self.ever_set);
-        let may_bet = hints.widenings < WARY_AFTER && !hints.no_constant;
+        let may_bet = hints.widenings < WARY_AFTER && !hints.no_constant && !hints.in_cell;
         if value == 0 || value == part(self.always_set) && may_bet {
             return Encoding::Constant { value };
         }

@@ -52,6 +52,7 @@ impl Plan {
             pools.push(Pool {
                 sites: Vec::new(),
                 object_bytes,
+                blocks: None,
                 exclude: false,
                 reason,
                 fields,

@@ -52,6 +52,9 @@ pub struct Pool {
     /// pool from the others that the site feeds with objects of this size.
     pub sites: Vec<Vec<Site>>,
     pub object_bytes: usize,
+    /// Its sites allocate blocks, and its objects are their cells.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub blocks: Option<Blocks>,
     /// Set by the user to keep the pool wide.
     #[serde(default)]
     pub exclude: bool,
@@ -62,6 +65,17 @@ pub struct Pool {
     /// [`Plan::pools`].
     #[serde(default)]
     pub fields: Vec<Field>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Blocks {
+    /// What comes before a block's first cell.
+    #[serde(default)]
+    pub header_bytes: usize,
+    /// The size of the blocks that are meant, if not all are.
+    #[serde(default)]
+    pub bytes: Option<u64>,
 }
 
 /// An instruction that touches a pool. One that can touch several is listed once for each.
@@ -90,6 +104,8 @@ pub enum BadPlan {
     UnlistedModule(Site),
     #[error("pool {0}: object_bytes must be from 1 to {MAX_OBJECT_BYTES}")]
     ObjectBytes(usize),
+    #[error("pool {0}: the cells and the header of blocks must have a multiple of 8 bytes")]
+    Cells(usize),
     #[error("pool {0}: each call path must have from 1 to {MAX_PATH} addresses")]
     Path(usize),
     #[error("pools {0} and {1} have the same call path and object size")]
@@ -138,8 +154,13 @@ impl Pool {
         !self.exclude && self.reason.is_none()
     }
 
+    /// Cells have no padding between them.
+    pub fn stride(&self) -> usize {
+        (self.blocks).map_or(stride_of(self.object_bytes), |_| self.object_bytes)
+    }
+
     pub fn layout(&self, packing: Packing) -> Result<Layout, BadField> {
-        Layout::new(stride_of(self.object_bytes), &self.fields, packing)
+        Layout::new(self.stride(), &self.fields, packing)
     }
 }
 
@@ -188,10 +209,11 @@ impl Plan {
         }
         let pools = self.pools.iter().map(|pool| {
             format!(
-                "{{\n      \"sites\": {},\n      \"object_bytes\": {},\n      \"exclude\": {},\n      \
+                "{{\n      \"sites\": {},\n      \"object_bytes\": {},{}\n      \"exclude\": {},\n      \
                  \"reason\": {},\n      \"fields\": {}\n    }}",
                 lines(pool.sites.iter().map(compact), "      "),
                 pool.object_bytes,
+                (pool.blocks).map_or(String::new(), |it| format!("\n      \"blocks\": {},", compact(&it))),
                 pool.exclude,
                 compact(&pool.reason),
                 lines(pool.fields.iter().map(compact), "      "),
@@ -228,7 +250,8 @@ impl Plan {
         for (position, pool) in self.pools.iter().enumerate() {
             self.validate_pool(position, pool)?;
             for path in &pool.sites {
-                let first = *owners.entry((path, pool.object_bytes)).or_insert(position);
+                let size = pool.blocks.map(|it| it.bytes).ok_or(pool.object_bytes);
+                let first = *owners.entry((path, size)).or_insert(position);
                 if first != position {
                     return Err(BadPlan::SamePath(first, position));
                 }
@@ -236,7 +259,7 @@ impl Plan {
         }
         let is_inside = |access: &&Access| {
             let offset = usize::from(access.offset.unwrap_or(0));
-            (self.pools.get(access.pool)).is_some_and(|it| offset < stride_of(it.object_bytes))
+            (self.pools.get(access.pool)).is_some_and(|it| offset < it.stride())
         };
         match self.accesses.iter().find(|access| !is_inside(access)) {
             Some(access) => Err(BadPlan::Access(access.at.clone())),
@@ -247,6 +270,10 @@ impl Plan {
     fn validate_pool(&self, position: usize, pool: &Pool) -> Result<(), BadPlan> {
         if !(1..=MAX_OBJECT_BYTES).contains(&pool.object_bytes) {
             return Err(BadPlan::ObjectBytes(position));
+        }
+        if (pool.blocks).is_some_and(|it| !(it.header_bytes | pool.object_bytes).is_multiple_of(8))
+        {
+            return Err(BadPlan::Cells(position));
         }
         let mut lengths = pool.sites.iter().map(Vec::len);
         if !lengths.all(|len| (1..=MAX_PATH).contains(&len)) {

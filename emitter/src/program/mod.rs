@@ -30,6 +30,10 @@ pub trait Program {
     /// `None` while the pool is wide.
     fn compressed(&self, pool: PoolId) -> Option<Compressed<'_>>;
     fn stride(&self, pool: PoolId) -> usize;
+    /// Whether the pool's objects are the cells of blocks. An index register then picks an object, and no field.
+    fn has_cells(&self, _pool: PoolId) -> bool {
+        false
+    }
     /// The name of the symbol that the GOT entry at `slot` is for, in the module with the code at `address`.
     fn import(&self, _address: u64, _slot: u64) -> Option<&[u8]> {
         None

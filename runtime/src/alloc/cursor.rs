@@ -296,6 +296,9 @@ pub fn live(pool: Handle, number: u64, is_wide: bool) -> u64 {
 
 /// Free objects are reused before new ones are, so the peak is what has ever been used.
 pub fn peak_objects(pool: Handle) -> u64 {
+    if pool.has_blocks() {
+        return pool.most_filled();
+    }
     let never_used = pool
         .groups_used()
         .checked_sub(1)

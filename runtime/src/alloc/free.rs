@@ -158,7 +158,8 @@ impl FreeList {
 
     /// What its groups take, beyond the first few.
     pub fn own_bytes(self) -> u64 {
-        let groups = Some(self.0.groups_used()).filter(|&it| it > FIRST_GROUPS as u64);
+        let groups = Some(self.0.groups_used())
+            .filter(|&it| it > FIRST_GROUPS as u64 && !self.0.has_blocks());
         groups.map_or(0, |it| sys::page_up(it * size_of::<Group>() as u64))
     }
 

@@ -42,7 +42,9 @@ impl Classifier<'_> {
 
     pub(super) fn may_share(&self, id: PoolId) -> bool {
         let is_apart = |origin: &Origin| origin.is_overflow || origin.is_abandoned;
-        self.policy.stays_wide(id).is_none() && !self.sites.origins.get(&id).is_some_and(is_apart)
+        self.policy.stays_wide(id).is_none()
+            && !store::get(id).has_blocks()
+            && !self.sites.origins.get(&id).is_some_and(is_apart)
     }
 
     /// A new site's objects have no links yet, but older objects have links to them.

@@ -1,6 +1,7 @@
 //! Which pool an allocation goes to, and which of a pool's objects are free. The rest goes to the
 //! allocator [`underneath`].
 
+pub mod blocks;
 pub mod cursor;
 mod family;
 pub mod free;

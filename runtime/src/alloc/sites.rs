@@ -8,6 +8,7 @@ use analysis::site::Site;
 use emitter::PoolId;
 use rustc_hash::FxHashMap;
 
+use super::blocks::{Blocks, Candidate, Request};
 use super::family::Family;
 use super::loans::Loans;
 use super::probation::Probations;
@@ -16,7 +17,7 @@ use super::shrinking;
 use super::table::{self, Frame, first_key, kind, next_key};
 use crate::config::Config;
 use crate::jit::Jit;
-use crate::plan::{Planned, size_class};
+use crate::plan::{Planned, block_class, size_class};
 use crate::policy::Policy;
 use crate::policy::sites::{self as rules, MAX_WRAPPER_FRAME, MAX_WRAPPERS, YOUTH};
 use crate::store::{self, Handle, Store};
@@ -35,6 +36,7 @@ pub struct Sites {
     /// For a return address, the size of its frame and whether it is in a wrapper.
     frames: FxHashMap<u64, Option<(u64, bool)>>,
     pub origins: FxHashMap<PoolId, Origin>,
+    pub blocks: Blocks,
 }
 
 /// Where a pool's objects come from.
@@ -46,7 +48,7 @@ pub struct Origin {
     /// Its sites ask for blocks of several sizes.
     pub variable_size: bool,
     /// The table's entries that belong to it, even while they borrow from another pool.
-    pub(super) keys: Vec<u64>,
+    pub keys: Vec<u64>,
     /// That of its latest objects, when it was last wide and small.
     pub(super) shape: Option<Shape>,
     /// Its size when its waste was last judged.
@@ -73,6 +75,15 @@ struct Call {
     site: Site,
 }
 
+/// Has the table look through all but the last of so many `calls`. Returns the key that this leads to.
+fn enter_wrappers(first: u64, calls: &[Call], depth: usize) -> u64 {
+    (calls.windows(2).take(depth - 1)).fold(first, |key, pair| {
+        let distance = pair[1].frame.stack - pair[0].frame.stack;
+        table::insert(key, (kind::WRAPPER, 0), distance as u16);
+        next_key(key, pair[1].frame.return_address())
+    })
+}
+
 impl Classifier<'_> {
     pub(super) fn origin(&mut self, pool: PoolId) -> &mut Origin {
         self.sites.origins.entry(pool).or_default()
@@ -92,7 +103,7 @@ impl Classifier<'_> {
     /// Returns its kind and its pool. An error is why no site can be decided on.
     pub fn classify(&mut self, size: usize, frame: Frame) -> Result<(u16, PoolId), Reason> {
         let object_bytes = size.next_multiple_of(8);
-        let mut key = first_key(frame.return_address(), size);
+        let key = first_key(frame.return_address(), size);
         if (self.jit.text.modules.find(frame.return_address())?).is_some_and(|it| it.is_loader) {
             return Ok(table::insert(key, (kind::LOADER, 0), 0));
         }
@@ -100,16 +111,9 @@ impl Classifier<'_> {
         let path: Vec<Site> = calls.iter().map(|call| call.site.clone()).collect();
         let (depth, site, planned) =
             self.plan
-                .find(&path, size)
+                .find(&path, size_class(size))
                 .unwrap_or((wrappers + 1, wrappers, None));
-        for pair in calls.windows(2).take(depth - 1) {
-            table::insert(
-                key,
-                (kind::WRAPPER, 0),
-                (pair[1].frame.stack - pair[0].frame.stack) as u16,
-            );
-            key = next_key(key, pair[1].frame.return_address());
-        }
+        let key = enter_wrappers(key, &calls, depth);
         if let Some(call) = calls.get(depth - 1).filter(|_| depth <= 2) {
             let keys = self
                 .jit
@@ -166,6 +170,35 @@ impl Classifier<'_> {
             }
         };
         Ok(table::insert(key, answer, rules::probation(size)))
+    }
+
+    /// The key of a block's site, which is a candidate from now on, and the pool that a plan has for it.
+    /// `None` if no site is known, or it is the loader's.
+    pub fn find_candidate(
+        &mut self,
+        request: Request,
+        frame: Frame,
+    ) -> Option<(u64, Option<PoolId>)> {
+        let first = first_key(frame.return_address(), request.class());
+        let module = self.jit.text.modules.find(frame.return_address());
+        if !module.is_ok_and(|it| it.is_some_and(|it| !it.is_loader)) {
+            table::insert(first, (kind::UNDERNEATH, 0), 0);
+            return None;
+        }
+        let (calls, wrappers) = self.calls(frame);
+        let mut path: Vec<Site> = calls.iter().map(|call| call.site.clone()).collect();
+        let classes = [Some(request.bytes), None].map(block_class);
+        let planned = classes
+            .iter()
+            .find_map(|&class| self.plan.find(&path, class));
+        let (depth, site, planned) = planned.unwrap_or((wrappers + 1, wrappers, None));
+        let key = enter_wrappers(first, &calls, depth);
+        path.truncate(site + 1);
+        (self.sites.blocks.candidates.entry(key)).or_insert_with(|| Candidate::new(path));
+        Some((
+            key,
+            planned.and_then(|it| self.plan.pool(it, self.store, self.policy)),
+        ))
     }
 
     /// The calls from the allocator's outwards, as far as could matter, and how many of the first

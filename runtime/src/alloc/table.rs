@@ -48,6 +48,10 @@ pub mod kind {
     pub const YOUNG: u16 = 5;
     /// Its blocks are better off with the allocator underneath.
     pub const UNDERNEATH: u16 = 6;
+    /// Its blocks are cut into the pool's cells.
+    pub const BLOCKS: u16 = 7;
+    /// No plan has its blocks, so some of them are noted until it can be judged.
+    pub const NOTED: u16 = 8;
 }
 
 #[derive(Default)]
@@ -86,6 +90,8 @@ fn table() -> &'static Table {
 static USED: AtomicUsize = AtomicUsize::new(0);
 
 const SIZE_BITS: u32 = 11;
+/// A key has room for so many sizes. Those that no object has stand for blocks.
+pub const CLASSES: usize = 1 << SIZE_BITS;
 const MIX: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// The size keeps its own bits, so keys that collide at worst share a pool of the right size.
@@ -95,7 +101,7 @@ pub fn first_key(return_address: u64, size: usize) -> u64 {
 }
 
 pub fn size_of_key(key: u64) -> usize {
-    key as usize % (1 << SIZE_BITS)
+    key as usize % CLASSES
 }
 
 #[inline(always)]

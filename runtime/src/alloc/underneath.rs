@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicI64, AtomicPtr};
 
 use crate::host::symbols::lookup;
 use crate::host::thread;
+use crate::policy::blocks::{longest_interval, sampling_interval};
 use crate::policy::memory::{COUNTED_AT_ONCE, WORTH_MOVING};
 
 pub(super) static IS_GLIBC: AtomicBool = AtomicBool::new(false);
@@ -18,6 +19,8 @@ static LIVE: AtomicI64 = AtomicI64::new(0);
 static HIGHEST: AtomicI64 = AtomicI64::new(0);
 static LOWEST: AtomicI64 = AtomicI64::new(0);
 static PEAK: AtomicI64 = AtomicI64::new(0);
+/// How much it has handed out when the next block is noted.
+static NEXT_NOTE: AtomicI64 = AtomicI64::new(0);
 
 /// The next definitions of the malloc family.
 pub(super) mod next {
@@ -103,6 +106,17 @@ fn publish(bytes: i64) {
     PEAK.store(live.max(PEAK.load(Relaxed)), Relaxed);
     HIGHEST.store(live.max(HIGHEST.load(Relaxed)), Relaxed);
     LOWEST.store(live.min(LOWEST.load(Relaxed)), Relaxed);
+    let latest = live.saturating_add_unsigned(longest_interval(live.max(0) as u64));
+    NEXT_NOTE.store(latest.min(NEXT_NOTE.load(Relaxed)), Relaxed);
+}
+
+/// If the latest block is one to note, the growth that it stands for, and whether that has made a new peak.
+#[inline(always)]
+pub fn take_growth() -> Option<(u64, bool)> {
+    let live = Some(LIVE.load(Relaxed)).filter(|&live| live > NEXT_NOTE.load(Relaxed))?;
+    let interval = sampling_interval(live.max(0) as u64);
+    NEXT_NOTE.store(live.saturating_add_unsigned(interval), Relaxed);
+    Some((interval, live >= PEAK.load(Relaxed)))
 }
 
 /// The most that glibc has had handed out, or 0 for another allocator. `mallinfo2` would miss what has

@@ -12,7 +12,7 @@ use crate::host::{cgroup, meter};
 use crate::policy::code::SAMPLE_PERIOD;
 use crate::policy::ledger::{Cost, Saving, Standing, cache_factor};
 use crate::policy::memory::is_scarce;
-use crate::store::{self, Handle, pooled_bytes};
+use crate::store::{self, Handle, pooled_bytes, touched};
 
 /// A program that has stopped growing is still looked at, after this many system calls. After fewer if there is
 /// work to do.
@@ -113,17 +113,27 @@ impl Engine {
         self.review_costs();
     }
 
-    fn standing(&mut self) -> Standing {
+    /// Estimates how many cells take memory, in each pool of blocks that it may matter for.
+    fn survey_blocks(&self) {
+        let matters =
+            |pool: &Handle| pool.has_blocks() && (pool.generation().is_some() || !pool.is_pinned());
+        store::all()
+            .filter(matters)
+            .for_each(|pool| touched::survey(&self.store, pool));
+    }
+
+    pub(super) fn standing(&mut self) -> Standing {
+        let now = self.clock.seconds();
+        if !(self.resident.0..self.resident.0 + RESIDENT_LASTS).contains(&now) {
+            self.resident = (now, Resident::read().now);
+            self.survey_blocks();
+        }
         self.jit.tiers.pooled_bytes = pooled_bytes();
         let compressed = store::all().filter(|pool| pool.generation().is_some());
         let record_bytes = |pool: Handle| {
             pool.generation()
                 .map_or(0, |it| it.layout.record_bytes() as u64)
         };
-        let now = self.clock.seconds();
-        if !(self.resident.0..self.resident.0 + RESIDENT_LASTS).contains(&now) {
-            self.resident = (now, Resident::read().now);
-        }
         Standing {
             now,
             resident_bytes: self.resident.1,
@@ -132,7 +142,7 @@ impl Engine {
                 .map(|pool| Saving {
                     pool: pool.id,
                     wide_bytes: pool.wide_bytes(),
-                    saved_bytes: pool.wide_bytes() - pool.objects() * record_bytes(pool),
+                    saved_bytes: pool.wide_bytes() - pool.filled() * record_bytes(pool),
                 })
                 .collect(),
             code_bytes: self.jit.regions.current_bytes(),
@@ -191,6 +201,7 @@ impl Engine {
     /// Notes what is saved now, for the report.
     pub(super) fn observe(&mut self, has_switched: bool) {
         if self.config.wants_report() {
+            self.survey_blocks();
             self.history.peaks.observe(&self.jit, has_switched);
         }
     }
@@ -224,10 +235,13 @@ impl Engine {
     }
 
     /// Says whether it has had a try.
-    fn compress_if_admitted(&mut self, pool: Handle, standing: &Standing) -> bool {
+    pub(super) fn compress_if_admitted(&mut self, pool: Handle, standing: &Standing) -> bool {
         let waited = self.policy.waits(pool.id);
         self.policy.set_waiting(pool.id, None);
-        if pool.generation().is_some() || self.policy.obstacle(pool.id).is_some() {
+        if pool.generation().is_some()
+            || pool.is_on_trial()
+            || self.policy.obstacle(pool.id).is_some()
+        {
             return false;
         }
         let site = self

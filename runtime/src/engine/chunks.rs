@@ -8,15 +8,15 @@ use std::sync::atomic::Ordering::SeqCst;
 use analysis::reason::Reason;
 use emitter::PoolId;
 
-use super::Engine;
 use super::holds::{Holds, Until};
+use super::{Engine, trials};
 use crate::alloc::cursor;
 use crate::host::thread;
 use crate::os::pages::Pages;
 use crate::os::{room, sys};
 use crate::policy::ledger::Cost;
 use crate::policy::memory::{CONVERTED_AT_ONCE, CONVERTED_AT_TICK, chunks_together};
-use crate::store::{self, CHUNK_OBJECTS, Handle, Home, Misfit, Stuck};
+use crate::store::{self, CHUNK_OBJECTS, Handle, Home, Misfit, Stuck, touched};
 
 #[derive(Default)]
 pub struct Chunks {
@@ -50,6 +50,9 @@ pub enum Presence {
 
 /// Brings the chunk that the wide `address` is in.
 pub fn bring_at(engine: &mut Engine, pool: Handle, address: u64) -> Presence {
+    if pool.is_on_trial() {
+        return trials::open(engine, pool, address);
+    }
     (Home(pool, None).chunk_at(address)).map_or(Presence::Unchanged, |it| bring(engine, pool, it))
 }
 
@@ -62,6 +65,27 @@ pub fn is_held(engine: &mut Engine, pool: Handle, address: u64) -> bool {
         .chunk_at(address)
         .filter(|_| pool.generation().is_some());
     chunk.is_some_and(|chunk| engine.chunks.holds.contain(pool, chunk))
+}
+
+/// Gives the chunks that have no memory the current view, which costs nothing, so that they are filled there.
+pub(super) fn bring_untouched(engine: &mut Engine, pool: Handle) {
+    let runs = pool
+        .has_blocks()
+        .then(|| touched::untouched_chunks(&engine.store, pool));
+    for mut rest in runs.into_iter().flatten() {
+        while !rest.is_empty() && rest.start < pool.chunks() && pool.generation().is_some() {
+            if engine.chunks.holds.contain(pool, rest.start) {
+                rest.start += 1;
+                continue;
+            }
+            let run = run_around(engine, pool, rest.start, rest.clone());
+            rest.start = run.end;
+            // One that another thread has just filled is dealt with when it is touched next.
+            if !engine.store.home(pool, run.start).is(pool.home()) {
+                _ = attempt(engine, run, pool.home());
+            }
+        }
+    }
 }
 
 pub fn bring(engine: &mut Engine, pool: Handle, chunk: u64) -> Presence {
@@ -138,6 +162,26 @@ pub fn hold(engine: &mut Engine, pool: Handle, address: u64, until: Until) {
         engine.timed(Cost::Conversion, &[pool.id], |it| {
             convert(it, chunk..chunk + 1, wide)
         });
+    }
+}
+
+/// The same for the chunks of a block's `len` bytes from `address`, as far as its end.
+pub fn hold_in_block(engine: &mut Engine, pool: Handle, address: u64, len: u64, until: Until) {
+    if pool.is_on_trial() {
+        trials::judge(engine, pool, Some(Reason::Buffer));
+    }
+    let carving = engine.sites.blocks.carvings.get(&pool.id);
+    let end = carving
+        .and_then(|it| it.block_around(address))
+        .map_or(address + 1, |it| it.end);
+    let last = end.min(address.saturating_add(len.max(1))) - 1;
+    let step = CHUNK_OBJECTS as usize * pool.stride();
+    for address in (address..last)
+        .step_by(step)
+        .chain([last])
+        .filter(|_| !pool.is_pinned())
+    {
+        hold(engine, pool, address, until);
     }
 }
 

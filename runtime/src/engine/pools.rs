@@ -6,7 +6,7 @@ use analysis::layout::{Demand, Field, Layout};
 use analysis::reason::Reason;
 
 use super::holds::Until;
-use super::{Engine, chunks};
+use super::{Engine, chunks, trials};
 use crate::alloc::free::FreeList;
 use crate::alloc::{Supply, cursor, sweep};
 use crate::os::phase::{POOLING, WATCHING};
@@ -46,6 +46,12 @@ impl Engine {
             return pool.has_new_group();
         }
         self.classifier().review_links(pool.id);
+        trials::visit(self);
+        self.grow_to(pool, 0)
+    }
+
+    /// Says whether `pool` has grown, to a limit of at least `wanted`.
+    pub(super) fn grow_to(&mut self, pool: Handle, wanted: u64) -> bool {
         self.review(pool);
         chunks::work_off(self, CONVERTED_AT_GROWTH);
         // The next objects are about to be written.
@@ -57,14 +63,14 @@ impl Engine {
         self.restore_ballast();
         let Some(limit) = POOLING
             .load(Relaxed)
-            .then(|| self.store.next_limit(pool))
+            .then(|| self.store.next_limit(pool, wanted))
             .flatten()
         else {
             return false;
         };
         if let Some(generation) = pool.generation().filter(|it| limit > it.capacity) {
             self.change_layout(pool, generation.layout.fields(), None);
-            return self.grow(pool);
+            return self.grow_to(pool, wanted);
         }
         let added = (limit - pool.limit()) * pool.stride() as u64;
         let is_grown = (pool.generation().is_none() || self.hold_ballast(None, added))
@@ -87,6 +93,7 @@ impl Engine {
         let is_packed = self.store.pack(pool, layout, reserved);
         if is_packed {
             self.jit.retire_pool(pool.id, false);
+            chunks::bring_untouched(self, pool);
         }
         is_packed
     }
@@ -104,6 +111,9 @@ impl Engine {
     }
 
     fn try_to_compress(&mut self, pool: Handle) {
+        if pool.is_on_trial() {
+            return;
+        }
         let id = pool.id;
         let varies = self
             .sites
@@ -259,6 +269,10 @@ impl Engine {
 
     /// Makes all of `pool` wide at once and for good, so that the kernel can have any address in it.
     pub fn pin(&mut self, pool: Handle, reason: Reason) {
+        if pool.is_on_trial() {
+            trials::end(self, pool);
+            self.policy.set_wide(pool.id, Some(reason));
+        }
         self.expand(pool, reason);
         if !pool.is_wide() {
             self.timed(Cost::Conversion, &[], |it| {

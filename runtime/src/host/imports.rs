@@ -1,6 +1,8 @@
-//! The names of what a loaded module imports.
+//! What a loaded module imports.
 
 use std::ffi::CStr;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use goblin::elf64::dynamic::{
     DT_JMPREL, DT_NULL, DT_PLTRELSZ, DT_RELA, DT_RELASZ, DT_STRTAB, DT_SYMTAB, Dyn,
@@ -8,7 +10,9 @@ use goblin::elf64::dynamic::{
 use goblin::elf64::reloc::{self, R_X86_64_GLOB_DAT, R_X86_64_JUMP_SLOT, Rela};
 use goblin::elf64::sym::Sym;
 
+use super::maps::{self, Mapping};
 use super::modules::Module;
+use crate::os::sys;
 
 impl Module {
     fn dynamic_value(&self, tag: u64) -> Option<u64> {
@@ -32,19 +36,57 @@ impl Module {
         })
     }
 
+    fn relocations(&self, (start, size): (u64, u64)) -> Option<&'static [Rela]> {
+        let count = self.dynamic_value(size)? as usize / size_of::<Rela>();
+        // SAFETY: here and below, tables that the loader has used itself.
+        Some(unsafe {
+            std::slice::from_raw_parts(self.dynamic_address(start)? as *const Rela, count)
+        })
+    }
+
+    /// Has its PLT lead to `ours` for the function of this `name`, unless that is bound to another than `usual`.
+    /// The function's address, as the module sees it, stays the same.
+    pub fn redirect(&self, name: &CStr, usual: u64, ours: u64) {
+        let relocations = self
+            .relocations((DT_JMPREL, DT_PLTRELSZ))
+            .unwrap_or_default();
+        let is_meant = |it: &&Rela| {
+            reloc::r_type(it.r_info) == R_X86_64_JUMP_SLOT
+                && self.name_of(it) == Some(name.to_bytes())
+        };
+        for slot in
+            (relocations.iter().filter(is_meant)).map(|it| it.r_offset.wrapping_add(self.bias.0))
+        {
+            // SAFETY: the loader's own word, which it may be writing at the same time.
+            let word = unsafe { AtomicU64::from_ptr(slot as *mut u64) };
+            let bound = word.load(Relaxed);
+            if usual == 0 || bound != usual && !self.text.contains(&bound) {
+                continue;
+            }
+            let text = maps::read().unwrap_or_default();
+            let mapping =
+                (text.lines().filter_map(Mapping::parse)).find(|it| it.range.contains(&slot));
+            // SAFETY: the page ends up as it was.
+            let protect = |protection| {
+                unsafe { sys::protect(sys::page_down(slot), sys::PAGE, protection) }.is_ok()
+            };
+            match mapping.map(|it| it.permissions) {
+                Some("rw-p") => word.store(ours, Relaxed),
+                Some("r--p") if protect(sys::READ_WRITE) => {
+                    word.store(ours, Relaxed);
+                    protect(libc::PROT_READ);
+                }
+                _ => {}
+            }
+        }
+    }
+
     /// The symbol that the GOT entry at `slot` is for.
     pub fn import(&self, slot: u64) -> Option<&'static [u8]> {
-        let relocations = |(start, size)| {
-            let count = self.dynamic_value(size)? as usize / size_of::<Rela>();
-            // SAFETY: here and below, tables that the loader has used itself.
-            Some(unsafe {
-                std::slice::from_raw_parts(self.dynamic_address(start)? as *const Rela, count)
-            })
-        };
         // Linkers put the many relative relocations first.
         let tables = [(DT_JMPREL, DT_PLTRELSZ), (DT_RELA, DT_RELASZ)]
             .into_iter()
-            .filter_map(relocations);
+            .filter_map(|it| self.relocations(it));
         let is_import = |relocation: &&Rela| {
             matches!(
                 reloc::r_type(relocation.r_info),
@@ -54,6 +96,10 @@ impl Module {
         let relocation = tables
             .flat_map(|table| table.iter().rev().filter(is_import))
             .find(|relocation| relocation.r_offset.wrapping_add(self.bias.0) == slot)?;
+        self.name_of(relocation)
+    }
+
+    fn name_of(&self, relocation: &Rela) -> Option<&'static [u8]> {
         let (symbols, names) = (
             self.dynamic_address(DT_SYMTAB)? as *const Sym,
             self.dynamic_address(DT_STRTAB)?,

@@ -33,6 +33,10 @@ impl Program for Jit {
         store::get(pool).stride()
     }
 
+    fn has_cells(&self, pool: PoolId) -> bool {
+        store::get(pool).has_blocks()
+    }
+
     fn import(&self, address: u64, slot: u64) -> Option<&[u8]> {
         self.text.modules.at(address)?.import(slot)
     }

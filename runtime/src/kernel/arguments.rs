@@ -9,12 +9,13 @@ use std::cell::{Cell, OnceCell};
 use analysis::reason::Reason;
 
 use super::call::Call;
+use crate::engine;
 use crate::engine::chunks;
 use crate::engine::holds::Until;
 use crate::engine::memory::{self, read_word};
 use crate::os::pages::Pages;
 use crate::os::sys;
-use crate::{engine, store};
+use crate::store::{self, Handle};
 
 /// The most iovecs that the kernel takes, and the most strings that are looked at.
 const MAX_VECTORS: u64 = 1024;
@@ -23,25 +24,43 @@ const MAX_STRINGS: u64 = 1 << 20;
 const UNKNOWN_BYTES: u64 = 256;
 /// The kernel's ROBUST_LIST_LIMIT.
 const MAX_ROBUST_MUTEXES: usize = 2048;
+/// How far into one of glibc's mutexes the list leads.
+const MUTEX_LEAD: u64 = 32;
 
 /// Does what an address needs that the kernel is about to get.
 pub type Keep = fn(&Call, u64);
 
-fn hold(address: u64, until: impl FnOnce(u64) -> Until) {
-    if let Some(pool) = store::containing(address).filter(|pool| !pool.is_pinned())
-        && let Some((index, _)) = pool.locate(address)
-    {
+/// The kernel uses at most `len` bytes, and none beyond their allocation.
+fn hold(address: u64, len: u64, until: impl FnOnce(u64) -> Until) {
+    let Some(pool) = store::containing(address).filter(|pool| !pool.is_pinned()) else {
+        return;
+    };
+    if pool.has_blocks() {
+        engine::locked(|engine| chunks::hold_in_block(engine, pool, address, len, until(0)));
+    } else if let Some((index, _)) = pool.locate(address) {
         engine::locked(|engine| chunks::hold(engine, pool, address, until(index)));
     }
 }
 
-pub fn hold_during(call: &Call, address: u64) {
-    hold(address, |_| Until::returned(call.thread));
+pub fn hold_some(call: &Call, address: u64, len: u64) {
+    hold(address, len, |_| Until::returned(call.thread));
 }
 
-/// For an address that the kernel may use after the call.
-pub fn hold_until_freed(_: &Call, address: u64) {
-    hold(address, Until::Freed);
+pub fn hold_during(call: &Call, address: u64) {
+    hold_some(call, address, u64::MAX);
+}
+
+/// For a string or a structure, of which a seccomp filter and a program's argument are the longest.
+pub fn hold_short(call: &Call, address: u64) {
+    hold_some(call, address, 32 * sys::PAGE);
+}
+
+/// For an address that the kernel may use after the call. Nothing tells when a program has done with a cell.
+pub fn hold_until_freed(call: &Call, address: u64) {
+    match store::containing(address).is_some_and(Handle::has_blocks) {
+        true => pin(call, address),
+        false => hold(address, u64::MAX, Until::Freed),
+    }
 }
 
 /// For an address that stands for pages, and not for an object.
@@ -161,7 +180,11 @@ pub fn robust_list(_: &Call) {
     };
     std::iter::successors(Some(head), next)
         .take(MAX_ROBUST_MUTEXES)
-        .for_each(|entry| hold(entry, |_| Until::Gone(sys::thread_id())));
+        .for_each(|entry| {
+            hold(entry.wrapping_sub(MUTEX_LEAD), 2 * MUTEX_LEAD, |_| {
+                Until::Gone(sys::thread_id())
+            })
+        });
 }
 
 /// An array of iovecs in the second argument, and their count in the third.
@@ -200,14 +223,14 @@ pub fn messages(call: &Call) {
 pub fn program<const AT: usize>(call: &Call) {
     strings(call.arguments[AT])
         .chain(strings(call.arguments[AT + 1]))
-        .for_each(|it| hold_during(call, it));
+        .for_each(|it| hold_short(call, it));
 }
 
 /// Each `struct futex_waitv` has an address in the second of its three words.
 pub fn waiters(call: &Call) {
     let [array, count, ..] = call.arguments;
     let futexes = words(array.wrapping_add(8), u64::from(count as u32).min(128), 24);
-    futexes.for_each(|it| hold_during(call, it));
+    futexes.for_each(|it| hold_some(call, it, 8));
 }
 
 pub fn pages(call: &Call) {

@@ -10,11 +10,12 @@ use super::call::Call;
 use crate::engine::{self, memory};
 use crate::host::call::CallState;
 use crate::os::room;
+use crate::policy::blocks::COPIED_UP_TO;
 use crate::store::{self, access::STEP_BYTES};
 
 /// A thread's room for copies. Buffers may take the first half, and beyond that their chunks are held instead.
 const ROOM_BYTES: u64 = 512 << 10;
-/// No pool's stride, and no word that is read together with another, is cut by a multiple of this.
+/// No word that is read together with another is cut by a multiple of this.
 const GRAIN: u64 = 16;
 /// `O_DIRECT` needs a buffer's address to be a multiple of this.
 const SECTOR: u64 = 512;
@@ -94,16 +95,21 @@ impl<'a> Copies<'a> {
     /// The address to give the kernel for a buffer of at most `len` bytes, which ends with its object at the latest.
     pub fn buffer(&mut self, address: u64, len: u64) -> u64 {
         let pool = store::containing(address).filter(|pool| !pool.is_pinned());
-        let Some((pool, (_, offset))) = pool.and_then(|it| Some((it, it.locate(address)?))) else {
+        let most = pool.and_then(|pool| match pool.has_blocks() {
+            true => Some(u64::MAX),
+            false => Some((pool.stride() - pool.locate(address)?.1) as u64),
+        });
+        let Some(len) = most.map(|most| len.clamp(1, most)) else {
             return address;
         };
         let start = address - address % GRAIN;
-        let end = address + len.clamp(1, (pool.stride() - offset) as u64);
-        let len = end.next_multiple_of(GRAIN) - start;
-        let copy = self.copy(start, len, ROOM_BYTES / 2, |_, _| true);
-        copy.map_or_else(
+        let copy = (len <= COPIED_UP_TO).then(|| {
+            let len = (address + len).next_multiple_of(GRAIN) - start;
+            self.copy(start, len, ROOM_BYTES / 2, |_, _| true)
+        });
+        copy.flatten().map_or_else(
             || {
-                arguments::hold_during(self.call, address);
+                arguments::hold_some(self.call, address, len);
                 address
             },
             |copy| copy + address % GRAIN,
@@ -151,8 +157,9 @@ impl<'a> Copies<'a> {
     fn messages(&mut self, address: u64, words: u64) -> u64 {
         self.structure(address, words, |copies, words| {
             let each = |it: &mut [[u8; 8]]| {
-                Self::replace(it, |name, _| copies.buffer(name, u64::MAX))
-                    | Self::replace(&mut it[2..], |start, count| copies.vectors(start, count))
+                Self::replace(it, |name, _| {
+                    copies.buffer(name, size_of::<libc::sockaddr_storage>() as u64)
+                }) | Self::replace(&mut it[2..], |start, count| copies.vectors(start, count))
                     | Self::replace(&mut it[4..], |start, len| copies.buffer(start, len))
             };
             (words.chunks_mut(MESSAGE_WORDS).map(each)).fold(false, |any, it| any | it)

@@ -14,7 +14,7 @@ use libc::{SIGSEGV, SIGTRAP};
 use super::context::Context;
 use super::faults::Fault;
 use super::{calls, helper, routines};
-use crate::engine::{self, Engine};
+use crate::engine::{self, Engine, blocks};
 use crate::host::signals::{
     self, Action, Actions, Believed, Info, KEPT, SS_AUTODISARM, Stepping, bit,
 };
@@ -75,6 +75,10 @@ pub fn plain_restorer() -> u64 {
 pub extern "C" fn handler(signal: i32, info: &Info, context: &mut Context) {
     let is_fault = signal == SIGSEGV && info.is_synchronous();
     let is_bad_access = is_fault || signal == libc::SIGBUS && info.is_synchronous();
+    // A stack that has been hidden may be what has faulted.
+    if pin_stacks(context) && is_fault && guarded::recovery_for(context.instruction).is_none() {
+        return;
+    }
     let recovery = guarded::recovery_for(context.instruction)
         .or_else(|| routines::recovery_for(context.instruction, info.address));
     if is_bad_access && let Some(failed) = recovery {
@@ -105,6 +109,21 @@ pub extern "C" fn handler(signal: i32, info: &Info, context: &mut Context) {
     if let Some(due) = due {
         enter(&due, context, thread);
     }
+}
+
+/// Keeps wide the stacks that the thread may go on with, if they are in blocks. Says whether any was.
+fn pin_stacks(context: &Context) -> bool {
+    let alternate = thread::existing().map(|thread| thread.believed(|it| it.stack.ss_sp as u64));
+    let stacks = [context.get(Register::RSP), alternate.unwrap_or(0)];
+    let are_endangered = stacks.into_iter().any(blocks::endangers);
+    if are_endangered {
+        engine::locked_in_handler(|engine| {
+            stacks
+                .into_iter()
+                .for_each(|it| blocks::pin_stack(engine, it))
+        });
+    }
+    are_endangered
 }
 
 /// A signal for one of the program's handlers.

@@ -172,6 +172,10 @@ impl Fault<'_> {
 
     /// If `touched` is in a pool's current view, brings its chunk there. Any code can then simply try again.
     fn bring(&mut self, touched: u64) -> Option<(Handle, Presence)> {
+        if let Some(pool) = store::containing(touched).filter(|it| it.is_on_trial()) {
+            return Some((pool, chunks::bring_at(self.engine, pool, touched)))
+                .filter(|it| it.1 == Presence::Brought);
+        }
         let find = |pool: Handle| Some((pool, pool.home().chunk_at(touched)?));
         let (pool, chunk) = match RECORDS.contains(&touched) {
             true => store::all().find_map(find),

@@ -41,7 +41,7 @@ pub fn translate(copies: &mut Copies) {
         copies.arguments[1] |= FUTEX_PRIVATE_FLAG as u64;
     } else if waits && operation as c_int & FUTEX_PRIVATE_FLAG == 0 {
         // It may be a robust mutex, for which the kernel itself wakes the shared futex.
-        return arguments::hold_during(call, address);
+        return arguments::hold_some(call, address, 4);
     }
     copies.arguments[0] = place;
     call.thread.call.epoch.set(epoch);

@@ -37,4 +37,5 @@ pub fn prepare() {
         .store(helper::entry as *const () as u64, Release);
     routines::publish();
     exports::resolve();
+    crate::engine::bulk::resolve();
 }

@@ -4,7 +4,8 @@ use analysis::layout::low_bytes;
 use emitter::descriptors::{Repeat, StringOperation};
 
 use super::helper::{Caller, until_done};
-use crate::engine::{self, memory};
+use crate::engine::{self, bulk, memory};
+use crate::policy::blocks::BULK_FROM;
 use crate::policy::code::LEARN_CLEARING_EVERY;
 use crate::store::{self, access::STEP_BYTES};
 
@@ -29,6 +30,9 @@ pub fn run(caller: &mut Caller, operation: StringOperation, size: usize, repeat:
         learn_clearing(caller, size);
     }
     let backwards = caller.flags & DIRECTION != 0;
+    if repeat != Repeat::Once && !backwards && run_in_bulk(caller, operation, size) {
+        return;
+    }
     let mut left = if repeat == Repeat::Once {
         1
     } else {
@@ -114,6 +118,35 @@ pub fn run(caller: &mut Caller, operation: StringOperation, size: usize, repeat:
             break;
         }
     }
+}
+
+/// Says whether the instruction was a `memcpy` or a `memset` of many cells, which is done now.
+fn run_in_bulk(caller: &mut Caller, operation: StringOperation, size: usize) -> bool {
+    let (len, byte) = (caller.rcx.saturating_mul(size as u64), caller.rax as u8);
+    let is_uniform = caller.rax.to_le_bytes()[..size]
+        .iter()
+        .all(|&it| it == byte);
+    // SAFETY: the program's own instruction.
+    let is_done = len >= BULK_FROM
+        && unsafe {
+            match operation {
+                StringOperation::Move => {
+                    caller.rdi.abs_diff(caller.rsi) >= len
+                        && bulk::copy(caller.rdi, caller.rsi, len)
+                }
+                StringOperation::Store => is_uniform && bulk::fill(caller.rdi, byte, len),
+                _ => false,
+            }
+        };
+    if is_done {
+        caller.rsi += if operation == StringOperation::Move {
+            len
+        } else {
+            0
+        };
+        (caller.rdi, caller.rcx) = (caller.rdi + len, 0);
+    }
+    is_done
 }
 
 /// The slow path never faults, so it has to say itself what is worth emitting.

@@ -47,6 +47,10 @@ fn held(count: usize) -> Row {
     addresses(count, arguments::hold_during)
 }
 
+fn held_short(count: usize) -> Row {
+    addresses(count, arguments::hold_short)
+}
+
 fn kept(count: usize) -> Row {
     addresses(count, arguments::hold_until_freed)
 }
@@ -82,9 +86,32 @@ impl Row {
 
     pub fn copy(&self, copies: &mut Copies) {
         for at in self.buffers.iter().map(|&at| usize::from(at)) {
-            copies.arguments[at] = copies.buffer(copies.arguments[at], u64::MAX);
+            copies.arguments[at] = copies.buffer(copies.arguments[at], reach(copies.call, at));
         }
         self.structures.inspect(|structures| structures(copies));
+    }
+}
+
+/// The most bytes that a call uses of the buffer in its argument `at`. An object's end is mostly nearer, but a block's is not.
+#[rustfmt::skip]
+fn reach(call: &Call, at: usize) -> u64 {
+    let count = || call.arguments[at + 1];
+    match (call.number, at) {
+        (SYS_getrandom | SYS_init_module, 0)
+        | (SYS_read | SYS_write | SYS_pread64 | SYS_pwrite64 | SYS_sendto | SYS_recvfrom | SYS_getdents
+            | SYS_getdents64 | SYS_mq_timedsend | SYS_mq_timedreceive | SYS_syslog | SYS_readlink | SYS_listxattr
+            | SYS_llistxattr | SYS_flistxattr, 1)
+        | (SYS_readlinkat | SYS_getxattr | SYS_lgetxattr | SYS_fgetxattr | SYS_setxattr | SYS_lsetxattr
+            | SYS_fsetxattr, 2)
+        | (SYS_setsockopt, 3) => count(),
+        (SYS_poll | SYS_ppoll, 0) => u64::from(count() as u32) * size_of::<pollfd>() as u64,
+        (SYS_epoll_wait | SYS_epoll_pwait | SYS_epoll_pwait2, 1) => u64::from(count() as u32) * size_of::<epoll_event>() as u64,
+        (SYS_select | SYS_pselect6, 1..=3) => u64::from(call.arguments[0] as u32) / 8 + 8,
+        (SYS_getgroups | SYS_setgroups | SYS_msgrcv | SYS_msgsnd | SYS_semop | SYS_semtimedop | SYS_sched_getaffinity
+            | SYS_sched_setaffinity | SYS_getsockopt | SYS_init_module | SYS_finit_module | SYS_set_mempolicy, _)
+            => u64::MAX,
+        // A path, or a structure.
+        _ => PATH_MAX as u64,
     }
 }
 
@@ -232,8 +259,8 @@ pub fn row(call: &Call) -> Row {
         SYS_setrlimit => copied(&[1]).then(restrictions::set_limit),
         SYS_prlimit64 => copied(&[2, 3]).then(restrictions::set_limit),
         SYS_mlockall => plain().then(|call| locking::lock_all(call.arguments[0])),
-        SYS_seccomp => held(3).with(restrictions::rules).then(restrictions::restrict),
-        SYS_prctl => held(5).with(restrictions::rules).then(restrictions::restrict),
+        SYS_seccomp => held_short(3).with(restrictions::rules).then(restrictions::restrict),
+        SYS_prctl => held_short(5).with(restrictions::rules).then(restrictions::restrict),
 
         _ => held(6),
     }

@@ -23,11 +23,14 @@ pub extern "C" fn malloc_trim(pad: usize) -> c_int {
 /// Of all pools. Objects count at their wide size, which is what the program has asked for.
 pub(super) fn usage() -> Usage {
     let mut total = Usage {
-        bytes: 0,
+        bytes: super::blocks::live_bytes(),
         free_bytes: 0,
         free_objects: 0,
     };
-    for usage in store::all().map(|pool| FreeList(pool).usage(cursor::objects_in_all(pool.id))) {
+    for usage in store::all()
+        .filter(|it| !it.has_blocks())
+        .map(|pool| FreeList(pool).usage(cursor::objects_in_all(pool.id)))
+    {
         total.bytes += usage.bytes;
         total.free_bytes += usage.free_bytes;
         total.free_objects += usage.free_objects;

@@ -1,5 +1,6 @@
-//! The malloc family. Small objects go to pools by site, and the rest to the allocator underneath.
+//! The malloc family. Objects and blocks of cells go to pools by site, and the rest to the allocator underneath.
 
+mod blocks;
 mod classes;
 pub mod inspection;
 pub mod libraries;
@@ -12,6 +13,7 @@ use analysis::layout::MAX_OBJECT_BYTES;
 use emitter::PoolId;
 use emitter::descriptors::GROUP;
 
+use crate::alloc::blocks::Request;
 use crate::alloc::cursor::{self, bad_free};
 use crate::alloc::free::FreeList;
 use crate::alloc::table::{self, Frame};
@@ -42,7 +44,7 @@ fn pooled(size: usize, frame: Frame) -> Option<(Wide, PoolId)> {
 /// `frame` must be the caller's, here and in the other allocators.
 pub unsafe extern "C" fn malloc(size: usize, frame: Frame) -> *mut c_void {
     if size.wrapping_sub(1) >= MAX_OBJECT_BYTES {
-        return allocate(size, frame);
+        return allocate_any(size, frame);
     }
     match table::known_at_once(size, frame) {
         Some(pool) => take(size, frame, pool),
@@ -80,6 +82,14 @@ extern "C" fn allocate(size: usize, frame: Frame) -> *mut c_void {
     pooled(size, frame).map_or_else(|| allocate_underneath(size), |(object, _)| to_block(object))
 }
 
+#[inline(never)]
+extern "C" fn allocate_any(size: usize, frame: Frame) -> *mut c_void {
+    match size {
+        0 => allocate(size, frame),
+        _ => blocks::allocate(Request::plain(size), frame, || allocate_underneath(size)),
+    }
+}
+
 fn allocate_underneath(size: usize) -> *mut c_void {
     match unpooled(size, || underneath::malloc(size)) {
         none if none.is_null() => leftovers::of_any_size(size)
@@ -107,6 +117,15 @@ extern "C" fn allocate_zeroed(count: usize, size: usize, frame: Frame) -> *mut c
     // The loader calls this for each thread's table of TLS modules, which may have any size.
     engine::notice_threads();
     let bytes = count.saturating_mul(size);
+    if bytes > MAX_OBJECT_BYTES {
+        let request = Request {
+            bytes: bytes as u64,
+            zeroed: Some(size),
+        };
+        return blocks::allocate(request, frame, || {
+            unpooled(bytes, || underneath::calloc(count, size))
+        });
+    }
     if let Some((object, pool)) = pooled(bytes, frame) {
         return zeroed(object, pool);
     }
@@ -164,6 +183,9 @@ pub unsafe extern "C" fn free_aligned_sized(block: *mut c_void, alignment: usize
 
 #[inline(always)]
 fn release(pool: Handle, block: *mut c_void) {
+    if pool.has_blocks() {
+        return blocks::release(pool.id, block);
+    }
     let Some(index) = pool.index_of(block as u64) else {
         bad_free()
     };
@@ -193,9 +215,18 @@ pub unsafe extern "C" fn realloc(block: *mut c_void, size: usize, frame: Frame) 
     unsafe {
         match store::containing(block as u64) {
             Some(pool) => resize(block, size, frame, pool.id),
+            None if size > MAX_OBJECT_BYTES => resize_large(block, size, frame),
             None => resize_underneath(block, size),
         }
     }
+}
+
+/// # Safety
+/// As for [`resize_underneath`].
+#[inline(never)]
+unsafe extern "C" fn resize_large(block: *mut c_void, size: usize, frame: Frame) -> *mut c_void {
+    // SAFETY: the caller's.
+    unsafe { blocks::adopt(block, size, frame).unwrap_or_else(|| resize_underneath(block, size)) }
 }
 
 /// Apart from [`resize`], so that it saves few registers: growing arrays call nothing else.
@@ -218,6 +249,10 @@ unsafe extern "C" fn resize(
     id: PoolId,
 ) -> *mut c_void {
     let pool = store::get(id);
+    if pool.has_blocks() {
+        // SAFETY: the caller's.
+        return unsafe { blocks::resize(pool, block, size) };
+    }
     if classes::are_followed() {
         return resize_as_library(block, size, id);
     }
@@ -272,11 +307,12 @@ pub unsafe extern "C" fn reallocarray(
 /// # Safety
 /// See [`free`].
 pub unsafe extern "C" fn malloc_usable_size(block: *mut c_void) -> usize {
-    // SAFETY: the caller's.
-    store::containing(block as u64).map_or_else(
-        || unsafe { underneath::usable_size(block) },
-        Handle::object_bytes,
-    )
+    match store::containing(block as u64) {
+        Some(pool) if pool.has_blocks() => blocks::usable_size(pool, block),
+        Some(pool) => pool.object_bytes(),
+        // SAFETY: the caller's.
+        None => unsafe { underneath::usable_size(block) },
+    }
 }
 
 fn aligned_in_pool(alignment: usize, size: usize, frame: Frame) -> Option<(Wide, PoolId)> {

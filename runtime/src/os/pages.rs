@@ -50,6 +50,33 @@ impl Pages {
             .sum()
     }
 
+    /// Whether the kernel really tells. One that answers with zeros would have every page pass for untouched.
+    pub fn open_if_truthful() -> Option<Self> {
+        let here = std::hint::black_box(0u8);
+        Self::open().filter(|pages| pages.is_populated(sys::address_of(&here)))
+    }
+
+    /// The parts of `range` that have been touched. A page that cannot be asked about counts as one.
+    pub fn touched(&self, range: Range<u64>) -> Vec<Range<u64>> {
+        let (mut runs, mut entries) = (Vec::<Range<u64>>::new(), vec![[0; 8]; SPAN_PAGES]);
+        for start in (sys::page_down(range.start)..range.end).step_by(HUGE_PAGE as usize) {
+            let entries =
+                &mut entries[..SPAN_PAGES.min((range.end - start).div_ceil(PAGE) as usize)];
+            let bytes = entries.as_flattened_mut();
+            let read = self.0.read_at(start / PAGE * 8, bytes);
+            bytes[read..].fill(!0);
+            let pages = (start..).step_by(PAGE as usize).zip(entries);
+            for (page, _) in pages.filter(|it| u64::from_le_bytes(*it.1) & (PRESENT | SWAPPED) != 0)
+            {
+                match runs.last_mut().filter(|run| run.end == page) {
+                    Some(run) => run.end += PAGE,
+                    None => runs.push(page..page + PAGE),
+                }
+            }
+        }
+        runs
+    }
+
     pub fn is_shared(&self, address: u64) -> bool {
         self.having::<1>(address, PRESENT)[0] && !self.having::<1>(address, EXCLUSIVE)[0]
     }

@@ -7,7 +7,7 @@
 pub mod accesses;
 pub mod layouts;
 
-use analysis::layout::{Encoding, Field};
+use analysis::layout::{Encoding, Field, MAX_OBJECT_BYTES};
 use analysis::plan::{self, Access, Plan};
 use analysis::reason::Reason;
 use analysis::site::Site;
@@ -17,7 +17,7 @@ use rustc_hash::FxHashMap;
 use crate::config::Config;
 use crate::jit::Jit;
 use crate::policy::{self, Policy};
-use crate::store::{Handle, Store};
+use crate::store::{self, Handle, Store};
 
 /// The callers that follow a site, and the position of the pool that it then feeds.
 type CallPath = (Vec<Site>, usize);
@@ -44,14 +44,24 @@ pub fn size_class(size: usize) -> usize {
     size.next_multiple_of(8) - usize::from(!size.is_multiple_of(8))
 }
 
+/// The class of blocks of this size, or of any, which no object has.
+pub fn block_class(bytes: Option<u64>) -> usize {
+    bytes.map_or(0, |it| (it as usize).max(MAX_OBJECT_BYTES + 1))
+}
+
+pub fn class_of(pool: &plan::Pool) -> usize {
+    (pool.blocks).map_or(size_class(pool.object_bytes), |it| block_class(it.bytes))
+}
+
 impl Planned {
     pub fn new(plan: Option<Plan>, config: &Config) -> Self {
         let mut plan = plan.unwrap_or_else(|| Plan::new(Vec::new(), Vec::new(), Vec::new()));
         let mut paths = FxHashMap::<_, Vec<_>>::default();
         for (position, pool) in plan.pools.iter_mut().enumerate() {
+            let class = class_of(pool);
             for (site, callers) in pool.sites.iter().filter_map(|path| path.split_first()) {
                 pool.exclude |= config.exclude.contains(site);
-                let known = paths.entry((site.clone(), size_class(pool.object_bytes)));
+                let known = paths.entry((site.clone(), class));
                 known.or_default().push((callers.to_vec(), position));
             }
         }
@@ -77,11 +87,15 @@ impl Planned {
         self.pools.is_empty()
     }
 
+    pub fn has_blocks(&self) -> bool {
+        self.pools.iter().any(|it| it.blocks.is_some())
+    }
+
     /// Looks for a planned site among return addresses, innermost first. Returns how many of them
     /// decide the pool, which of them is the site, and the planned pool if there is one for them.
-    pub fn find(&self, stack: &[Site], size: usize) -> Option<(usize, usize, Option<usize>)> {
+    pub fn find(&self, stack: &[Site], class: usize) -> Option<(usize, usize, Option<usize>)> {
         let paths = |(site, address): (usize, &Site)| {
-            Some((site, self.paths.get(&(address.clone(), size_class(size)))?))
+            Some((site, self.paths.get(&(address.clone(), class))?))
         };
         let (site, paths) = stack.iter().enumerate().find_map(paths)?;
         let callers = &stack[site + 1..];
@@ -104,7 +118,10 @@ impl Planned {
     ) -> Option<PoolId> {
         let planned = &self.pools[position];
         if self.made[position].is_none() && policy::sites::has_room(store.count()) {
-            let id = store.new_pool(planned.object_bytes)?;
+            let id = match planned.blocks {
+                Some(_) => store.new_pool_of_blocks(Some(planned.object_bytes))?,
+                None => store.new_pool(planned.object_bytes)?,
+            };
             policy.set_wide(id, planned.exclude.then_some(Reason::Excluded));
             if planned.is_compressed() && self.has_layouts {
                 policy.set_planned_layout(id);
@@ -134,6 +151,10 @@ impl Planned {
         policy: &mut Policy,
     ) -> Option<Vec<Field>> {
         let mut fields = self.layout(id)?.to_vec();
+        // Cells that have never been touched are zeros, and must be in a record too.
+        if store::get(id).has_blocks() && fields.iter().any(|it| it.constant() != 0) {
+            return None;
+        }
         for field in &mut fields {
             if self.short_indices {
                 layouts::shorten_index(field);

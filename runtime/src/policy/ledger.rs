@@ -201,7 +201,11 @@ impl Ledger {
             );
         }
         self.pace_lasts -= 1;
-        let seconds = self.pace.unwrap_or(1.0) * nanoseconds / 1e9;
+        self.spend_running(cost, self.pace.unwrap_or(1.0) * nanoseconds / 1e9, pools);
+    }
+
+    /// Like [`Self::spend`] for a cost that goes on for as long as the program does the same.
+    pub fn spend_running(&mut self, cost: Cost, seconds: f64, pools: &[PoolId]) {
         self.running += seconds;
         self.spend(cost, seconds, pools);
     }

@@ -3,6 +3,7 @@
 //! It is pure: observations and a clock's reading go in, and decisions come out. No decision here
 //! can change what the program does.
 
+pub mod blocks;
 pub mod code;
 pub mod ledger;
 pub mod memory;

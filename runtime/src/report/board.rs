@@ -15,10 +15,10 @@ use emitter::descriptors::MAX_POOLS;
 use serde::de::IntoDeserializer;
 use serde::{Deserialize, Serialize};
 
-use crate::stats::{self, Ledger, Memory, PoolStats, Seconds, State, Stats};
+use crate::stats::{self, Blocks, Ledger, Memory, PoolStats, Seconds, State, Stats};
 
 pub const MAGIC: [u8; 16] = *b"ptrpress\0status\0";
-pub const VERSION: u64 = 1;
+pub const VERSION: u64 = 2;
 pub const MAX_NOTE_BYTES: usize = 64 << 10;
 
 #[repr(C)]
@@ -48,6 +48,8 @@ pub struct Slot {
 #[repr(C)]
 pub struct Row {
     pub peak_objects: AtomicU64,
+    /// For a pool of blocks, about how many of its cells take memory.
+    pub filled: AtomicU64,
     /// Of a [`Pool`].
     pub pool: Slot,
 }
@@ -107,6 +109,7 @@ impl Counts {
                 ..Ledger::default()
             },
             pools,
+            unpooled_blocks: Vec::new(),
             events: Vec::new(),
             memory: Memory::default(),
             advice: Vec::new(),
@@ -132,6 +135,7 @@ pub struct Totals {
 pub struct Pool {
     pub id: PoolId,
     pub sites: Vec<String>,
+    pub blocks: Option<Blocks>,
     pub object_bytes: u16,
     pub stride_bytes: u16,
     pub record_bytes: u16,
@@ -150,6 +154,7 @@ impl Pool {
         PoolStats {
             id: self.id,
             sites: self.sites,
+            blocks: self.blocks,
             object_bytes: self.object_bytes.into(),
             stride_bytes: self.stride_bytes.into(),
             record_bytes: self.record_bytes.into(),

@@ -13,7 +13,7 @@ use super::poster;
 use crate::alloc::cursor;
 use crate::os::sys;
 use crate::policy::ledger::Cost;
-use crate::stats::{Event, Ledger, Seconds, Stats, Switch};
+use crate::stats::{Blocks, Event, Ledger, Seconds, Stats, Switch, UnpooledBlocks};
 use crate::store::{self, Handle};
 
 /// The stats keep no more events than this.
@@ -97,6 +97,10 @@ pub fn describe(run: &Run, pool: Handle) -> board::Pool {
     board::Pool {
         id: pool.id,
         sites: sites.map(ToString::to_string).collect(),
+        blocks: pool.has_blocks().then(|| Blocks {
+            cell_bytes: pool.has_cells().then(|| pool.stride()),
+            header_bytes: (run.sites.blocks.carvings.get(&pool.id)).map_or(0, |it| it.header_bytes),
+        }),
         object_bytes: pool.object_bytes() as u16,
         stride_bytes: pool.stride() as u16,
         record_bytes: past.last_layout.map_or(pool.stride(), Layout::record_bytes) as u16,
@@ -131,6 +135,35 @@ pub fn counts(run: &Run) -> Counts {
     }
 }
 
+/// By site and reason, largest first.
+fn unpooled_blocks(run: &Run) -> Vec<UnpooledBlocks> {
+    let mut all = Vec::<UnpooledBlocks>::new();
+    for candidate in run.sites.blocks.candidates.values() {
+        let Some((site, reason)) = candidate
+            .path
+            .last()
+            .map(ToString::to_string)
+            .zip(candidate.refusal)
+        else {
+            continue;
+        };
+        match all
+            .iter_mut()
+            .find(|it| (&it.site, it.reason) == (&site, reason))
+        {
+            Some(known) => known.bytes += candidate.bytes,
+            None => all.push(UnpooledBlocks {
+                site,
+                bytes: candidate.bytes,
+                reason,
+                explanation: reason.explanation(),
+            }),
+        }
+    }
+    all.sort_by(|a, b| (b.bytes, &a.site).cmp(&(a.bytes, &b.site)));
+    all
+}
+
 /// The part that is about pools and code. The reporter adds what it knows of the process.
 pub fn stats(run: &Run) -> Stats {
     let pools = store::all().map(|pool| describe(run, pool).into_stats(cursor::peak_objects(pool)));
@@ -139,6 +172,7 @@ pub fn stats(run: &Run) -> Stats {
         counts(run).into_stats(sys::process_id(), pools.collect()),
     );
     stats.events = history.events.clone();
+    stats.unpooled_blocks = unpooled_blocks(run);
     stats.ledger = Ledger {
         net_saved_bytes: history.peaks.net_saving(),
         native_heap_bytes: history.peaks.native_heap,

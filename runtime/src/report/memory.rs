@@ -22,10 +22,19 @@ pub fn divide(
     large_block_bytes: u64,
     child_peak_rss_bytes: u64,
 ) -> Memory {
+    // A block without cells is as it would be with malloc.
+    let is_pooled = |pool: &&PoolStats| pool.blocks.is_none_or(|it| it.cell_bytes.is_some());
     let total = |bytes: fn(&PoolStats) -> usize| -> u64 {
-        let sizes = pools.iter().map(|it| it.peak_objects * bytes(it) as u64);
+        let sizes = pools
+            .iter()
+            .filter(is_pooled)
+            .map(|it| it.peak_objects * bytes(it) as u64);
         sizes.sum()
     };
+    let others = pools.iter().filter(|it| !is_pooled(it));
+    let large_block_bytes = others.fold(large_block_bytes, |sum, it| {
+        sum.saturating_add(it.peak_objects * it.stride_bytes as u64)
+    });
     let (peak_rss_bytes, file_bytes) = (resident.peak, resident.in_files);
     let in_pools = total(|pool| pool.reason.map_or(pool.record_bytes, |_| pool.stride_bytes));
     let rest = peak_rss_bytes.saturating_sub(file_bytes + in_pools);

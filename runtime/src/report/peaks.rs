@@ -40,10 +40,16 @@ pub fn block_bytes(object_bytes: usize, is_glibc: bool) -> u64 {
 }
 
 fn native_bytes(pool: Handle) -> u64 {
+    if pool.has_blocks() {
+        return pool.wide_bytes();
+    }
     FreeList(pool).objects_in_use(0) * block_bytes(pool.object_bytes(), underneath::is_glibc())
 }
 
 fn resident_bytes(pool: Handle) -> u64 {
+    if pool.has_blocks() {
+        return pool.bytes_in_use();
+    }
     // A pool's new memory is faulted in at once.
     let objects = pool.limit() - FreeList(pool).swept_groups() * GROUP;
 

@@ -75,6 +75,7 @@ impl Poster {
             let objects = cursor::peak_objects(pool);
             match self.row_of(pool) {
                 Some(row) => self.post_pool(run, pool, row, objects),
+                None if pool.has_blocks() => unlisted_bytes += pool.wide_bytes(),
                 None => {
                     unlisted_bytes +=
                         objects * block_bytes(pool.object_bytes(), underneath::is_glibc())
@@ -120,6 +121,7 @@ impl Poster {
             replace(&row.pool, &mut listed.note, board::note(&description));
         }
         row.peak_objects.store(objects, Relaxed);
+        row.filled.store(pool.filled(), Relaxed);
     }
 }
 

@@ -10,9 +10,10 @@ use analysis::site::Site;
 use emitter::PoolId;
 
 use super::Run;
+use crate::alloc::blocks::Request;
 use crate::host::modules::Modules;
 use crate::os::file;
-use crate::plan::size_class;
+use crate::plan::{block_class, class_of, size_class};
 use crate::program::Mapped;
 use crate::store::{self, Handle};
 
@@ -44,9 +45,16 @@ pub fn plan(run: &Run) -> Plan {
                 .collect()
         };
         let mut sites: Vec<Vec<Site>> = entry.map_or_else(own_sites, |it| it.sites.clone());
-        let alike = pools
-            .iter()
-            .filter(|other| size_class(other.object_bytes) == size_class(size));
+        let carving = run.sites.blocks.carvings.get(&pool.id);
+        let blocks = entry
+            .and_then(|it| it.blocks)
+            .or(carving.map(|it| plan::Blocks {
+                header_bytes: it.header_bytes,
+                bytes: Some(it.first_bytes)
+                    .filter(|&bytes| it.is_uniform && !Request::plain(bytes as usize).is_large()),
+            }));
+        let class = blocks.map_or(size_class(size), |it| block_class(it.bytes));
+        let alike = pools.iter().filter(|other| class_of(other) == class);
         let is_taken = |path: &Vec<Site>| alike.clone().any(|other| other.sites.contains(path));
         sites.retain(|path| path.iter().all(|site| is_listed(&site.module)) && !is_taken(path));
         let mut fields = pool
@@ -67,6 +75,7 @@ pub fn plan(run: &Run) -> Plan {
         pools.push(plan::Pool {
             sites,
             object_bytes: size,
+            blocks,
             exclude,
             reason,
             fields,

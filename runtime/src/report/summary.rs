@@ -42,9 +42,10 @@ pub fn summary(stats: &Stats, config: &Config, child: Option<&str>) -> String {
         let (objects, size) = (pool.peak_objects, pool.object_bytes);
         let _ = writeln!(
             text,
-            "ptrpress: pool {} ({}): {objects} objects of {size} bytes",
+            "ptrpress: pool {} ({}): {}",
             pool.id,
-            sites.escape_debug()
+            sites.escape_debug(),
+            pool.contents()
         );
         if let Some(reason) = pool.reason {
             let _ = writeln!(
@@ -74,6 +75,18 @@ pub fn summary(stats: &Stats, config: &Config, child: Option<&str>) -> String {
                 field.offset, field.size, field.bytes, field.detail
             );
         }
+    }
+    for blocks in
+        (stats.unpooled_blocks.iter()).filter(|it| it.bytes >= LARGE && stats.reason.is_none())
+    {
+        let _ = writeln!(
+            text,
+            "ptrpress: blocks from {}\n  left to malloc, about {} ({}): {}",
+            blocks.site.escape_debug(),
+            mebibytes(blocks.bytes),
+            blocks.reason,
+            blocks.explanation
+        );
     }
     if let Some(reason) = stats.reason {
         let _ = writeln!(

@@ -10,6 +10,7 @@ use analysis::layout::Field;
 use emitter::descriptors::GROUP;
 
 use super::convert::{Converter, Misfit, Place, wide_fields};
+use super::touched::Touched;
 use super::view::View;
 use super::{EPOCH, Generation, Handle, Store};
 use crate::os::phase::THREADED;
@@ -27,11 +28,11 @@ const TIGHT_STEP: u64 = 256 << 10;
 /// A longer run gives up its old pages as it fills the new ones.
 const SHORT_RUN: u64 = 3 * HUGE_PAGE;
 
-fn chunk_of(index: u64) -> u64 {
+pub(super) fn chunk_of(index: u64) -> u64 {
     index.saturating_sub(1) / CHUNK_OBJECTS
 }
 
-fn first_of(chunk: u64) -> u64 {
+pub(super) fn first_of(chunk: u64) -> u64 {
     1 + chunk * CHUNK_OBJECTS
 }
 
@@ -58,7 +59,7 @@ impl Home {
         Place { base, step }
     }
 
-    fn fields(self) -> Vec<Field> {
+    pub(super) fn fields(self) -> Vec<Field> {
         (self.1).map_or_else(
             || wide_fields(self.0.stride()),
             |it| it.layout.fields().to_vec(),
@@ -144,6 +145,7 @@ impl Store {
         }
         let [old, new] = [from, to].map(|it| it.span(chunks.clone(), limit));
         let indices = first_of(chunks.start)..first_of(chunks.end).min(limit);
+        let is_dense = !self.state(pool).is_sparse;
         let is_large = to.end(limit) - to.start(0) >= HUGE_FROM;
 
         let mut filled = View::empty(match is_shared {
@@ -164,19 +166,27 @@ impl Store {
                 true => filled.stretch_to(end.min(filled.start + TIGHT_STEP)),
                 false => Err(error),
             })?;
-            if is_large || new.len() >= HUGE_PAGE {
+            if is_dense && (is_large || new.len() >= HUGE_PAGE) {
                 filled.advise(libc::MADV_HUGEPAGE);
             }
             if is_shared {
                 old.protect(libc::PROT_READ)?;
             }
-            if !is_long && pieces(indices.clone(), &live).all(|piece| piece.1 != 0) {
+            let touched = Touched::in_view(from, indices.clone());
+            if !is_long
+                && touched.is_all
+                && pieces(indices.clone(), &live).all(|piece| piece.1 != 0)
+            {
                 filled.advise(libc::MADV_POPULATE_WRITE);
             }
             let (source, mut target) = (from.place(), to.place());
             target.base = target.base.wrapping_add(shift);
             let converter = Converter::new(&from.fields(), &to.fields());
-            for (piece, live) in pieces(indices.clone(), &live).filter(|piece| piece.1 != 0) {
+            let runs = touched
+                .indices
+                .iter()
+                .flat_map(|it| pieces(it.clone(), &live));
+            for (piece, live) in runs.filter(|piece| piece.1 != 0) {
                 if is_long {
                     rest.drop_below(source.of(piece.start) & !(HUGE_PAGE - 1));
                 }
@@ -190,17 +200,23 @@ impl Store {
             }
             rest.drop_below(rest.end);
             filled.stretch_to(end).unwrap_or_else(out_of_memory);
-            Ok(())
+            Ok(is_dense && touched.is_all)
         };
-        if let Err(stuck) = fill() {
-            filled.drop_below(filled.end);
-            _ = old.protect(sys::READ_WRITE);
-            EPOCH.fetch_add(1, SeqCst);
-            return Err(stuck);
-        }
+        let is_filled = match fill() {
+            Ok(is_filled) => is_filled,
+            Err(stuck) => {
+                filled.drop_below(filled.end);
+                _ = old.protect(sys::READ_WRITE);
+                EPOCH.fetch_add(1, SeqCst);
+                return Err(stuck);
+            }
+        };
         if is_shared {
             filled.move_into(new).unwrap_or_else(out_of_memory);
-        } else if to.end(limit) - to.start(0) >= COLLAPSED_FROM && !self.state(pool).has_holes {
+        } else if is_filled
+            && to.end(limit) - to.start(0) >= COLLAPSED_FROM
+            && !self.state(pool).has_holes
+        {
             new.collapse_around();
         }
 
@@ -221,25 +237,33 @@ impl Store {
     /// # Safety
     /// All of them must be free, and stay so meanwhile.
     pub unsafe fn discard(&mut self, pool: Handle, indices: Range<u64>) {
-        let mut chunk = chunk_of(indices.start);
-        while first_of(chunk) < indices.end {
-            let home = self.home(pool, chunk);
-            let is_alike = |&it: &u64| first_of(it) < indices.end && self.home(pool, it).is(home);
-            let next = (chunk..).find(|it| !is_alike(it)).unwrap_or(chunk);
-            let [start, end] = [
-                indices.start.max(first_of(chunk)),
-                indices.end.min(first_of(next)),
-            ];
+        for (home, run) in self.runs(pool, indices) {
             let pages = View {
-                start: sys::page_up(home.place().of(start)),
-                end: sys::page_down(home.place().of(end)),
+                start: sys::page_up(home.place().of(run.start)),
+                end: sys::page_down(home.place().of(run.end)),
             };
             if pages.start < pages.end {
                 // SAFETY: the caller's, and zeros are valid in every encoding.
                 unsafe { pages.discard(home.end(pool.limit()) - home.start(0) >= HUGE_FROM) };
             }
-            chunk = next;
         }
         self.state(pool).has_holes = true;
+    }
+
+    /// Cuts `indices` where their home changes.
+    pub(super) fn runs(
+        &self,
+        pool: Handle,
+        mut indices: Range<u64>,
+    ) -> impl Iterator<Item = (Home, Range<u64>)> {
+        std::iter::from_fn(move || {
+            let chunk = (!indices.is_empty()).then(|| chunk_of(indices.start))?;
+            let home = self.home(pool, chunk);
+            let is_alike = |it: &u64| first_of(*it) < indices.end && self.home(pool, *it).is(home);
+            let end = indices
+                .end
+                .min(first_of((chunk..).find(|it| !is_alike(it))?));
+            Some((home, std::mem::replace(&mut indices.start, end)..end))
+        })
     }
 }

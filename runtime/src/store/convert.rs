@@ -85,7 +85,7 @@ impl Converter {
     /// Objects that are not `live` may get any values.
     ///
     /// # Safety
-    /// Both places must be mapped for `indices`, which lie in one group, and `to` must hold zeros.
+    /// Both places must be mapped for `indices`, which lie in one group, and may not overlap.
     pub unsafe fn convert(
         &self,
         from: Place,

@@ -1,15 +1,18 @@
 //! Making pools, and giving them memory.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 
-use analysis::layout::{Hints, WINDOW_BITS, stride_of};
+use analysis::layout::{Hints, MAX_OBJECT_BYTES, WINDOW_BITS, stride_of};
 use emitter::PoolId;
-use emitter::descriptors::{self, ARENA_START, GROUP, MAX_POOLS, SLOT_BITS, WINDOW_ENTRIES};
+use emitter::descriptors::{
+    self, ARENA_START, GROUP, KEPT_BITS, MAX_POOLS, SLOT_BITS, WINDOW_ENTRIES,
+};
 
 use super::chunks::{Home, SLACK, chunks_below};
 use super::codec::Windows;
 use super::view::View;
-use super::{CLOSED, Generation, Handle, table};
+use super::{CLOSED, Contents, EPOCH, Generation, Handle, table};
 use crate::os::ranges::RECORDS;
 use crate::os::sys::{self, Errno, HUGE_PAGE, PAGE};
 use crate::policy::memory::{HUGE_FROM, LARGEST_SMALL_STEP, affords_huge_page};
@@ -17,6 +20,8 @@ use crate::policy::memory::{HUGE_FROM, LARGEST_SMALL_STEP, affords_huge_page};
 /// The part of a slot that pools' starts are spread over; the rest is a pool's greatest size.
 const STAGGER: u64 = (WINDOW_ENTRIES as u64) << WINDOW_BITS;
 const CAPACITY: u64 = (1 << SLOT_BITS) - STAGGER - 2 * HUGE_PAGE;
+/// The same for blocks. With any stride, that keeps a reciprocal exact and an index below the outliers' bit.
+pub const BLOCKS_CAPACITY: u64 = (8 << KEPT_BITS) - 2 * HUGE_PAGE;
 
 pub struct Store {
     pub(super) pools: Vec<PoolState>,
@@ -39,6 +44,10 @@ pub(super) struct PoolState {
     pub mapped: u64,
     /// Some of that has gone back to the kernel.
     pub has_holes: bool,
+    /// Its pages may be touched here and there, so it gets no huge ones.
+    pub is_sparse: bool,
+    /// A limit that it is about to jump to.
+    pub wanted: u64,
     /// The last generation that it has had.
     pub latest: Option<&'static Generation>,
     pub words: Vec<Word>,
@@ -52,6 +61,25 @@ pub(super) struct Word {
     pub hints: Hints,
     /// Windows that it has spent on values that are no addresses.
     pub strays: u8,
+}
+
+fn capacity(pool: Handle) -> u64 {
+    if pool.has_blocks() {
+        BLOCKS_CAPACITY
+    } else {
+        CAPACITY
+    }
+}
+
+/// The stride comes last, since it is what makes a pool exist.
+fn describe(pool: Handle, contents: Contents, object_bytes: usize, stride: u64) {
+    let descriptor = pool.descriptor();
+    (descriptor.base).store(descriptor.first.load(Relaxed) - stride, Relaxed);
+    (descriptor.inverse).store(descriptors::inverse(stride), Relaxed);
+    (descriptor.reciprocal).store(descriptors::reciprocal(stride).0, Relaxed);
+    pool.pool.contents.store(contents as u8, Relaxed);
+    pool.pool.object_bytes.store(object_bytes as u16, Relaxed);
+    pool.pool.stride.store(stride as u16, Release);
 }
 
 impl Store {
@@ -78,6 +106,23 @@ impl Store {
 
     pub fn new_pool(&mut self, size: usize) -> Option<PoolId> {
         let object_bytes = size.next_multiple_of(8);
+        self.add_pool(Contents::Objects, object_bytes, stride_of(object_bytes))
+    }
+
+    /// A pool of blocks, with cells of this size if that is known.
+    pub fn new_pool_of_blocks(&mut self, cell_bytes: Option<usize>) -> Option<PoolId> {
+        let contents = cell_bytes.map_or(Contents::Bytes, |_| Contents::Cells);
+        // With the largest stride, finding the cells can only add groups.
+        let stride = cell_bytes.unwrap_or(MAX_OBJECT_BYTES);
+        self.add_pool(contents, stride, stride)
+    }
+
+    fn add_pool(
+        &mut self,
+        contents: Contents,
+        object_bytes: usize,
+        stride: usize,
+    ) -> Option<PoolId> {
         let id = Some(self.pools.len()).filter(|&id| id < MAX_POOLS)? as PoolId;
         // Golden-ratio steps keep pools apart in the window table, and odd pages in the caches.
         let window = (self
@@ -86,28 +131,20 @@ impl Store {
             .wrapping_mul(0x9e37_79b9_7f4a_7c15)
             >> 32)
             % WINDOW_ENTRIES as u64;
-        let stride = stride_of(object_bytes) as u64;
         let first = ARENA_START
             + (u64::from(id) << SLOT_BITS)
             + (window << WINDOW_BITS)
             + (1 + u64::from(id) % 31) * PAGE;
         let pool = super::get(id);
-        let descriptor = pool.descriptor();
-        descriptor.base.store(first - stride, Relaxed);
-        descriptor.first.store(first, Relaxed);
-        descriptor
-            .inverse
-            .store(descriptors::inverse(stride), Relaxed);
-        descriptor
-            .reciprocal
-            .store(descriptors::reciprocal(stride).0, Relaxed);
-        pool.pool.object_bytes.store(object_bytes as u16, Relaxed);
-        pool.pool.stride.store(stride as u16, Release);
+        pool.descriptor().first.store(first, Relaxed);
+        describe(pool, contents, object_bytes, stride as u64);
         self.pools.push(PoolState {
             view: View::empty(Home(pool, None).start(0)),
             homes: Vec::new(),
             mapped: 0,
             has_holes: false,
+            is_sparse: contents != Contents::Objects,
+            wanted: 0,
             latest: None,
             words: Vec::new(),
             pairs: Vec::new(),
@@ -115,9 +152,54 @@ impl Store {
         Some(id)
     }
 
-    /// The limit that the pool should grow to, unless it is full.
-    pub fn next_limit(&mut self, pool: Handle) -> Option<u64> {
-        Some(self.step(pool)).filter(|limit| limit * pool.stride() as u64 <= CAPACITY)
+    /// Gives a pool that is on trial its cells, and this `limit`, which must reach at least as far as the old one.
+    pub fn cut_into_cells(
+        &mut self,
+        pool: Handle,
+        cell_bytes: usize,
+        limit: u64,
+    ) -> Result<(), Errno> {
+        let (used, filled) = (pool.objects().saturating_sub(1), pool.wide_bytes());
+        let used_bytes = used * pool.stride() as u64;
+        self.grow_view(pool, pool.address(1).0 + (limit - 1) * cell_bytes as u64)?;
+        pool.count_chunks(pool.home(), -(pool.chunks() as i64));
+        describe(pool, Contents::Cells, cell_bytes, cell_bytes as u64);
+        pool.pool.committed.store(0, Release);
+        self.state(pool).homes.clear();
+        self.commit(pool, limit)?;
+        pool.hand_out_to(1 + used_bytes.div_ceil(cell_bytes as u64));
+        pool.pool.most_filled.store(0, Relaxed);
+        pool.set_filled(filled / cell_bytes as u64);
+        Ok(())
+    }
+
+    /// Closes or opens the part of a pool on trial that is in `range`. If the kernel has no mapping left for that, all
+    /// of it is opened.
+    pub fn protect(&mut self, pool: Handle, range: Range<u64>, protection: libc::c_int) {
+        let all = self.state(pool).view;
+        let part = View {
+            start: range.start.clamp(all.start, all.end),
+            end: range.end.clamp(all.start, all.end),
+        };
+        if part.protect(protection).is_err() {
+            _ = all.protect(sys::READ_WRITE);
+        }
+        EPOCH.fetch_add(1, SeqCst);
+    }
+
+    pub fn set_dense(&mut self, pool: Handle) {
+        self.state(pool).is_sparse = false;
+    }
+
+    /// The limit that the pool should grow to, of at least `wanted`, unless it is full.
+    pub fn next_limit(&mut self, pool: Handle, wanted: u64) -> Option<u64> {
+        let state = self.state(pool);
+        state.wanted = wanted.next_multiple_of(GROUP);
+        let limit = match state.is_sparse {
+            true => state.wanted,
+            false => state.wanted.max(self.step(pool)),
+        };
+        Some(limit).filter(|limit| limit * pool.stride() as u64 <= capacity(pool))
     }
 
     fn step(&mut self, pool: Handle) -> u64 {
@@ -155,7 +237,10 @@ impl Store {
     fn grow_view(&mut self, pool: Handle, end: u64) -> Result<(), Errno> {
         let state = self.state(pool);
         let before = state.view.end;
-        state.view.grow_eagerly_to(end)?;
+        match state.is_sparse {
+            true => state.view.map_to(end).map(drop),
+            false => state.view.grow_eagerly_to(end),
+        }?;
         state.mapped += state.view.end - before;
         Ok(())
     }
@@ -212,7 +297,9 @@ impl Store {
         }
         (self.state(pool).homes).resize(after as usize, pool.generation());
         pool.count_chunks(pool.home(), (after - before) as i64);
-        pool.descriptor().reach.store(limit - 1, Release);
+        if pool.has_cells() || !pool.has_blocks() {
+            pool.descriptor().reach.store(limit - 1, Release);
+        }
         if let Some(generation) = pool.generation() {
             table().generations[generation.number as usize]
                 .limit
@@ -258,8 +345,8 @@ impl Store {
 
     /// Takes addresses for a pool's records: where they start, and how many indices they have room for.
     pub(super) fn claim_records(&mut self, pool: Handle, record_bytes: u64) -> Option<(u64, u64)> {
-        let most = CAPACITY / pool.stride() as u64;
-        let capacity = (pool.limit() * 1024)
+        let most = capacity(pool) / pool.stride() as u64;
+        let capacity = (pool.limit().max(self.state(pool).wanted) * 1024)
             .max((64 << 20) / record_bytes)
             .min(most);
         // Just below a huge page, since only what is before the first one goes without.

@@ -5,7 +5,8 @@ use emitter::PoolId;
 use emitter::descriptors::{GROUP, OUTLIER_BIT};
 
 use super::growth::Word;
-use super::{Handle, Store, codec};
+use super::touched::Touched;
+use super::{Handle, Home, Store, codec};
 use crate::os::sys;
 use crate::policy::Policy;
 
@@ -35,12 +36,15 @@ pub struct Sample {
 impl Sample {
     /// At most about `bytes`, spread evenly, with the newest objects among them.
     pub fn of(pool: Handle, bytes: u64, live: impl Fn(u64) -> u64) -> Self {
-        let step = pool.wide_bytes().div_ceil(bytes).max(1) as usize;
-        let numbers = (0..pool.groups_used() as usize)
-            .rev()
-            .step_by(step)
-            .rev()
-            .map(|it| it as u64);
+        let touched = Touched::in_view(Home(pool, None), 1..pool.objects());
+        let runs = touched.groups();
+        let groups: u64 = runs.iter().map(|run| run.end - run.start).sum();
+        let step = (groups * GROUP * pool.stride() as u64)
+            .div_ceil(bytes)
+            .max(1) as usize;
+        let mut numbers: Vec<u64> = runs.iter().cloned().flatten().rev().step_by(step).collect();
+        numbers.reverse();
+        let numbers = numbers.into_iter();
         let groups = numbers.map(|number| (number, live(number) & !u64::from(number == 0)));
         Self {
             pool,
@@ -110,7 +114,9 @@ impl Store {
 
     fn word(&mut self, pool: Handle, offset: usize) -> &mut Word {
         let words = &mut self.state(pool).words;
-        words.resize(pool.stride() / 8, Word::default());
+        let mut unknown = Word::default();
+        unknown.hints.in_cell = pool.has_blocks();
+        words.resize(pool.stride() / 8, unknown);
         &mut words[offset / 8]
     }
 

@@ -6,6 +6,7 @@
 //! A [`Handle`] is what threads use without the lock, and the [`Store`] has the rest.
 
 pub mod access;
+pub mod cells;
 mod chunks;
 pub mod codec;
 mod convert;
@@ -13,11 +14,12 @@ mod growth;
 mod layouts;
 pub mod routes;
 mod switch;
+pub mod touched;
 mod view;
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU16, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU16, AtomicU64};
 
 use analysis::layout::{Layout, Packing};
 use emitter::PoolId;
@@ -25,7 +27,7 @@ use emitter::descriptors::{ARENA_START, GROUP, MAX_POOLS, PoolDescriptor, SLOT_B
 
 pub use chunks::{CHUNK_OBJECTS, Home, Stuck};
 pub use convert::Misfit;
-pub use growth::Store;
+pub use growth::{BLOCKS_CAPACITY, Store};
 pub use layouts::{Change, Sample};
 
 use crate::os::phase::THREADED;
@@ -34,6 +36,9 @@ use crate::os::sys::{self, Errno};
 
 /// Counts switches and conversions, so that code which faulted can tell whether one was the cause.
 pub static EPOCH: AtomicU64 = AtomicU64::new(0);
+
+/// Nothing is ever mapped here.
+pub const NOWHERE: u64 = ARENA_START - 1;
 
 /// An address in a wide view: the only kind that the program sees.
 #[repr(transparent)]
@@ -92,6 +97,17 @@ impl Generation {
     }
 }
 
+/// What a pool is made of.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Contents {
+    /// Each is an allocation.
+    Objects,
+    /// An allocation is a *block* of many.
+    Cells,
+    /// Blocks in which no cells are known. Its stride means nothing, and no index leads there.
+    Bytes,
+}
+
 /// Set in a pool's count of used groups once no more may be.
 const CLOSED: u64 = 1 << 63;
 
@@ -99,6 +115,7 @@ const CLOSED: u64 = 1 << 63;
 struct Pool {
     object_bytes: AtomicU16,
     stride: AtomicU16,
+    contents: AtomicU8,
     /// Every chunk is wide, for good.
     pinned: AtomicBool,
     /// Null while the pool is wide.
@@ -110,12 +127,17 @@ struct Pool {
     /// Its chunks that are in records, and the sum over all chunks of what an object takes there.
     packed: AtomicU64,
     steps: AtomicU64,
+    /// About how many of the cells that have been handed out take no memory, being untouched or freed.
+    vacant: AtomicU64,
+    /// The most that have been seen to take some.
+    most_filled: AtomicU64,
 }
 
 static POOLS: [Pool; MAX_POOLS] = [const {
     Pool {
         object_bytes: AtomicU16::new(0),
         stride: AtomicU16::new(0),
+        contents: AtomicU8::new(Contents::Objects as u8),
         pinned: AtomicBool::new(false),
         generation: AtomicPtr::new(std::ptr::null_mut()),
         used: AtomicU64::new(0),
@@ -123,6 +145,8 @@ static POOLS: [Pool; MAX_POOLS] = [const {
         slow_accesses: AtomicU64::new(0),
         packed: AtomicU64::new(0),
         steps: AtomicU64::new(0),
+        vacant: AtomicU64::new(0),
+        most_filled: AtomicU64::new(0),
     }
 }; MAX_POOLS];
 
@@ -168,6 +192,12 @@ impl Handle {
         self.descriptor().base.load(Relaxed)
     }
 
+    /// Where object 1 is. Unlike the base, that stays the same when a pool is given its cells.
+    #[inline(always)]
+    pub fn first(self) -> u64 {
+        self.descriptor().first.load(Relaxed)
+    }
+
     #[inline(always)]
     pub fn stride(self) -> usize {
         self.pool.stride.load(Relaxed).into()
@@ -182,6 +212,20 @@ impl Handle {
     pub fn generation(self) -> Option<&'static Generation> {
         // SAFETY: null, or leaked and complete before it was published.
         unsafe { self.pool.generation.load(Acquire).as_ref() }
+    }
+
+    #[inline(always)]
+    pub fn has_blocks(self) -> bool {
+        self.pool.contents.load(Relaxed) != Contents::Objects as u8
+    }
+
+    pub fn has_cells(self) -> bool {
+        self.pool.contents.load(Relaxed) == Contents::Cells as u8
+    }
+
+    /// Whether its one block is still to show what it holds. Parts of that are closed meanwhile.
+    pub fn is_on_trial(self) -> bool {
+        self.has_blocks() && !self.has_cells() && !self.is_pinned()
     }
 
     /// The view that its chunks are brought to.
@@ -249,6 +293,12 @@ impl Handle {
             .filter(|place| (1..self.limit()).contains(&place.0))
     }
 
+    /// The objects that have any of these addresses.
+    pub fn indices_of(self, range: Range<u64>) -> Range<u64> {
+        let stride = self.stride() as u64;
+        (range.start - self.base()) / stride..(range.end - self.base()).div_ceil(stride)
+    }
+
     /// One more than the highest index that has memory.
     pub fn limit(self) -> u64 {
         self.pool.committed.load(Acquire) * GROUP
@@ -258,9 +308,9 @@ impl Handle {
         self.pool.used.load(SeqCst) & !CLOSED
     }
 
-    /// What the objects that have ever been handed out take in the wide view.
+    /// What its [`Self::filled`] objects take in the wide view.
     pub fn wide_bytes(self) -> u64 {
-        self.objects() * self.stride() as u64
+        self.filled() * self.stride() as u64
     }
 
     /// How many objects have ever been handed out, with the null one.
@@ -268,9 +318,35 @@ impl Handle {
         self.groups_used() * GROUP
     }
 
-    /// What those take where they are.
+    /// Those, without the cells that take no memory.
+    pub fn filled(self) -> u64 {
+        self.objects()
+            .saturating_sub(self.pool.vacant.load(Relaxed))
+    }
+
+    pub fn set_filled(self, cells: u64) {
+        (self.pool.vacant).store(self.objects().saturating_sub(cells), Relaxed);
+        self.pool.most_filled.fetch_max(cells, Relaxed);
+    }
+
+    pub fn most_filled(self) -> u64 {
+        self.filled().max(self.pool.most_filled.load(Relaxed))
+    }
+
+    /// Counts so many more cells as taking no memory, or fewer.
+    pub fn count_vacant(self, cells: i64) {
+        let vacant = self.pool.vacant.load(Relaxed).saturating_add_signed(cells);
+        self.pool.vacant.store(vacant.min(self.objects()), Relaxed);
+    }
+
+    /// Counts the cells below `limit` as handed out. They must have memory.
+    pub fn hand_out_to(self, limit: u64) {
+        self.pool.used.fetch_max(limit.div_ceil(GROUP), SeqCst);
+    }
+
+    /// What the filled objects take where they are.
     pub fn bytes_in_use(self) -> u64 {
-        self.bytes_of(self.objects())
+        self.bytes_of(self.filled())
     }
 
     /// What so many of its objects take, on average over its chunks.
@@ -293,9 +369,10 @@ impl Handle {
     }
 }
 
-/// The sum of all pools' [`Handle::wide_bytes`].
+/// The sum of all pools' [`Handle::wide_bytes`], without the blocks that are as they would be natively.
 pub fn pooled_bytes() -> u64 {
-    all().map(Handle::wide_bytes).sum()
+    let counts = |pool: &Handle| !pool.has_blocks() || pool.generation().is_some();
+    all().filter(counts).map(Handle::wide_bytes).sum()
 }
 
 #[cfg(test)]

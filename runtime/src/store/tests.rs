@@ -225,7 +225,7 @@ fn a_pool_keeps_its_bytes_through_stores_growth_and_half_finished_switches() {
                     assert!(store.convert(chunk..chunk + 1, homes[0], |_| !0).is_ok())
                 }
                 4 | 5 if pool.chunks() < 4 => {
-                    let limit = store.next_limit(pool).expect("it is small");
+                    let limit = store.next_limit(pool, 0).expect("it is small");
                     store.commit(pool, limit).expect("there is memory");
                 }
                 _ => {}

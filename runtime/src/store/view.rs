@@ -18,14 +18,20 @@ impl View {
         self.end - self.start
     }
 
-    /// Maps at least up to `end`.
-    fn grow_to(&mut self, end: u64) -> Result<(), Errno> {
+    /// Maps at least up to `end`, and returns what that has added.
+    pub fn map_to(&mut self, end: u64) -> Result<Self, Errno> {
         let added = Self {
             start: self.end,
             end: sys::page_up(end).max(self.end),
         };
         sys::map_at(added.start, added.len(), sys::READ_WRITE)?;
         self.end = added.end;
+        Ok(added)
+    }
+
+    /// Like [`Self::map_to`], with huge pages once it is large.
+    fn grow_to(&mut self, end: u64) -> Result<(), Errno> {
+        let added = self.map_to(end)?;
         if self.len() >= HUGE_FROM || added.len() >= HUGE_PAGE {
             added.advise(libc::MADV_HUGEPAGE);
         }

@@ -185,6 +185,7 @@ impl Access<'_> {
         let (node, size) = (self.node, self.node.operand().size);
         (node.base().zip(node.index()))
             .filter(|(base, index)| base != index && self.inputs.options.has(Pass::Arrays))?;
+        (!self.inputs.program.has_cells(pool)).then_some(())?;
         let scale = i64::from(node.instruction.memory_index_scale());
         let element_bytes = scale.max(1 << size.ilog2());
         let origin = i64::from(base_offset) + node.displacement();

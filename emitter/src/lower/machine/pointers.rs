@@ -7,7 +7,7 @@ use lifter::x86::{Reg, has, sized};
 
 use super::registers::PARKED;
 use super::{Machine, Path};
-use crate::descriptors::{OUTLIER_BIT, PoolId, SLOT_BITS, at, reciprocal};
+use crate::descriptors::{KEPT_BITS, OUTLIER_BIT, PoolId, at, reciprocal, shed_bits};
 use crate::output::asm;
 use crate::version::Holds;
 
@@ -77,11 +77,12 @@ impl Machine<'_> {
         if stride.is_power_of_two() {
             asm!(self.out; shr Rq(record), stride.ilog2() as i8; and Rd(address), stride as i32 - 1);
         } else {
+            let shed = shed_bits(stride as u64);
             asm!(self.out
                 ; mov Rq(spare), Rq(address)
-                ; shr Rq(spare), SLOT_BITS as i8
+                ; shr Rq(spare), (KEPT_BITS + shed) as i8
                 ; jnz =>otherwise
-                ; shr Rq(record), 4
+                ; shr Rq(record), shed as i8
                 ; imul Rq(record), [at::reciprocal(pool)]
                 ; shr Rq(record), reciprocal(stride as u64).1 as i8
                 ; imul Rq(spare), Rq(record), stride as i32

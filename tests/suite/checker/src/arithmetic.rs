@@ -308,7 +308,7 @@ fn divide(machine: &Machine, operation: Operation, value: Value, number: i64) ->
         (("and", 4), Stage::Distance) if is_power && number == stride - 1 => {
             Form::Remainder(pool).into()
         }
-        (("shr", 8), Stage::Distance) if number == 4 => value.at(Stage::Shortened),
+        (("shr", 8), Stage::Distance) if number == twos.min(4) => value.at(Stage::Shortened),
         (("shr", 8), Stage::Rounding) => rounded,
         _ => return None,
     })

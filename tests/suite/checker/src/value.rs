@@ -182,7 +182,7 @@ pub enum Stage {
     Distance,
     /// Multiplied by the stride's inverse.
     Multiplied,
-    /// Without its low four bits, and then multiplied by the stride's reciprocal.
+    /// Without its low three or four bits, and then multiplied by the stride's reciprocal.
     Shortened,
     Rounding,
     /// Of strides. It is huge if the address is not an object's.
