@@ -125,10 +125,11 @@ impl Report<'_> {
 
     /// The static layout of a compressible node, whose index targets are node numbers.
     fn layout(&self, node: &Node) -> Option<Layout> {
-        let pooled = |target: usize| self.graph.nodes[target].size().map(|_| target);
+        let pooled = |target: usize| plan::indexed_bytes(&self.graph.nodes[target]).map(|_| target);
+        let has_cells = |target: usize| self.graph.nodes[target].cells().is_some();
         node.obstacle
             .is_none()
-            .then(|| plan::static_layout(node, &pooled))?
+            .then(|| plan::layout_among(node, &pooled, &has_cells))?
     }
 }
 

@@ -8,8 +8,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use anyhow::Context;
-use runtime::stats::{ADVICE, Advice, Exec, Ledger, Memory};
+use runtime::stats::{ADVICE, Advice, Blocks, Exec, Ledger, Memory, describe_contents};
 use serde::{Deserialize, Serialize};
+
+use crate::units;
 
 /// A report lists the largest pools, and none that holds under 1% of what is pooled.
 const MOST_POOLS_SHOWN: usize = 12;
@@ -44,6 +46,8 @@ pub struct Switch {
 pub struct Pool {
     pub id: u32,
     pub sites: Vec<String>,
+    #[serde(default)]
+    pub blocks: Option<Blocks>,
     pub object_bytes: u64,
     /// What a wide object takes, with its padding.
     pub stride_bytes: u64,
@@ -132,6 +136,32 @@ impl Pool {
 
     pub fn wide_bytes(&self) -> u64 {
         self.peak_objects * self.stride_bytes
+    }
+
+    /// The size of its objects, such as "24 B" or "24 B cell".
+    pub fn object_size(&self) -> String {
+        match self.blocks.map(|it| it.cell_bytes) {
+            None => format!("{} B", self.object_bytes),
+            Some(Some(bytes)) => format!("{bytes} B cell"),
+            Some(None) => format!("{} block", units::bytes(self.wide_bytes())),
+        }
+    }
+
+    /// Such as "1,000 objects of 24 bytes".
+    pub fn contents(&self) -> String {
+        describe_contents(
+            self.blocks,
+            &units::count(self.peak_objects),
+            self.object_bytes,
+        )
+    }
+
+    /// A block without cells counts as one.
+    pub fn object_count(&self) -> u64 {
+        match self.blocks.is_some_and(|it| it.cell_bytes.is_none()) {
+            true => 1,
+            false => self.peak_objects,
+        }
     }
 
     /// The first site, and how many more there are.

@@ -22,10 +22,7 @@ impl Table {
             } else {
                 (String::new(), format!("wide: {}", pool.why_wide()))
             };
-            let (objects, object) = (
-                units::count(pool.peak_objects),
-                format!("{} B", pool.object_bytes),
-            );
+            let (objects, object) = (units::count(pool.object_count()), pool.object_size());
             rows.push(vec![pool.label(), objects, object, record, state]);
         }
         (rows.len() > 1).then_some(Self {

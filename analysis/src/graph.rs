@@ -8,6 +8,8 @@ use std::fmt;
 
 use serde::Serialize;
 
+use crate::layout::MAX_OBJECT_BYTES;
+
 #[derive(Clone, Debug, Default)]
 pub struct Graph {
     /// In address order. A site that feeds several nodes is listed for each of its call paths.
@@ -48,6 +50,13 @@ pub enum Extent {
     },
     #[default]
     Unknown,
+}
+
+/// How the objects of a node are cut up, if each is an array of like *cells* that have pointers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Cells {
+    pub bytes: u64,
+    pub header_bytes: u64,
 }
 
 /// The paper's flags, printed as the letters `HSGUAMR`.
@@ -176,6 +185,75 @@ impl Node {
             accesses,
             ..*self
         }
+    }
+
+    /// A header that ends in a few links, as in a skip list, is no array: its objects have pools by their size.
+    pub fn cells(&self) -> Option<Cells> {
+        let longest = self.fields.iter().filter_map(|it| it.stride).max();
+        let longest = longest.filter(|&it| it <= MAX_OBJECT_BYTES as u64)?;
+        // An unrolled loop over a slab steps by several cells.
+        let repeats_after = |step: &u64| {
+            let has_twin = |it: &Field| {
+                let is_twin = |other: &Field| {
+                    (other.size, other.kind) == (it.size, it.kind)
+                        && other.offset % longest == (it.offset + step) % longest
+                };
+                self.fields.iter().any(is_twin)
+            };
+            self.size().is_some()
+                && longest.is_multiple_of(*step)
+                && self.fields.iter().all(has_twin)
+        };
+        let bytes = (16..longest)
+            .step_by(8)
+            .find(repeats_after)
+            .unwrap_or(longest);
+        let header_bytes = match self.extent {
+            Extent::Fixed(all) if all > MAX_OBJECT_BYTES as u64 => {
+                let single = self.fields.iter().filter(|it| it.stride.is_none());
+                let used = single.map(|it| it.offset + it.size).max().unwrap_or(0);
+                used + all.checked_sub(used)? % bytes
+            }
+            Extent::Growing { header, element } if header == 0 || element > 8 => header,
+            _ => return None,
+        };
+        let is_regular = |it: &Field| match it.stride {
+            Some(stride) => bytes.is_multiple_of(stride) || stride == longest,
+            None => it.offset + it.size <= header_bytes,
+        };
+        let has_pointer =
+            (self.fields.iter()).any(|it| it.stride.is_some() && it.points_to().is_some());
+        ((bytes | header_bytes).is_multiple_of(8)
+            && has_pointer
+            && self.fields.iter().all(is_regular))
+        .then_some(Cells {
+            bytes,
+            header_bytes,
+        })
+    }
+
+    /// One of those cells, as a node of its own.
+    pub fn cell(
+        &self,
+        Cells {
+            bytes,
+            header_bytes,
+        }: Cells,
+    ) -> Node {
+        let within = |offset: u64, step: u64| {
+            (offset as i64 - header_bytes as i64).rem_euclid(step as i64) as u64
+        };
+        let mut cell = self.clone();
+        cell.fields.retain(|it| it.stride.is_some());
+        for field in &mut cell.fields {
+            field.offset = within(field.offset, field.stride.unwrap_or(bytes).min(bytes));
+        }
+        cell.accesses
+            .retain(|it| it.offset.is_none_or(|it| it >= header_bytes));
+        for access in &mut cell.accesses {
+            access.offset = access.offset.map(|it| within(it, bytes));
+        }
+        cell.with_size(bytes)
     }
 
     pub fn is_collapsed(&self) -> bool {

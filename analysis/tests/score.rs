@@ -33,6 +33,8 @@ fn samples(extension: &str) -> Vec<PathBuf> {
     let mut paths: Vec<_> = paths
         .filter(|it| it.extension().is_some_and(|it| it == extension))
         .collect();
+    // One has no linked type, and the other never passes its nodes' size to malloc.
+    paths.retain(|it| !it.ends_with("vector.cpp") && !it.ends_with("bump.c"));
     paths.sort();
     paths
 }

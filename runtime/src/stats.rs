@@ -88,7 +88,7 @@ impl Memory {
         Some(match self.mostly_in? {
             Place::LargeBlocks => (
                 self.large_block_bytes,
-                "in large blocks that were left to malloc",
+                "in large blocks from malloc, which were left alone",
             ),
             Place::OwnMappings => (self.own_mapping_bytes, "in the program's own mappings"),
             Place::Files => (self.file_bytes, "in code and other mapped files"),
@@ -144,15 +144,12 @@ pub struct UnpooledBlocks {
     pub explanation: &'static str,
 }
 
-impl PoolStats {
-    /// Such as "1000 cells of 24 bytes in blocks".
-    pub fn contents(&self) -> String {
-        let (objects, size) = (self.peak_objects, self.object_bytes);
-        match self.blocks.map(|it| it.cell_bytes) {
-            None => format!("{objects} objects of {size} bytes"),
-            Some(Some(_)) => format!("{objects} cells of {size} bytes in blocks"),
-            Some(None) => "a block without cells".into(),
-        }
+/// What a pool has, such as "1000 cells of 24 bytes in blocks".
+pub fn describe_contents(blocks: Option<Blocks>, count: &str, object_bytes: u64) -> String {
+    match blocks.map(|it| it.cell_bytes) {
+        None => format!("{count} objects of {object_bytes} bytes"),
+        Some(Some(_)) => format!("{count} cells of {object_bytes} bytes in blocks"),
+        Some(None) => "a block without cells".into(),
     }
 }
 

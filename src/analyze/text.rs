@@ -24,7 +24,8 @@ pub fn write(out: &mut impl Write, report: &Report) -> io::Result<()> {
     writeln!(out, "{module}: {share} heap nodes can be compressed")?;
     for (id, node) in compressible.into_iter().chain(wide) {
         let extent = describe(node.extent);
-        writeln!(out, "\nnode {id}: {extent}, {}", node.flags)?;
+        let cells = (node.cells()).map_or(String::new(), |it| format!(" in cells of {}", it.bytes));
+        writeln!(out, "\nnode {id}: {extent}{cells}, {}", node.flags)?;
         write_node(out, report, node, &sites[id])?;
     }
     Ok(())
@@ -55,12 +56,15 @@ fn write_node(
     }
     let layout = report.layout(node);
     if !node.fields.is_empty() {
-        write_fields(out, report, node, layout.as_ref())?;
+        let cell = node.cells().map(|cells| node.cell(cells));
+        write_fields(out, report, cell.as_ref().unwrap_or(node), layout.as_ref())?;
     }
     if let Some(layout) = layout {
-        let object = node
-            .size()
-            .map_or("in the shortest object", |_| "an object");
+        let object = match (node.cells(), node.size()) {
+            (Some(_), _) => "a cell",
+            (_, Some(_)) => "an object",
+            _ => "in the shortest object",
+        };
         let (stride, record) = (layout.stride(), layout.record_bytes());
         let sizes = format!("{stride} wide, {record} compressed");
         writeln!(out, "  saves {} bytes {object}: {sizes}", stride - record)?;

@@ -24,12 +24,15 @@ pub fn describe(
     let mut lines = Vec::new();
     for (number, pool) in plan.pools.iter().enumerate() {
         if pool.is_compressed()
-            && let Ok(layout) = pool.layout(Packing::Tight)
+            && let Ok(layout) = plan.layout(number, Packing::Tight)
         {
+            let (size, stride) = (pool.object_bytes, layout.stride());
+            let contents = match plan.blocks.get(&number) {
+                Some(_) => format!("cells of {size} bytes in blocks"),
+                None => format!("objects of {size} bytes ({stride} wide)"),
+            };
             lines.push(format!(
-                "  pool {number}: objects of {} bytes ({} wide) -> records of {}, from {}",
-                pool.object_bytes,
-                pool.stride(),
+                "  pool {number}: {contents} -> records of {}, from {}",
                 layout.record_bytes(),
                 list(pool.sites.iter().map(|path| &path[0]))
             ));

@@ -5,7 +5,7 @@
 
 use analysis::graph::Graph;
 use analysis::layout::Encoding;
-use analysis::plan::{self, Module, Plan};
+use analysis::plan::{Module, Plan};
 use analysis::reason::Reason;
 use analysis::site::Site;
 use runtime::config::{Config, Mode};
@@ -53,7 +53,7 @@ pub fn plan(args: &Args, config: &Config, input: &Input) -> anyhow::Result<Plann
     }
     unplanned.sort();
     unplanned.dedup();
-    keep_only(&mut plan, &kept);
+    plan.keep_only(&kept);
     Ok(Planned { plan, unplanned })
 }
 
@@ -99,28 +99,4 @@ fn worth_keeping(plan: &Plan) -> Vec<usize> {
     let is_excluded = |position: &usize| plan.pools[*position].exclude && !kept.contains(position);
     let excluded: Vec<usize> = (0..plan.pools.len()).filter(is_excluded).collect();
     [kept, excluded].concat()
-}
-
-fn keep_only(plan: &mut Plan, kept: &[usize]) {
-    let mut positions = vec![None; plan.pools.len()];
-    (0..)
-        .zip(kept)
-        .for_each(|(new, &old)| positions[old] = Some(new));
-    let renumber = |&old: &usize| {
-        let mut pool: plan::Pool = plan.pools[old].clone();
-        for field in &mut pool.fields {
-            if let Encoding::Index { target, .. } = &mut field.encoding {
-                match positions[usize::from(*target)] {
-                    Some(new) => *target = new as u16,
-                    None => field.encoding = Encoding::Window,
-                }
-            }
-        }
-        pool
-    };
-    plan.pools = kept.iter().map(renumber).collect();
-    plan.accesses.retain_mut(|access| {
-        let new = positions[access.pool].filter(|&new: &usize| plan.pools[new].is_compressed());
-        new.map(|new| access.pool = new).is_some()
-    });
 }

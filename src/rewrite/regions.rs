@@ -103,12 +103,18 @@ impl Program for Offline<'_> {
             _ => false,
         };
         let mut pools = self.plan.pools.iter().enumerate();
-        let (position, pool) = pools.find(|(_, pool)| pool.sites.iter().any(is_here))?;
+        let (position, pool) = pools.find(|(position, pool)| {
+            !self.plan.blocks.contains_key(position) && pool.sites.iter().any(is_here)
+        })?;
         Some((pool.object_bytes, position as PoolId))
     }
 
     fn stride(&self, pool: PoolId) -> usize {
-        self.plan.pools[usize::from(pool)].stride()
+        self.plan.stride(pool.into())
+    }
+
+    fn has_cells(&self, pool: PoolId) -> bool {
+        self.plan.blocks.contains_key(&pool.into())
     }
 }
 
@@ -233,7 +239,7 @@ fn layouts(plan: &Plan, changed: (usize, usize), threaded: bool) -> Vec<Option<(
             }
             _ => (0, &pool.fields),
         };
-        let layout = Layout::new(pool.stride(), fields, packing).ok()?;
+        let layout = Layout::new(plan.stride(position), fields, packing).ok()?;
         pool.is_compressed().then_some((alternative, layout))
     };
     plan.pools.iter().enumerate().map(layout).collect()

@@ -31,10 +31,11 @@ pub fn plan(
     })
 }
 
-/// Only which sites share a pool, and only where the graph has made sense of their objects.
+/// Only which sites share a pool and how large their cells are, and only where the graph has made sense of their objects.
 fn groups_of(mut plan: Plan) -> Plan {
     plan.accesses.clear();
-    plan.pools.retain(|pool| pool.is_compressed());
+    let kept = (0..plan.pools.len()).filter(|&it| plan.pools[it].is_compressed());
+    plan.keep_only(&kept.collect::<Vec<_>>());
     plan.pools.iter_mut().for_each(|pool| pool.fields.clear());
     plan
 }

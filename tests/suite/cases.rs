@@ -3,6 +3,7 @@
 use crate::harness::check::{Expectation, Fate, check_tiered, stats_of};
 use crate::harness::compile::{Build, Family, files_in, is_rust, sources_in, stem};
 use crate::harness::launch::Job;
+use crate::harness::stats::Stats;
 use crate::harness::{forced_tier, repository, seed, test, words};
 use crate::script::succeeds;
 use anyhow::{Context, Result, bail, ensure};
@@ -68,6 +69,10 @@ struct Case {
     emits: Vec<String>,
     /// Why the process, or else its largest pool, ends wide.
     reason: Option<String>,
+    /// The sizes of cells that must have been compressed.
+    cells: Vec<u64>,
+    /// The reasons for which blocks must have been left alone.
+    left: Vec<String>,
     /// Why nothing is compressed if system calls have to be scanned for.
     reason_if_scanned: Option<String>,
     /// A shell command that changes `./program` after it is built.
@@ -104,6 +109,8 @@ impl Case {
             ("confine", _) => self.job.confinement.extend(words(value)),
             ("edit", _) => self.edit = Some(value.into()),
             ("reason", _) => self.reason = Some(value.into()),
+            ("cells", _) => self.cells.push(value.parse()?),
+            ("left", _) => self.left.extend(words(value)),
             ("if-scanned", _) => self.reason_if_scanned = Some(value.into()),
             ("address-space", _) => self.job.address_space = Some(value.parse()?),
             ("options", _) if value.starts_with("--threshold ") => self.options = words(value),
@@ -111,6 +118,7 @@ impl Case {
             ("expect", "compressed") => self.expected.fate = Fate::Compressed,
             ("expect", "widened") => self.expected.fate = Fate::Widened,
             ("expect", "wide") => self.expected.fate = Fate::Wide,
+            ("expect", "any-pool") => self.expected.fate = Fate::AnyPool,
             ("expect", "no-stats") => self.expected.fate = Fate::NoStats,
             ("expect", "untouched") => self.expected.fate = Fate::Untouched,
             ("emits", _) => self.emits.push(value.into()),
@@ -131,6 +139,27 @@ impl Case {
             self.expected.fate = Fate::Untouched;
         }
         self
+    }
+
+    fn check_blocks(&self, stats: &Stats) -> Result<()> {
+        let cells = stats.compressed_cells();
+        ensure!(
+            self.cells.iter().all(|it| cells.contains(it)),
+            "the compressed cells have {cells:?} bytes"
+        );
+        let pooled = stats
+            .pools
+            .iter()
+            .filter(|it| it.blocks.is_some())
+            .flat_map(|it| &it.reason);
+        let reasons: Vec<&String> = pooled
+            .chain(stats.unpooled_blocks.iter().map(|it| &it.reason))
+            .collect();
+        ensure!(
+            self.left.iter().all(|it| reasons.contains(&it)),
+            "blocks were left alone for {reasons:?}"
+        );
+        Ok(())
     }
 
     fn run(mut self, directory: &Path, build: Build) -> Result<()> {
@@ -166,6 +195,10 @@ impl Case {
                 "the reason is {reason:?}\nreplay: {}",
                 outcome.replay
             );
+        }
+        if !(self.cells.is_empty() && self.left.is_empty() || is_stressed) {
+            self.check_blocks(&stats_of(&outcome)?)
+                .with_context(|| format!("replay: {}", outcome.replay))?;
         }
         if !is_listed {
             return Ok(());

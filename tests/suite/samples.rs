@@ -38,7 +38,9 @@ pub fn tests() -> Vec<Trial> {
             ("stress", survives_stress),
             ("rewritten", compresses_when_rewritten),
         ];
-        for (variant, body) in variants {
+        // The graph cannot tell what a bump allocator's blocks are cut into.
+        let is_possible = |variant: &(&str, Body)| (&*name, variant.0) != ("bump", "static");
+        for (variant, body) in variants.into_iter().filter(is_possible) {
             let source = source.clone();
             tests.push(test(
                 format!("samples::{name}::{variant}"),
@@ -81,7 +83,7 @@ pub fn tree() -> Result<Job> {
 fn compresses(directory: &Path, job: &Job, options: &str) -> Result<u64> {
     let expected = Expectation {
         // The samples with two kinds of node in like numbers.
-        pools: if ["mst", "octree", "expression"].contains(&&*stem(&job.program)) {
+        pools: if ["mst", "octree", "expression", "probing"].contains(&&*stem(&job.program)) {
             2
         } else {
             1

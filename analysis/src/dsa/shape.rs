@@ -193,7 +193,12 @@ impl Finder<'_> {
         } else if stride != 0 {
             // An unrolled loop steps over several elements, and an unscaled index by whole ones.
             let element = Some(self.size.scale).filter(|&it| i64::from(it) >= size && it > 1);
-            stride = (gcd(stride as u64, element.unwrap_or(0).into()) as i64).max(size);
+            let step = if stride < size && element.is_some() {
+                0
+            } else {
+                stride
+            };
+            stride = (gcd(step as u64, element.unwrap_or(0).into()) as i64).max(size);
         }
         let offset = if field.offset < 0 && stride != 0 {
             field.offset.rem_euclid(stride)

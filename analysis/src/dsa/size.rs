@@ -4,6 +4,7 @@ use lifter::model::pointers::Factor;
 use lifter::ssa::{Function, Op, Value};
 
 use super::gcd;
+use super::term::multiple;
 
 /// How many operations deep a size is followed.
 const DEPTH: u32 = 8;
@@ -135,7 +136,13 @@ impl Size {
             }
             _ if depth == 0 => Size::UNKNOWN,
             Op::ZeroExtend | Op::SignExtend => operand(0, 1),
-            Op::Add => operand(0, 1).plus(operand(1, 1)),
+            Op::Add => match [0, 1].map(|position| multiple(function, operands[position])) {
+                // `n + n * 4` is how a compiler multiplies by 5.
+                [(x, a), (y, b)] if x == y => {
+                    Size::follow(function, x, depth - 1).times(Size::number(a.wrapping_add(b)))
+                }
+                _ => operand(0, 1).plus(operand(1, 1)),
+            },
             Op::Sub if let Some(number) = constant(1) => {
                 operand(0, 1).plus(Size::number(number.wrapping_neg()))
             }

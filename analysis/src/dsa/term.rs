@@ -13,6 +13,8 @@ use super::uses::Uses;
 
 /// How many values are visited to find a loop's step.
 const STEP_BUDGET: u32 = 48;
+/// How many multiplications in a row are taken for one.
+const MAX_FACTORS: usize = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Base {
@@ -89,6 +91,21 @@ impl Term {
             _ => Term::INTEGER,
         }
     }
+}
+
+/// The value as a constant multiple of another.
+pub fn multiple(function: &Function, value: Value) -> (Value, i64) {
+    let step = |&(value, factor): &(Value, i64)| {
+        let operands = function.operands_of(value);
+        let by = match (function[value].op, function.constant(*operands.last()?)?) {
+            (Op::Mul, by) => by,
+            (Op::Shl, bits @ 0..32) => 1 << bits,
+            _ => return None,
+        };
+        Some((operands[0], factor.checked_mul(by)?))
+    };
+    let steps = std::iter::successors(Some((value, 1)), step);
+    steps.take(MAX_FACTORS + 1).last().unwrap_or((value, 1))
 }
 
 pub struct Terms<'f, 'a> {
@@ -252,7 +269,10 @@ impl<'f, 'a> Terms<'f, 'a> {
             Base::Value(base) => 2 + u8::from(self.usage(base).any(Uses::ADDRESS)),
             Base::Frame | Base::Data | Base::Import(_) => 4,
         };
-        let ((x, a), (y, b)) = (self.multiple(left), self.multiple(right));
+        let ((x, a), (y, b)) = (
+            multiple(self.function, left),
+            multiple(self.function, right),
+        );
         let (first, second) = (self.of(left), self.of(right));
         match (rank(left), rank(right)) {
             // `x + x * 2` and its like are multiplications.
@@ -262,17 +282,6 @@ impl<'f, 'a> Terms<'f, 'a> {
             (0 | 1, _) => first.as_integer().plus(second.as_integer()),
             // Either may be the pointer, so the sum is a base of its own that stands for both.
             _ => Term::at(Base::Value(sum), 0),
-        }
-    }
-
-    /// The value as a constant multiple of another.
-    fn multiple(&self, value: Value) -> (Value, i64) {
-        let operands = self.function.operands_of(value);
-        let constant = operands.last().and_then(|&it| self.function.constant(it));
-        match (self.function[value].op, constant) {
-            (Op::Mul, Some(by)) => (operands[0], by),
-            (Op::Shl, Some(bits @ 0..32)) => (operands[0], 1 << bits),
-            _ => (value, 1),
         }
     }
 
@@ -362,7 +371,7 @@ impl Step {
             op @ (Op::Add | Op::Sub) if self.follow(terms, operands[0]) => {
                 let step = function
                     .constant(operands[1])
-                    .map_or(terms.multiple(operands[1]).1, |it| it as i32 as i64);
+                    .map_or(multiple(function, operands[1]).1, |it| it as i32 as i64);
                 self.descends |= (step < 0) == (op == Op::Add);
                 let step = u32::try_from(step.unsigned_abs()).unwrap_or(1);
                 self.stride = gcd(self.stride.into(), step.into()) as u32;

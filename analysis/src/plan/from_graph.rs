@@ -3,11 +3,11 @@
 //! The graph knows where the fields are and not what they will hold. Since a misfit only widens its
 //! field, each field starts with the smallest encoding that its kind makes likely.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use lifter::Program;
 
-use super::{Access, MAX_POOLS, Module, Plan, Pool};
+use super::{Access, Blocks, MAX_POOLS, Module, Plan, Pool};
 use crate::dsa;
 use crate::graph::{self, Extent, Graph, Kind, Node};
 use crate::layout::{Encoding, Field, Layout, MAX_OBJECT_BYTES, Packing, stride_of, tile};
@@ -32,16 +32,24 @@ impl Plan {
         let sizes = |(id, node)| pool_sizes(node).map(move |bytes| (id, bytes));
         let nodes = graph.nodes.iter().enumerate();
         let pooled: Vec<(usize, u64)> = nodes.flat_map(sizes).take(MAX_POOLS).collect();
-        let pool_of = |id: usize| pooled.binary_search(&(id, graph.nodes[id].size()?)).ok();
+        let pool_of = |id: usize| {
+            pooled
+                .binary_search(&(id, indexed_bytes(&graph.nodes[id])?))
+                .ok()
+        };
+        let has_cells = |id: usize| graph.nodes[id].cells().is_some();
 
+        let blocks = (pooled.iter().enumerate())
+            .filter_map(|(pool, it)| Some((pool, blocks_of(&graph.nodes[it.0])?)));
+        let blocks: BTreeMap<usize, Blocks> = blocks.collect();
         let mut accesses = Vec::new();
         let mut pools = Vec::new();
         for (pool, &(id, bytes)) in pooled.iter().enumerate() {
-            let node = graph.nodes[id].with_size(bytes);
+            let node = object_of(&graph.nodes[id], bytes);
             let reason = node.obstacle.map(|(obstacle, _)| obstacle.to_string());
             let mut fields = Vec::new();
             if reason.is_none() {
-                fields = static_fields(&node, &pool_of);
+                fields = static_fields(&node, &pool_of, &has_cells);
                 accesses.extend(node.accesses.iter().map(|access| Access {
                     at: site(access.at),
                     pool,
@@ -52,7 +60,6 @@ impl Plan {
             pools.push(Pool {
                 sites: Vec::new(),
                 object_bytes,
-                blocks: None,
                 exclude: false,
                 reason,
                 fields,
@@ -65,7 +72,10 @@ impl Plan {
         for allocation in allocations {
             for bytes in pool_sizes(&graph.nodes[allocation.node]) {
                 if let Ok(pool) = pooled.binary_search(&(allocation.node, bytes))
-                    && taken.insert((&allocation.path, bytes))
+                    && taken.insert((
+                        &allocation.path,
+                        blocks.get(&pool).map(|it| it.bytes).ok_or(bytes),
+                    ))
                 {
                     pools[pool]
                         .sites
@@ -74,16 +84,37 @@ impl Plan {
             }
         }
         accesses.sort();
-        Plan::new(vec![module], pools, accesses)
+        Plan {
+            blocks,
+            ..Plan::new(vec![module], pools, accesses)
+        }
     }
 }
 
-/// The object sizes that get a pool: the node's one size, or, for a header that ends in an array of
+fn blocks_of(node: &Node) -> Option<Blocks> {
+    node.cells().map(|cells| Blocks {
+        header_bytes: cells.header_bytes as usize,
+        bytes: node.size(),
+    })
+}
+
+/// The size of what an index into the node stands for, if it has one pool.
+pub fn indexed_bytes(node: &Node) -> Option<u64> {
+    node.cells().map(|it| it.bytes).or(node.size())
+}
+
+/// An object of the node's pool for this size.
+fn object_of(node: &Node, bytes: u64) -> Node {
+    (node.cells()).map_or_else(|| node.with_size(bytes), |cells| node.cell(cells))
+}
+
+/// The object sizes that get a pool: that of the node's cells, its one size, or, for a header that ends in an array of
 /// pointers, as in a skip list, the few shortest.
 fn pool_sizes(node: &Node) -> impl Iterator<Item = u64> + use<> {
     let is_links = |it: &graph::Field| it.stride.is_some() && it.points_to().is_some();
     let has_links = || node.fields.iter().any(is_links);
     let (first, step, count) = match node.extent {
+        _ if let Some(cells) = node.cells() => (cells.bytes, 0, 1),
         Extent::Fixed(bytes) => (bytes, 0, 1),
         Extent::Growing {
             header: header @ 1..,
@@ -98,25 +129,42 @@ fn pool_sizes(node: &Node) -> impl Iterator<Item = u64> + use<> {
 /// The layout of the node's smallest pool. An index's target is what `pool_of` makes of the node
 /// that it points to.
 pub fn static_layout(node: &Node, pool_of: &dyn Fn(usize) -> Option<usize>) -> Option<Layout> {
-    let bytes = pool_sizes(node).next()?;
-    let fields = static_fields(&node.with_size(bytes), pool_of);
-    Layout::new(stride_of(bytes as usize), &fields, Packing::Tight).ok()
+    layout_among(node, pool_of, &|_| false)
 }
 
-fn static_fields(node: &Node, pool_of: &dyn Fn(usize) -> Option<usize>) -> Vec<Field> {
+/// The same, where the nodes that `has_cells` picks are arrays.
+pub fn layout_among(
+    node: &Node,
+    pool_of: &dyn Fn(usize) -> Option<usize>,
+    has_cells: &dyn Fn(usize) -> bool,
+) -> Option<Layout> {
+    let bytes = pool_sizes(node).next()? as usize;
+    let fields = static_fields(&object_of(node, bytes as u64), pool_of, has_cells);
+    let stride = node.cells().map_or(stride_of(bytes), |_| bytes);
+    Layout::new(stride, &fields, Packing::Tight).ok()
+}
+
+/// The graph cannot tell where in an array a pointer leads, and most lead to the start of a cell.
+fn static_fields(
+    node: &Node,
+    pool_of: &dyn Fn(usize) -> Option<usize>,
+    has_cells: &dyn Fn(usize) -> bool,
+) -> Vec<Field> {
     let mut fields = Vec::new();
     for field in &node.fields {
         let (offset, end) = (field.offset as usize, (field.offset + field.size) as usize);
         let encoding = match field.kind {
             _ if field.overlaid || field.size != 8 || !offset.is_multiple_of(8) => Encoding::Raw,
-            Kind::Pointer { node, to_starts } => match pool_of(node).filter(|_| to_starts) {
-                Some(pool) => Encoding::Index {
-                    target: pool as u16,
-                    bytes: 4,
-                    outliers: false,
-                },
-                None => Encoding::Window,
-            },
+            Kind::Pointer { node, to_starts } => {
+                match pool_of(node).filter(|_| to_starts || has_cells(node)) {
+                    Some(pool) => Encoding::Index {
+                        target: pool as u16,
+                        bytes: 4,
+                        outliers: false,
+                    },
+                    None => Encoding::Window,
+                }
+            }
             Kind::Integer => Encoding::Narrow {
                 bytes: 4,
                 signed: true,

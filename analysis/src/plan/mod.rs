@@ -15,7 +15,7 @@ use sha2::{Digest, Sha256};
 use crate::layout::{BadField, Encoding, Field, Layout, MAX_OBJECT_BYTES, Packing, stride_of};
 use crate::site::Site;
 
-pub use from_graph::static_layout;
+pub use from_graph::{indexed_bytes, layout_among, static_layout};
 
 pub const VERSION: u32 = 1;
 /// Far above the plan of the largest program. Check it before reading a file.
@@ -31,6 +31,9 @@ pub struct Plan {
     pub version: u32,
     pub modules: Vec<Module>,
     pub pools: Vec<Pool>,
+    /// By position, the pools whose sites allocate blocks. Their objects are the cells of those.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub blocks: BTreeMap<usize, Blocks>,
     /// The instructions to emit code for without waiting for their faults.
     #[serde(default)]
     pub accesses: Vec<Access>,
@@ -52,9 +55,6 @@ pub struct Pool {
     /// pool from the others that the site feeds with objects of this size.
     pub sites: Vec<Vec<Site>>,
     pub object_bytes: usize,
-    /// Its sites allocate blocks, and its objects are their cells.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub blocks: Option<Blocks>,
     /// Set by the user to keep the pool wide.
     #[serde(default)]
     pub exclude: bool,
@@ -104,8 +104,10 @@ pub enum BadPlan {
     UnlistedModule(Site),
     #[error("pool {0}: object_bytes must be from 1 to {MAX_OBJECT_BYTES}")]
     ObjectBytes(usize),
-    #[error("pool {0}: the cells and the header of blocks must have a multiple of 8 bytes")]
-    Cells(usize),
+    #[error(
+        "blocks of pool {0}: it must be in the plan, and its object_bytes and their header_bytes multiples of 8"
+    )]
+    Blocks(usize),
     #[error("pool {0}: each call path must have from 1 to {MAX_PATH} addresses")]
     Path(usize),
     #[error("pools {0} and {1} have the same call path and object size")]
@@ -154,13 +156,9 @@ impl Pool {
         !self.exclude && self.reason.is_none()
     }
 
-    /// Cells have no padding between them.
-    pub fn stride(&self) -> usize {
-        (self.blocks).map_or(stride_of(self.object_bytes), |_| self.object_bytes)
-    }
-
+    /// For a pool of objects. [`Plan::layout`] is for any.
     pub fn layout(&self, packing: Packing) -> Result<Layout, BadField> {
-        Layout::new(self.stride(), &self.fields, packing)
+        Layout::new(stride_of(self.object_bytes), &self.fields, packing)
     }
 }
 
@@ -170,8 +168,51 @@ impl Plan {
             version: VERSION,
             modules,
             pools,
+            blocks: BTreeMap::new(),
             accesses,
         }
+    }
+
+    /// Of the pool at a position. Cells have no padding between them.
+    pub fn stride(&self, position: usize) -> usize {
+        match self.pools[position].object_bytes {
+            bytes if self.blocks.contains_key(&position) => bytes,
+            bytes => stride_of(bytes),
+        }
+    }
+
+    pub fn layout(&self, position: usize, packing: Packing) -> Result<Layout, BadField> {
+        Layout::new(self.stride(position), &self.pools[position].fields, packing)
+    }
+
+    /// Keeps the pools at these positions, in this order. An index into any other becomes a window.
+    pub fn keep_only(&mut self, kept: &[usize]) {
+        let mut positions = vec![None; self.pools.len()];
+        (0..)
+            .zip(kept)
+            .for_each(|(new, &old)| positions[old] = Some(new));
+        let renumber = |&old: &usize| {
+            let mut pool: Pool = self.pools[old].clone();
+            for field in &mut pool.fields {
+                if let Encoding::Index { target, .. } = &mut field.encoding {
+                    match positions[usize::from(*target)] {
+                        Some(new) => *target = new as u16,
+                        None => field.encoding = Encoding::Window,
+                    }
+                }
+            }
+            pool
+        };
+        self.pools = kept.iter().map(renumber).collect();
+        self.blocks = (self
+            .blocks
+            .iter()
+            .filter_map(|(&old, &it)| Some((positions[old]?, it))))
+        .collect();
+        self.accesses.retain_mut(|access| {
+            let new = positions[access.pool].filter(|&new: &usize| self.pools[new].is_compressed());
+            new.map(|new| access.pool = new).is_some()
+        });
     }
 
     /// Reads and validates a plan.
@@ -209,18 +250,21 @@ impl Plan {
         }
         let pools = self.pools.iter().map(|pool| {
             format!(
-                "{{\n      \"sites\": {},\n      \"object_bytes\": {},{}\n      \"exclude\": {},\n      \
+                "{{\n      \"sites\": {},\n      \"object_bytes\": {},\n      \"exclude\": {},\n      \
                  \"reason\": {},\n      \"fields\": {}\n    }}",
                 lines(pool.sites.iter().map(compact), "      "),
                 pool.object_bytes,
-                (pool.blocks).map_or(String::new(), |it| format!("\n      \"blocks\": {},", compact(&it))),
                 pool.exclude,
                 compact(&pool.reason),
                 lines(pool.fields.iter().map(compact), "      "),
             )
         });
+        let blocks = match self.blocks.is_empty() {
+            true => String::new(),
+            false => format!("\n  \"blocks\": {},", compact(&self.blocks)),
+        };
         format!(
-            "{{\n  \"version\": {},\n  \"modules\": {},\n  \"pools\": {},\n  \"accesses\": {}\n}}\n",
+            "{{\n  \"version\": {},\n  \"modules\": {},\n  \"pools\": {},{blocks}\n  \"accesses\": {}\n}}\n",
             self.version,
             lines(self.modules.iter().map(compact), "  "),
             lines(pools, "  "),
@@ -246,11 +290,22 @@ impl Plan {
         if let Some(site) = sites.find(|site| !modules.contains(&site.module)) {
             return Err(BadPlan::UnlistedModule(site.clone()));
         }
+        let has_cells = |(&position, blocks): (&usize, &Blocks)| {
+            (self.pools.get(position))
+                .is_some_and(|it| (blocks.header_bytes | it.object_bytes).is_multiple_of(8))
+        };
+        if let Some((&position, _)) = self.blocks.iter().find(|&it| !has_cells(it)) {
+            return Err(BadPlan::Blocks(position));
+        }
         let mut owners = BTreeMap::new();
         for (position, pool) in self.pools.iter().enumerate() {
             self.validate_pool(position, pool)?;
             for path in &pool.sites {
-                let size = pool.blocks.map(|it| it.bytes).ok_or(pool.object_bytes);
+                let size = self
+                    .blocks
+                    .get(&position)
+                    .map(|it| it.bytes)
+                    .ok_or(pool.object_bytes);
                 let first = *owners.entry((path, size)).or_insert(position);
                 if first != position {
                     return Err(BadPlan::SamePath(first, position));
@@ -259,7 +314,7 @@ impl Plan {
         }
         let is_inside = |access: &&Access| {
             let offset = usize::from(access.offset.unwrap_or(0));
-            (self.pools.get(access.pool)).is_some_and(|it| offset < it.stride())
+            access.pool < self.pools.len() && offset < self.stride(access.pool)
         };
         match self.accesses.iter().find(|access| !is_inside(access)) {
             Some(access) => Err(BadPlan::Access(access.at.clone())),
@@ -271,15 +326,11 @@ impl Plan {
         if !(1..=MAX_OBJECT_BYTES).contains(&pool.object_bytes) {
             return Err(BadPlan::ObjectBytes(position));
         }
-        if (pool.blocks).is_some_and(|it| !(it.header_bytes | pool.object_bytes).is_multiple_of(8))
-        {
-            return Err(BadPlan::Cells(position));
-        }
         let mut lengths = pool.sites.iter().map(Vec::len);
         if !lengths.all(|len| (1..=MAX_PATH).contains(&len)) {
             return Err(BadPlan::Path(position));
         }
-        (pool.layout(Packing::Tight)).map_err(|field| BadPlan::Field(position, field))?;
+        (self.layout(position, Packing::Tight)).map_err(|field| BadPlan::Field(position, field))?;
         let dangles = |field: &&Field| match field.encoding {
             Encoding::Index { target, .. } => usize::from(target) >= self.pools.len(),
             _ => false,

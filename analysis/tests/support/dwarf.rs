@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use gimli::{AttributeValue, DwTag, EndianSlice, LittleEndian, constants as dw};
 use object::{Object, ObjectSection};
-use ptrpress_analysis::graph::{Extent, Graph};
+use ptrpress_analysis::graph::{Extent, Graph, Node};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct NodeType {
@@ -268,6 +268,16 @@ impl Score {
             .sites
             .iter()
             .for_each(|site| spare_sites[site.node] += 1);
+        let slab_cell = |node: &Node| {
+            node.cells()
+                .filter(|_| node.size().is_some())
+                .map(|it| node.cell(it))
+        };
+        let nodes: Vec<Node> = (graph
+            .nodes
+            .iter()
+            .map(|it| slab_cell(it).unwrap_or_else(|| it.clone())))
+        .collect();
         for wanted in types {
             let has_size = |extent| match (extent, wanted.tail) {
                 (Extent::Fixed(size), None) => size == wanted.size,
@@ -275,8 +285,7 @@ impl Score {
                 (Extent::Growing { header: 0, element }, None) => element == wanted.size,
                 _ => false,
             };
-            let sized = graph
-                .nodes
+            let sized = nodes
                 .iter()
                 .enumerate()
                 .filter(|(_, node)| has_size(node.extent));

@@ -194,7 +194,10 @@ impl Classifier<'_> {
         let (depth, site, planned) = planned.unwrap_or((wrappers + 1, wrappers, None));
         let key = enter_wrappers(first, &calls, depth);
         path.truncate(site + 1);
-        (self.sites.blocks.candidates.entry(key)).or_insert_with(|| Candidate::new(path));
+        let cells = planned.map(|it| self.plan.cells_at(it));
+        (self.sites.blocks.candidates.entry(key))
+            .or_insert_with(|| Candidate::new(path, cells.map(|it| it.0)));
+        let planned = planned.filter(|_| cells.is_some_and(|it| it.1));
         Some((
             key,
             planned.and_then(|it| self.plan.pool(it, self.store, self.policy)),

@@ -88,7 +88,7 @@ impl Engine {
             .sum::<usize>()
             / pools.len().max(1);
         let factor = if cost == Cost::EmittedCode && !pools.is_empty() {
-            cache_factor(saved)
+            cache_factor(saved, pools.iter().any(|&it| store::get(it).has_blocks()))
         } else {
             1.0
         };
@@ -138,6 +138,12 @@ impl Engine {
             now,
             resident_bytes: self.resident.1,
             pooled_bytes: self.jit.tiers.pooled_bytes,
+            block_bytes: (compressed
+                .clone()
+                .filter(|it| it.has_blocks())
+                .map(Handle::wide_bytes)
+                .sum::<u64>())
+            .min(self.jit.tiers.pooled_bytes),
             compressed: compressed
                 .map(|pool| Saving {
                     pool: pool.id,

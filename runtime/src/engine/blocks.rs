@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use analysis::reason::Reason;
 use emitter::PoolId;
 
-use super::{Engine, bulk, trials};
+use super::{Engine, bulk, stress, trials};
 use crate::alloc::blocks::carving::Carving;
 use crate::alloc::blocks::excerpts::Usage;
 use crate::alloc::blocks::grid::{self, Grid};
@@ -30,14 +30,16 @@ pub(super) fn enable(engine: &Engine) {
     if is_wanted && underneath::is_glibc() {
         blocks::enable(
             Sizes::new(engine.config.threshold),
-            engine.plan.has_blocks(),
+            engine.plan.has_blocks() && engine.policy.skips_threshold(),
         );
     }
 }
 
 fn carving(engine: &mut Engine, pool: Handle) -> &mut Carving {
-    let header_bytes =
-        (engine.plan.entry(pool.id).and_then(|it| it.blocks)).map_or(0, |it| it.header_bytes);
+    let header_bytes = engine
+        .plan
+        .blocks_of(pool.id)
+        .map_or(0, |it| it.header_bytes);
     let carvings = &mut engine.sites.blocks.carvings;
     (carvings.entry(pool.id)).or_insert_with(|| Carving::new(pool, header_bytes))
 }
@@ -91,8 +93,8 @@ fn obstacle_in_process(engine: &Engine) -> Option<Reason> {
 /// Judges a site by some of its `blocks`, which the allocator underneath has. Returns the pool that it gets.
 fn judge(engine: &mut Engine, key: u64, request: Request, blocks: &[Range<u64>]) -> Option<Handle> {
     let usage = Usage::of(blocks);
-    let grid =
-        obstacle(engine, key).map_or_else(|| grid::find(&usage.excerpts(), request.zeroed), Err);
+    let hint = candidate(engine, key).hint.or(request.zeroed);
+    let grid = obstacle(engine, key).map_or_else(|| grid::find(&usage.excerpts(), hint), Err);
     match grid {
         Ok(grid) if engine.watch() && POOLING.load(Relaxed) => {
             let pool = pool_for(engine, key, grid)?;
@@ -155,10 +157,10 @@ pub fn note(engine: &mut Engine, request: Request, frame: Frame, block: u64, gro
 fn find(engine: &mut Engine, request: Request, frame: Frame) -> Option<(u64, Option<Handle>)> {
     POOLING.load(Relaxed).then_some(())?;
     let (key, planned) = engine.classifier().find_candidate(request, frame)?;
-    if let Some(pool) = planned
-        .map(store::get)
-        .filter(|_| table::kind_of(key).is_none())
-    {
+    let is_earned = blocks::sizes().is_some_and(|it| candidate(engine, key).bytes >= it.earned());
+    let is_due =
+        table::kind_of(key).is_none() && (blocks::are_planned() || request.is_large() || is_earned);
+    if let Some(pool) = planned.map(store::get).filter(|_| is_due) {
         match obstacle_in_process(engine).or(engine.policy.obstacle(pool.id)) {
             Some(reason) => refuse(engine, key, reason),
             None if engine.watch() && POOLING.load(Relaxed) => {
@@ -203,7 +205,13 @@ pub fn allocate(
         return None;
     }
     match pool.filter(|&it| !request.is_large() || carving(engine, it).suits(request)) {
-        Some(pool) => take(engine, pool, request, false).map(|it| it.start),
+        Some(pool) => {
+            let block = take(engine, pool, request, false)?;
+            if request.is_large() && engine.policy.has_planned_layout(pool.id) {
+                compress_soon(engine, pool);
+            }
+            Some(block.start)
+        }
         None if request.is_large() && candidate(engine, key).refusal.is_none() => {
             trials::begin(engine, key, request)
         }
@@ -225,10 +233,11 @@ pub fn adopt(engine: &mut Engine, request: Request, frame: Frame, old: Range<u64
     take(engine, pool, request, true).map(|it| it.start)
 }
 
-/// Compresses the pool of a large block that has just been filled from elsewhere. Nothing else need happen
-/// before the program has filled the rest.
+/// Compresses the pool of a large block, whatever it holds so far. Nothing else need happen before the program has
+/// filled all of it.
 pub fn compress_soon(engine: &mut Engine, pool: Handle) {
     if pool.generation().is_none() && POOLING.load(Relaxed) {
+        stress::hasten(engine);
         touched::survey(&engine.store, pool);
         let standing = engine.standing();
         engine.compress_if_admitted(pool, &standing);

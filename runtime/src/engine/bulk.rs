@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use analysis::layout::MAX_OBJECT_BYTES;
 
 use super::chunks;
-use super::{Engine, locked, memory, trials};
+use super::{Engine, locked, memory, stress, trials};
 use crate::host::symbols::lookup;
 use crate::os::guarded;
 use crate::os::sys::{self, PAGE};
@@ -184,6 +184,7 @@ unsafe fn copy_cells(sides: [Cells; 2], count: u64, is_backwards: bool, pool: Ha
         if !sides.into_iter().zip([true, false]).all(is_there) {
             return false;
         }
+        stress::moment(Some(pool.id));
         // SAFETY: the caller's, and both sides are mapped.
         locked(|engine| unsafe { copy_piece(engine, sides, piece, pool) });
     }

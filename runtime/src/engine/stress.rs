@@ -19,6 +19,13 @@ pub fn start(seed: u64) -> Stress {
     Stress::new(seed)
 }
 
+pub(super) fn hasten(engine: &mut Engine) {
+    if let Some(stress) = &mut engine.stress {
+        stress.hasten();
+        COUNTDOWN.store(1, Relaxed);
+    }
+}
+
 pub fn is_due() -> bool {
     COUNTDOWN.load(Relaxed) >= 0 && COUNTDOWN.fetch_sub(1, Relaxed) == 0
 }
@@ -31,6 +38,9 @@ pub fn moment(busy: Option<PoolId>) {
 }
 
 pub fn strike(engine: &mut Engine, busy: Option<PoolId>) {
+    // A few blocks are all that many programs allocate, and they give few moments.
+    let cells = store::all().filter(|it| it.has_cells() && !it.is_pinned());
+    let busy = busy.or(cells.last().map(|it| it.id));
     let blow = engine.stress.as_mut().and_then(|stress| {
         COUNTDOWN.store(stress.next_gap(), Relaxed);
         stress.blow(engine.store.count(), busy, |id| store::get(id).stride())

@@ -142,7 +142,10 @@ pub(super) fn judge(engine: &mut Engine, pool: Handle, otherwise: Option<Reason>
     let usage = Usage::of(blocks::block_at(engine, pool, pool.first()).as_slice());
     pool.set_filled(usage.bytes / pool.stride() as u64);
     let verdict = match usage.bytes >= sizes.telling() {
-        true => grid::find(&usage.excerpts(), request.zeroed),
+        true => grid::find(
+            &usage.excerpts(),
+            candidate(engine, key).hint.or(request.zeroed),
+        ),
         false => Err(Reason::Unfilled),
     };
     match verdict.map_err(|it| otherwise.filter(|_| it == Reason::Unfilled).unwrap_or(it)) {
@@ -187,4 +190,6 @@ fn cut(engine: &mut Engine, pool: Handle, key: u64, grid: Grid, is_dense: bool) 
 pub(super) fn end(engine: &mut Engine, pool: Handle) {
     engine.sites.blocks.trials.remove(&pool.id);
     open_all(engine, pool);
+    // Nobody will look again, so all of it counts, as a block of glibc's does.
+    pool.set_filled(pool.objects());
 }

@@ -10,6 +10,7 @@ use super::Jit;
 use super::regions::Place;
 use crate::host::rewritten;
 use crate::policy::code as rules;
+use crate::store;
 
 pub struct Tiers {
     forced: Option<Tier>,
@@ -125,6 +126,7 @@ impl Jit {
                 || !rules::may_be_eager(
                     self.regions.emitted - self.regions.system_calls_emitted,
                     self.regions.bytes_emitted,
+                    store::all().any(|it| it.has_blocks() && it.generation().is_some()),
                 ))
     }
 

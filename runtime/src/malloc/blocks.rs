@@ -147,6 +147,9 @@ pub unsafe fn resize(pool: Handle, block: *mut c_void, size: usize) -> *mut c_vo
         release(pool.id, block);
         return std::ptr::null_mut();
     }
+    if POOLING.load(Relaxed) {
+        engine::stress::moment(Some(pool.id));
+    }
     let old = find(pool, block);
     let resized = match SEALED.load(Relaxed) {
         true if size as u64 <= old.end - old.start => Resized::InPlace,

@@ -7,8 +7,10 @@
 pub mod accesses;
 pub mod layouts;
 
+use std::collections::BTreeMap;
+
 use analysis::layout::{Encoding, Field, MAX_OBJECT_BYTES};
-use analysis::plan::{self, Access, Plan};
+use analysis::plan::{self, Access, Blocks, Plan};
 use analysis::reason::Reason;
 use analysis::site::Site;
 use emitter::PoolId;
@@ -24,6 +26,7 @@ type CallPath = (Vec<Site>, usize);
 
 pub struct Planned {
     pools: Vec<plan::Pool>,
+    blocks: BTreeMap<usize, Blocks>,
     /// The pool that each of those has become.
     made: Vec<Option<PoolId>>,
     /// By site and size class.
@@ -49,8 +52,8 @@ pub fn block_class(bytes: Option<u64>) -> usize {
     bytes.map_or(0, |it| (it as usize).max(MAX_OBJECT_BYTES + 1))
 }
 
-pub fn class_of(pool: &plan::Pool) -> usize {
-    (pool.blocks).map_or(size_class(pool.object_bytes), |it| block_class(it.bytes))
+pub fn class_of(object_bytes: usize, blocks: Option<&Blocks>) -> usize {
+    blocks.map_or(size_class(object_bytes), |it| block_class(it.bytes))
 }
 
 impl Planned {
@@ -58,7 +61,7 @@ impl Planned {
         let mut plan = plan.unwrap_or_else(|| Plan::new(Vec::new(), Vec::new(), Vec::new()));
         let mut paths = FxHashMap::<_, Vec<_>>::default();
         for (position, pool) in plan.pools.iter_mut().enumerate() {
-            let class = class_of(pool);
+            let class = class_of(pool.object_bytes, plan.blocks.get(&position));
             for (site, callers) in pool.sites.iter().filter_map(|path| path.split_first()) {
                 pool.exclude |= config.exclude.contains(site);
                 let known = paths.entry((site.clone(), class));
@@ -68,6 +71,7 @@ impl Planned {
         Self {
             made: vec![None; plan.pools.len()],
             pools: plan.pools,
+            blocks: plan.blocks,
             paths,
             accesses: plan.accesses,
             has_layouts: config.planned_layouts,
@@ -87,8 +91,18 @@ impl Planned {
         self.pools.is_empty()
     }
 
+    /// Whether it has a layout for any cells.
     pub fn has_blocks(&self) -> bool {
-        self.pools.iter().any(|it| it.blocks.is_some())
+        self.has_layouts && self.blocks.keys().any(|&it| self.pools[it].is_compressed())
+    }
+
+    /// The size of the cells at a position, and whether their blocks have a pool whatever they hold.
+    pub fn cells_at(&self, position: usize) -> (usize, bool) {
+        let pool = &self.pools[position];
+        (
+            pool.object_bytes,
+            pool.exclude || self.has_layouts && pool.is_compressed(),
+        )
     }
 
     /// Looks for a planned site among return addresses, innermost first. Returns how many of them
@@ -118,7 +132,7 @@ impl Planned {
     ) -> Option<PoolId> {
         let planned = &self.pools[position];
         if self.made[position].is_none() && policy::sites::has_room(store.count()) {
-            let id = match planned.blocks {
+            let id = match self.blocks.get(&position) {
                 Some(_) => store.new_pool_of_blocks(Some(planned.object_bytes))?,
                 None => store.new_pool(planned.object_bytes)?,
             };
@@ -135,6 +149,10 @@ impl Planned {
     /// The plan's entry that a pool was made for.
     pub fn entry(&self, id: PoolId) -> Option<&plan::Pool> {
         Some(&self.pools[*self.positions.get(&id)?])
+    }
+
+    pub fn blocks_of(&self, id: PoolId) -> Option<Blocks> {
+        self.blocks.get(self.positions.get(&id)?).copied()
     }
 
     /// The fields that a pool is to start with, as the plan has them.

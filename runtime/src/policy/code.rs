@@ -21,9 +21,10 @@ pub const COLD_FAULTS: u16 = 2;
 /// Under `--tier cold`, a loop would otherwise take a thousand times as long.
 pub const FORCED_COLD_FAULTS: u16 = 1000;
 
-/// Up to this much code in all, none is worth holding back.
-pub fn may_be_eager(regions: u64, bytes: u64) -> bool {
-    regions < 400 && bytes < 1 << 20
+/// Up to this much code in all, none is worth holding back. Eager code is not metered, and where much of it
+/// touches cells, it is mostly an interpreter's that touches them all the time.
+pub fn may_be_eager(regions: u64, bytes: u64, has_cells: bool) -> bool {
+    regions < if has_cells { 64 } else { 400 } && bytes < 1 << 20
 }
 
 /// A module with this much code would soon pass that, and all that was emitted until then would be wasted.

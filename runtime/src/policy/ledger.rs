@@ -71,8 +71,9 @@ const TRIAL_PER_BYTE: f64 = 2e-9;
 
 /// What to multiply emitted code's own count of its cost by. That leaves out the caches: the code takes room in
 /// them, and each record gives back the bytes that it saves. Roughly fitted to noisy runs of nine large programs.
-pub fn cache_factor(saved_per_object: usize) -> f64 {
-    0.3 + 54.0 / (16.0 + saved_per_object as f64)
+/// Cells lay side by side natively too, and their code has measured about twice as dear.
+pub fn cache_factor(saved_per_object: usize, are_cells: bool) -> f64 {
+    (0.3 + 54.0 / (16.0 + saved_per_object as f64)) * if are_cells { 2.0 } else { 1.0 }
 }
 
 #[derive(Clone, Copy)]
@@ -88,6 +89,8 @@ pub struct Standing {
     pub now: f64,
     /// The wide size of all pools.
     pub pooled_bytes: u64,
+    /// The part of that in blocks, which have gained nothing by being pooled.
+    pub block_bytes: u64,
     pub compressed: Vec<Saving>,
     /// What their current code takes.
     pub code_bytes: u64,
@@ -239,7 +242,9 @@ impl Ledger {
     }
 
     fn balance(&self, standing: &Standing, more: u64) -> f64 {
-        self.budget(standing, more) + CREDIT_PER_BYTE * standing.pooled_bytes as f64 - self.total()
+        self.budget(standing, more)
+            + CREDIT_PER_BYTE * (standing.pooled_bytes - standing.block_bytes) as f64
+            - self.total()
     }
 
     fn stake(&self, saved_bytes: u64, standing: &Standing) -> f64 {

@@ -4,6 +4,8 @@ use emitter::PoolId;
 
 use super::memory::CONVERTED_AT_ONCE;
 
+const HASTY_BLOWS: i64 = 16;
+
 pub struct Stress {
     random: fastrand::Rng,
     switches: i64,
@@ -32,7 +34,17 @@ impl Stress {
     /// The moments until the next blow. Gaps grow, since the work after a switch is in proportion to its pool.
     pub fn next_gap(&mut self) -> i64 {
         self.switches += 1;
-        self.random.i64(0..8 + self.switches.pow(2))
+        let longest = if self.switches < 0 {
+            2
+        } else {
+            8 + self.switches.pow(2)
+        };
+        self.random.i64(0..longest)
+    }
+
+    /// For when there is something new to strike, and perhaps few moments to come.
+    pub fn hasten(&mut self) {
+        self.switches = -HASTY_BLOWS;
     }
 
     /// `busy` is a pool that the program is using, if one is known.

@@ -141,6 +141,10 @@ impl Policy {
             && wide_bytes < YOUNG_POOL
     }
 
+    pub fn skips_threshold(&self) -> bool {
+        self.skips_threshold
+    }
+
     /// Whether pools are large by the time that they are compressed.
     pub fn waits_for_maturity(&self) -> bool {
         Self::is_large(self.threshold) && !self.skips_threshold

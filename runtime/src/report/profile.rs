@@ -13,7 +13,7 @@ use super::Run;
 use crate::alloc::blocks::Request;
 use crate::host::modules::Modules;
 use crate::os::file;
-use crate::plan::{block_class, class_of, size_class};
+use crate::plan::class_of;
 use crate::program::Mapped;
 use crate::store::{self, Handle};
 
@@ -30,7 +30,7 @@ pub fn plan(run: &Run) -> Plan {
     modules
         .program()
         .inspect(|module| _ = is_listed(module.name()));
-    let mut pools: Vec<plan::Pool> = Vec::new();
+    let (mut pools, mut blocks) = (Vec::<plan::Pool>::new(), BTreeMap::new());
     for pool in ids.iter().copied().map(store::get) {
         let (entry, origin) = (run.plan.entry(pool.id), run.sites.origins.get(&pool.id));
         let size = entry
@@ -45,17 +45,11 @@ pub fn plan(run: &Run) -> Plan {
                 .collect()
         };
         let mut sites: Vec<Vec<Site>> = entry.map_or_else(own_sites, |it| it.sites.clone());
-        let carving = run.sites.blocks.carvings.get(&pool.id);
-        let blocks = entry
-            .and_then(|it| it.blocks)
-            .or(carving.map(|it| plan::Blocks {
-                header_bytes: it.header_bytes,
-                bytes: Some(it.first_bytes)
-                    .filter(|&bytes| it.is_uniform && !Request::plain(bytes as usize).is_large()),
-            }));
-        let class = blocks.map_or(size_class(size), |it| block_class(it.bytes));
-        let alike = pools.iter().filter(|other| class_of(other) == class);
-        let is_taken = |path: &Vec<Site>| alike.clone().any(|other| other.sites.contains(path));
+        blocks.extend(blocks_of(run, pool).map(|it| (pools.len(), it)));
+        let class = class_of(size, blocks.get(&pools.len()));
+        let alike = (pools.iter().enumerate())
+            .filter(|it| class_of(it.1.object_bytes, blocks.get(&it.0)) == class);
+        let is_taken = |path: &Vec<Site>| alike.clone().any(|other| other.1.sites.contains(path));
         sites.retain(|path| path.iter().all(|site| is_listed(&site.module)) && !is_taken(path));
         let mut fields = pool
             .generation()
@@ -75,7 +69,6 @@ pub fn plan(run: &Run) -> Plan {
         pools.push(plan::Pool {
             sites,
             object_bytes: size,
-            blocks,
             exclude,
             reason,
             fields,
@@ -105,7 +98,22 @@ pub fn plan(run: &Run) -> Plan {
         }
     }
     accesses.sort_unstable();
-    Plan::new(digests.into_values().flatten().collect(), pools, accesses)
+    Plan {
+        blocks,
+        ..Plan::new(digests.into_values().flatten().collect(), pools, accesses)
+    }
+}
+
+/// The size of a large block follows the input, so only that of small ones is worth keeping.
+fn blocks_of(run: &Run, pool: Handle) -> Option<plan::Blocks> {
+    let carving = run.sites.blocks.carvings.get(&pool.id);
+    run.plan
+        .blocks_of(pool.id)
+        .or(carving.map(|it| plan::Blocks {
+            header_bytes: it.header_bytes,
+            bytes: Some(it.first_bytes)
+                .filter(|&bytes| it.is_uniform && !Request::plain(bytes as usize).is_large()),
+        }))
 }
 
 /// In order: the pools that have been compressed or excluded, and those that they have indices into.

@@ -5,7 +5,7 @@ use std::fmt::Write;
 use analysis::reason::Reason;
 
 use crate::config::{Config, MaxSlowdown};
-use crate::stats::{Advice, Exec, Ledger, PoolStats, Seconds, Stats};
+use crate::stats::{Advice, Exec, Ledger, PoolStats, Seconds, Stats, describe_contents};
 
 /// Wide pools that are smaller than this are left out.
 const LARGE: u64 = 1 << 20;
@@ -45,7 +45,7 @@ pub fn summary(stats: &Stats, config: &Config, child: Option<&str>) -> String {
             "ptrpress: pool {} ({}): {}",
             pool.id,
             sites.escape_debug(),
-            pool.contents()
+            describe_contents(pool.blocks, &objects.to_string(), size as u64)
         );
         if let Some(reason) = pool.reason {
             let _ = writeln!(

@@ -41,6 +41,7 @@ fn memory() -> Vec<u8> {
     let pool = Pool {
         id: 3,
         sites: vec!["list+0x10".into()],
+        blocks: None,
         object_bytes: 24,
         stride_bytes: 32,
         record_bytes: 4,

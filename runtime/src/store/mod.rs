@@ -166,7 +166,7 @@ pub fn get(id: PoolId) -> Handle {
 }
 
 /// Every pool that has been made. This needs no lock.
-pub fn all() -> impl Iterator<Item = Handle> {
+pub fn all() -> impl Iterator<Item = Handle> + Clone {
     (0..MAX_POOLS as PoolId)
         .map(get)
         .take_while(|pool| pool.stride() != 0)

@@ -84,7 +84,7 @@ fn boxed(node: &Node) -> Markup {
             rect.outline x="0" y=(node.top) width=(BOX_WIDTH) height=(node.height()) {}
             rect.heading x="0" y=(node.top) width=(BOX_WIDTH) height=(LINE) {}
             text x="8" y=(node.line(0) + 4) {
-                (shortened(&format!("pool {}, {} B, {}: {}", pool.id, pool.object_bytes, pool.state, pool.label())))
+                (shortened(&format!("pool {}, {}, {}: {}", pool.id, pool.object_size(), pool.state, pool.label())))
             }
             @for (port, (target, offsets)) in node.ports.iter().enumerate() {
                 text x=(BOX_WIDTH - 8) y=(node.line(port + 1) + 4) text-anchor="end" {

@@ -30,7 +30,7 @@ fn section(pool: &Pool) -> Markup {
         section.pool {
             h3 title=(printable(&pool.sites.join(", "))) { "Pool " (pool.id) " " code { (printable(&pool.label())) } }
             p.note {
-                (units::count(pool.peak_objects)) " objects of " (pool.object_bytes) " bytes at the peak: " (total(pool.stride_bytes))
+                (pool.contents()) " at the peak: " (total(pool.stride_bytes))
                 @if pool.is_compressed() {
                     " wide, " (total(pool.record_bytes)) " compressed."
                 } @else {

@@ -14,6 +14,8 @@ pub struct Stats {
     pub reason: Option<String>,
     /// Sorted by `read`, most objects first.
     pub pools: Vec<Pool>,
+    #[serde(default)]
+    pub unpooled_blocks: Vec<UnpooledBlocks>,
     pub native_exec: Option<Exec>,
 }
 
@@ -25,6 +27,7 @@ pub struct Exec {
 #[derive(Debug, Deserialize)]
 pub struct Pool {
     pub sites: Vec<String>,
+    pub blocks: Option<Blocks>,
     pub object_bytes: u64,
     pub record_bytes: u64,
     pub peak_objects: u64,
@@ -33,6 +36,16 @@ pub struct Pool {
     pub expansions: u64,
     pub widenings: u64,
     pub reason: Option<String>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Blocks {
+    pub cell_bytes: Option<u64>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct UnpooledBlocks {
+    pub reason: String,
 }
 
 #[derive(Debug, Deserialize, PartialEq)]
@@ -59,6 +72,14 @@ impl Stats {
 
     pub fn largest(&self) -> Result<&Pool> {
         self.pools.first().context("the stats list no pool")
+    }
+
+    /// The sizes of the cells that have been compressed.
+    pub fn compressed_cells(&self) -> Vec<u64> {
+        let compressed = self.pools.iter().filter(|pool| pool.compressions > 0);
+        compressed
+            .filter_map(|pool| pool.blocks.as_ref()?.cell_bytes)
+            .collect()
     }
 
     pub fn compressions(&self) -> u64 {

@@ -62,6 +62,7 @@ void *malloc(word), *calloc(word, word), *realloc(void *, word), free(void *);
 void *memcpy(void *, const void *, word), *memmove(void *, const void *, word), *memset(void *, int, word);
 void *signal(int, void (*)(int));
 unsigned ualarm(unsigned, unsigned);
+int getppid(void);
 static void tick(int number) {}
 #define N 2048
 #define IMMORTAL 64
@@ -99,8 +100,19 @@ enum Field {
     Anywhere,
 }
 
+/// Where a type's objects come from.
+#[derive(Clone, Copy, PartialEq)]
+enum Home {
+    Malloc,
+    /// One block, in the order of their table.
+    Array,
+    /// Blocks of so many cells after a header of so many bytes, with a free list.
+    Slabs(usize, usize),
+}
+
 struct Generator<'a> {
     rng: &'a mut Rng,
+    homes: Vec<Home>,
     /// The fields of each type, called `f0`, `f1` and so on.
     types: Vec<Vec<Field>>,
 }
@@ -124,7 +136,13 @@ impl Generator<'_> {
             rng.shuffle(&mut fields);
             types.push(fields);
         }
-        Generator { rng, types }
+        let home = |_| match rng.u8(..6) {
+            0 => Home::Array,
+            1 => Home::Slabs(rng.usize(40..200), pick(rng, &[0, 0, 8, 16, 24])),
+            _ => Home::Malloc,
+        };
+        let homes = (0..count).map(home).collect();
+        Generator { rng, homes, types }
     }
 
     fn program(&mut self) -> String {
@@ -146,11 +164,20 @@ impl Generator<'_> {
         }
         text += "  for (int i = 0; i < N; i++) {";
         text.extend(types.clone().map(|t| format!(" all{t}[i] = new{t}(i);")));
+        // A site's first blocks stay with malloc, and these have later ones pooled.
+        let in_slabs = types
+            .clone()
+            .filter(|&t| matches!(self.homes[t], Home::Slabs(..)));
+        text.extend(in_slabs.map(|t| format!(" for (int k = 0; k < 3; k++) new{t}(i);")));
         text += " }\n  for (int round = 0; round < 2; round++) {\n";
         for number in 0..passes {
             text += &format!("    pass{number}();");
             text.extend(types.clone().map(|t| format!(" digest{t}();")));
             text += " printf(\"%lx\\n\", hash);\n";
+            if self.homes.contains(&Home::Array) {
+                // Moments for --stress, which an array's one allocation does not give.
+                text += "    for (int k = 0; k < 100; k++) getppid();\n";
+            }
         }
         text + "  }\n  return 0;\n}\n"
     }
@@ -191,8 +218,29 @@ impl Generator<'_> {
                 "realloc(0, sizeof *p); *p = (__typeof__(*p)){0};",
             ],
         );
+        let (before, allocate) = match self.homes[t] {
+            Home::Malloc => (String::new(), allocate.to_owned()),
+            Home::Array => (
+                format!("static struct t{t} *array{t};\n"),
+                format!(
+                    "(array{t} = array{t} ? array{t} : {}) + limit; memset(p, 0, sizeof *p);",
+                    pick(
+                        self.rng,
+                        &["calloc(N, sizeof *p)", "xmalloc(N * sizeof *p)"]
+                    )
+                ),
+            ),
+            Home::Slabs(cells, header) => (
+                format!("static struct t{t} *spare{t};\n"),
+                format!(
+                    "spare{t};\n  if (!p) {{\n    p = (void *)((char *)xmalloc({header} + {cells} * sizeof *p) + {header});\n\
+                     \x20   for (int k = 0; k < {cells}; k++) p[k].unused[0] = k + 1 < {cells} ? (word)&p[k + 1] : 0;\n  }}\n\
+                     \x20 spare{t} = (void *)p->unused[0];\n  memset(p, 0, sizeof *p);"
+                ),
+            ),
+        };
         let mut text = format!(
-            "static __attribute__((noinline)) struct t{t} *new{t}(int limit) {{\n  struct t{t} *p = {allocate}\n  p->id = ++ids;\n"
+            "{before}static __attribute__((noinline)) struct t{t} *new{t}(int limit) {{\n  struct t{t} *p = {allocate}\n  p->id = ++ids;\n"
         );
         for (f, field) in self.types[t].clone().into_iter().enumerate() {
             let value = pick(
@@ -257,6 +305,21 @@ impl Generator<'_> {
         let each = format!(
             "  for (int i = 0; i < N; i++) {{\n    struct t{t} *p = all{t}[i], *q = all{t}[below(N)];\n"
         );
+        if self.homes[t] == Home::Array && self.rng.bool() {
+            let stretch = pick(
+                self.rng,
+                &[
+                    "memmove(to, from, count * sizeof *to);",
+                    "memset(to, 0, count * sizeof *to);",
+                    "",
+                ],
+            );
+            return format!(
+                "{head}  word count = below(N / 4);\n\
+                 \x20 struct t{t} *to = array{t} + IMMORTAL + below(N / 2), *from = array{t} + below(N / 2);\n  {stretch}\n\
+                 \x20 for (struct t{t} *p = array{t}, *q = p + N - 1; p < array{t} + N; p++, q--) {{\n{body}  }}\n}}\n"
+            );
+        }
         match self.rng.u8(..9) {
             7 | 8 => format!(
                 "{}{head}{each}    mix(CALL{number}(p, q, 4));\n  }}\n}}\n",
@@ -350,6 +413,11 @@ impl Generator<'_> {
                 "p = realloc(p, 2 * sizeof *p); mix(p->id); free(p);",
             ],
         );
+        let release = match self.homes[t] {
+            Home::Malloc => release.to_owned(),
+            Home::Array => String::new(),
+            Home::Slabs(..) => format!("p->unused[0] = (word)spare{t}; spare{t} = p;"),
+        };
         text + &format!(
             "  {doomed} {{ struct t{t} *p = all{t}[i]; {release} }}\n  {doomed} all{t}[i] = new{t}(i);\n"
         )

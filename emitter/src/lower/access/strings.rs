@@ -29,12 +29,22 @@ pub fn string(m: &mut Machine) -> Path {
     let clears = operation(instruction) == StringOperation::Store && instruction.has_rep_prefix();
     let fact = m.inputs.program.fact(instruction.ip()).filter(|_| clears);
     let mut clearings = Vec::new();
-    for target in fact.iter().flat_map(|fact| &fact.targets) {
-        let offset = usize::from(target.offsets[0]);
+    let targets = fact.iter().flat_map(|fact| &fact.targets);
+    for (target, &offset) in targets.flat_map(|it| {
+        it.offsets
+            .iter()
+            .take(2)
+            .chain(m.inputs.program.has_cells(it.pool).then_some(&0))
+            .map(move |offset| (it, offset))
+    }) {
+        let offset = usize::from(offset);
         let rest = m.stride(target.pool).saturating_sub(offset);
         // A plan does not give the length, which is then likely to reach the object's end.
         let lens = match target.extent {
-            1.. => vec![target.extent as usize],
+            // The first fault may have come when it was half done.
+            1.. => vec![
+                (target.extent as usize + usize::from(target.offsets[0])).saturating_sub(offset),
+            ],
             _ => vec![rest, rest.saturating_sub(8)],
         };
         let whole = (lens.into_iter()).filter(|len| len % instruction.memory_size().size() == 0);

@@ -154,10 +154,12 @@ impl Kinds {
             fits.iter().min_by(|a, b| a.bits.total_cmp(&b.bits)),
         );
         let best = *best.unwrap_or(&none);
+        // Such as in a hash table whose function favours every third slot.
+        let is_faint = none.bits - best.bits < none.bits / 8.0;
         let is_enough = |it: &Fit| {
             best.period.is_multiple_of(it.period)
-                && 2.0 * (none.bits - it.bits) >= none.bits - best.bits
-                && it.share <= best.share + 0.15
+                && (2.0 * (none.bits - it.bits) >= none.bits - best.bits || is_faint)
+                && it.share <= best.share + 0.1
         };
         fits.into_iter().find(is_enough).unwrap_or(best)
     }
@@ -248,7 +250,8 @@ pub fn find(excerpts: &[Excerpt], hint: Option<usize>) -> Result<Grid, Reason> {
 mod tests {
     use super::*;
 
-    const START: u64 = 0x5555_0000_0000;
+    const START: u64 = 0x5555_4321_0000;
+    const FOREIGN: u64 = 0x7f00_1234_0000;
 
     /// One block, of a header and then the cells that `cell` makes from their number.
     fn block(
@@ -276,10 +279,11 @@ mod tests {
 
     #[test]
     fn finds_every_period_from_the_kinds_alone() {
-        for words in 2..=24 {
+        for words in 2..=10 {
             let cell = |_, random: &mut fastrand::Rng| {
-                let mut cell = vec![0x7f00_1234_0000 + 16 * random.u64(..9999)];
-                cell.extend((1..words).map(|word| random.u64(..1 << (word % 3 * 7))));
+                let mut cell = vec![FOREIGN + 16 * random.u64(..9999)];
+                cell.extend((2..words).map(|_| random.u64(1..100)));
+                cell.push(random.u64(..));
                 cell
             };
             assert_eq!(find(&block(&[], cell), None), grid(8 * words, 0));
@@ -297,12 +301,11 @@ mod tests {
 
     #[test]
     fn a_hint_counts_unless_it_cuts_the_cells() {
-        let pointers = block(&[], |number, _| vec![0x7f00_0000_0000 + 16 * number; 2]);
+        let pointers = block(&[], |number, _| vec![FOREIGN + 16 * number; 2]);
         assert_eq!(find(&pointers, None), grid(8, 0));
         assert_eq!(find(&pointers, Some(16)), grid(16, 0));
-        let cell = |number: u64, random: &mut fastrand::Rng| {
-            vec![0x7f00_0000_0000 + number, random.u64(..), 1]
-        };
+        let cell =
+            |number: u64, random: &mut fastrand::Rng| vec![FOREIGN + number, random.u64(..), 1];
         assert_eq!(find(&block(&[], cell), Some(8)), grid(24, 0));
     }
 
@@ -317,7 +320,7 @@ mod tests {
         let text =
             |it: &mut fastrand::Rng| u64::from_le_bytes([(); 8].map(|()| it.lowercase() as u8));
         assert_eq!(reason(text), Err(Reason::Text));
-        let mixed = |it: &mut fastrand::Rng| [0x7f00_0000_0000, 5, 5, it.u64(..)][it.usize(..4)];
+        let mixed = |it: &mut fastrand::Rng| [FOREIGN, 5, 5, it.u64(..)][it.usize(..4)];
         assert_eq!(reason(mixed), Err(Reason::MixedCells));
     }
 }

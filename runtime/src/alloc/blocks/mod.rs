@@ -81,6 +81,8 @@ impl Request {
 pub struct Candidate {
     /// From the call to the allocator, through its wrappers, to the site.
     pub path: Vec<Site>,
+    /// The size of its cells, according to a plan or the DS Graph.
+    pub hint: Option<usize>,
     /// Blocks of the allocator underneath that no look has seen yet.
     pub noted: Vec<Range<u64>>,
     /// The looks that have shown too little, and the pools that it has had on trial.
@@ -93,9 +95,10 @@ pub struct Candidate {
 }
 
 impl Candidate {
-    pub fn new(path: Vec<Site>) -> Self {
+    pub fn new(path: Vec<Site>, hint: Option<usize>) -> Self {
         Self {
             path,
+            hint,
             noted: Vec::new(),
             looks: 0,
             trials: 0,

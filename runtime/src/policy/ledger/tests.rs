@@ -49,6 +49,7 @@ impl Run {
         Standing {
             now: self.native + self.ledger.total(),
             pooled_bytes: self.pools.iter().map(|it| it.mebibytes << 20).sum(),
+            block_bytes: 0,
             compressed: compressed
                 .map(|(pool, it)| Saving {
                     pool,

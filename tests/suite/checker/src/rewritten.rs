@@ -2,7 +2,7 @@
 
 use crate::record::Layout;
 use crate::subject::{Source, Subject};
-use analysis::layout::{self, Packing, stride_of};
+use analysis::layout::{self, Packing};
 use analysis::plan::Plan;
 use anyhow::{Context, Result};
 use emitter::PoolId;
@@ -67,8 +67,8 @@ pub fn each_region(bytes: &[u8], mut visit: impl FnMut(&Subject) -> Result<()>) 
     let catalogue: Catalogue = postcard::from_bytes(bundle.catalogue)?;
     let plan: Plan = serde_json::from_slice(bundle.plan)?;
     let strides = (0..)
-        .zip(&plan.pools)
-        .map(|(id, pool)| (id, stride_of(pool.object_bytes)))
+        .take(plan.pools.len())
+        .map(|id: PoolId| (id, plan.stride(id.into())))
         .collect();
     let mut text = file.bytes_at(bundle.code.start).to_vec();
     let ends = [".ptrpress.hot", ".ptrpress.cold"].map(|name| file.section(name).end);
@@ -123,7 +123,7 @@ fn layout(plan: &Plan, pool: PoolId, generation: u32, threaded: bool) -> Result<
         Packing::Tight
     };
     let fields = chosen.context("a generation has no layout")?.1;
-    let layout = layout::Layout::new(stride_of(planned.object_bytes), &fields, packing)?;
+    let layout = layout::Layout::new(plan.stride(pool.into()), &fields, packing)?;
     Ok(Layout {
         record_bytes: layout.record_bytes(),
         fields: layout
