@@ -3,6 +3,7 @@
 
 sections:
   samples    every sample beside pool-only, each allocator and a -m32 rebuild
+  blocks     the same for the samples that keep their nodes in arrays and blocks
   static     the samples in static mode
   passes     what each of the emitter's passes contributes
   sizes      time and memory against the size of the heap
@@ -13,7 +14,7 @@ sections:
   servers    Debian's servers, through `compare --drive`
   rewrite    rewritten files beside the launcher
 
-If several of samples, debian and programs are made, a last table has their means together.
+If several of samples, blocks, debian and programs are made, a last table has their means together.
 """
 
 import argparse
@@ -42,6 +43,7 @@ COMPILERS = {
     ".rs": ["rustc", "--edition=2021", "-O", "-Cstrip=symbols"],
 }
 SOURCES = sorted(path for path in SAMPLES.iterdir() if path.suffix in COMPILERS)
+BLOCK_SAMPLES = ["array", "bump", "probing", "slabs", "vector"]
 PEERS = ["mimalloc", "jemalloc", "tcmalloc"]
 # What every group of programs is measured with.
 VARIANTS = ["compressed", "pool-only", *PEERS]
@@ -51,6 +53,7 @@ OTHER_PACKAGES = [
     "libjemalloc2",
     "libtcmalloc-minimal4",
     "gcc-multilib",
+    "g++-multilib",
 ]
 # With x87 arithmetic, the default for -m32, the samples would print other digits.
 M32 = ["-m32", "-msse2", "-mfpmath=sse"]
@@ -230,17 +233,26 @@ def row(name: str, comparison: Comparison, variants: Sequence[str]) -> list[Cell
     return [name, figures, *(comparison.get(variant, "") for variant in variants)]
 
 
-def samples(bench: Bench) -> None:
+def sample_table(bench: Bench, title: str, sources: Sequence[Path]) -> None:
     variants = [*VARIANTS, "-m32"]
     rows = []
-    for source in bench.sources():
-        also = (
-            {"-m32": bench.sample(source, flags=M32)} if source.suffix == ".c" else {}
-        )
+    for source in sources:
+        is_rebuilt = source.suffix == ".c" or source.stem in BLOCK_SAMPLES
+        also = {"-m32": bench.sample(source, flags=M32)} if is_rebuilt else {}
         comparison = bench.compare(bench.sample(source), ["--peers"], also)
-        bench.groups.setdefault("Samples", []).append(comparison)
+        bench.groups.setdefault(title, []).append(comparison)
         rows.append(row(source.stem, comparison, variants))
-    print_table("Samples", ["sample", "native", *variants], rows)
+    print_table(title, ["sample", "native", *variants], rows)
+
+
+def samples(bench: Bench) -> None:
+    sources = [it for it in bench.sources() if it.stem not in BLOCK_SAMPLES]
+    sample_table(bench, "Samples", sources)
+
+
+def blocks(bench: Bench) -> None:
+    sources = [it for it in bench.sources() if it.stem in BLOCK_SAMPLES]
+    sample_table(bench, "Arrays and blocks", sources)
 
 
 def static(bench: Bench) -> None:
@@ -434,6 +446,7 @@ SECTIONS: dict[str, Callable[[Bench], None]] = {
     section.__name__: section
     for section in [
         samples,
+        blocks,
         static,
         passes,
         sizes,
