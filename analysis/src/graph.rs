@@ -187,38 +187,45 @@ impl Node {
         }
     }
 
-    /// A header that ends in a few links, as in a skip list, is no array: its objects have pools by their size.
+    /// An object that ends in a few elements, as in a skip list, is no array, but `new[]` may put a count first.
     pub fn cells(&self) -> Option<Cells> {
-        let longest = self.fields.iter().filter_map(|it| it.stride).max();
-        let longest = longest.filter(|&it| it <= MAX_OBJECT_BYTES as u64)?;
+        let strides = self.fields.iter().filter_map(|it| it.stride);
+        let votes = |&stride: &u64| {
+            (
+                stride > 8,
+                strides.clone().filter(|&it| it == stride).count(),
+                stride,
+            )
+        };
+        let usual = strides
+            .clone()
+            .max_by_key(votes)
+            .filter(|&it| it <= MAX_OBJECT_BYTES as u64)?;
         // An unrolled loop over a slab steps by several cells.
         let repeats_after = |step: &u64| {
             let has_twin = |it: &Field| {
                 let is_twin = |other: &Field| {
                     (other.size, other.kind) == (it.size, it.kind)
-                        && other.offset % longest == (it.offset + step) % longest
+                        && other.offset % usual == (it.offset + step) % usual
                 };
                 self.fields.iter().any(is_twin)
             };
-            self.size().is_some()
-                && longest.is_multiple_of(*step)
-                && self.fields.iter().all(has_twin)
+            self.size().is_some() && usual.is_multiple_of(*step) && self.fields.iter().all(has_twin)
         };
-        let bytes = (16..longest)
-            .step_by(8)
-            .find(repeats_after)
-            .unwrap_or(longest);
+        let bytes = (16..usual).step_by(8).find(repeats_after).unwrap_or(usual);
         let header_bytes = match self.extent {
             Extent::Fixed(all) if all > MAX_OBJECT_BYTES as u64 => {
                 let single = self.fields.iter().filter(|it| it.stride.is_none());
                 let used = single.map(|it| it.offset + it.size).max().unwrap_or(0);
                 used + all.checked_sub(used)? % bytes
             }
-            Extent::Growing { header, element } if header == 0 || element > 8 => header,
+            Extent::Growing { header, element } if header == 0 || header == 8 && element > 8 => {
+                header
+            }
             _ => return None,
         };
         let is_regular = |it: &Field| match it.stride {
-            Some(stride) => bytes.is_multiple_of(stride) || stride == longest,
+            Some(stride) => bytes.is_multiple_of(stride) || stride.is_multiple_of(bytes),
             None => it.offset + it.size <= header_bytes,
         };
         let has_pointer =

@@ -8,4 +8,4 @@ mod merging;
 mod state;
 
 pub use merging::{Choice, Trail, Versions};
-pub use state::{Holds, State};
+pub use state::{Held, Holds, State};

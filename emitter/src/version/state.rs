@@ -29,6 +29,33 @@ pub struct Held {
     pub offset: i16,
     /// It still needs scaling and adding to `PoolBase`.
     pub relative: bool,
+    /// It is a cell's, and known not to be the null index's. So the records beside it are its neighbours'.
+    pub steps: bool,
+}
+
+impl Held {
+    pub fn new(of: Reg, pool: PoolId, offset: i16, relative: bool) -> Self {
+        Self {
+            of: 1 << of,
+            pool,
+            offset,
+            relative,
+            steps: false,
+        }
+    }
+
+    /// How many cells of this `stride` further on is what lies `distance` beyond its pointers, and the offset into that.
+    /// The gap after a generation's records is far wider than the longest step.
+    pub fn cell_at(self, distance: i64, stride: usize) -> Option<(i64, usize)> {
+        const LONGEST_STEP: u64 = 32 << 10;
+        let (offset, stride) = (i64::from(self.offset) + distance, stride as i64);
+        (self.steps && distance.unsigned_abs() <= LONGEST_STEP).then(|| {
+            (
+                offset.div_euclid(stride),
+                offset.rem_euclid(stride) as usize,
+            )
+        })
+    }
 }
 
 impl Holds {
@@ -109,16 +136,6 @@ impl State {
     pub fn set_index(&mut self, reg: Reg, pool: PoolId, outliers: bool) {
         self.set(reg, Holds::Index(pool));
         self.outliers |= Regs::from(outliers) << reg;
-    }
-
-    pub fn set_record(&mut self, holder: Reg, of: Reg, pool: PoolId, offset: i16, relative: bool) {
-        let held = Held {
-            of: 1 << of,
-            pool,
-            offset,
-            relative,
-        };
-        self.set(holder, Holds::Record(held));
     }
 
     pub fn may_be_outlier(&self, reg: Reg) -> bool {

@@ -6,6 +6,7 @@
 //! | Setting | Meaning |
 //! |---|---|
 //! | `pool STRIDE` | the next pool, counting from 0 |
+//! | `cells` | that pool's objects are cells |
 //! | `field OFFSET SIZE ENCODING` | a field of that pool: `raw`, `window`, `constant VALUE`, `unsigned BYTES`, `signed BYTES`, `index POOL BYTES` or `outliers POOL` |
 //! | `fact LABEL POOL EXTENT OFFSET...` | what the instruction touches, as for [`Fact::add`]; it is patched too |
 //! | `foresee REGISTER POOL` | at `start`, the register with this number points to an object |
@@ -31,6 +32,7 @@ pub struct Case {
     pub options: Options,
     tier: Tier,
     is_metered: bool,
+    with_cells: BTreeSet<usize>,
     base: u64,
     code: Vec<u8>,
     labels: BTreeMap<String, u64>,
@@ -85,6 +87,7 @@ impl Case {
             match line.split_whitespace().collect::<Vec<_>>()[..] {
                 [] => {}
                 ["pool", stride] => pools.push((number(stride), Vec::new())),
+                ["cells"] => _ = case.with_cells.insert(pools.len() - 1),
                 ["field", offset, size, ref rest @ ..] => {
                     let field = Field::new(number(offset), number(size), encoding(rest));
                     pools.last_mut().expect("a pool comes first").1.push(field);
@@ -233,6 +236,10 @@ impl Program for Case {
 
     fn tier(&self) -> Tier {
         self.tier
+    }
+
+    fn has_cells(&self, pool: PoolId) -> bool {
+        self.with_cells.contains(&pool.into())
     }
 
     fn is_metered(&self) -> bool {

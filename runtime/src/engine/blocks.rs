@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use analysis::reason::Reason;
 use emitter::PoolId;
 
-use super::{Engine, bulk, stress, trials};
+use super::{Engine, stand_ins, stress, trials};
 use crate::alloc::blocks::carving::Carving;
 use crate::alloc::blocks::excerpts::Usage;
 use crate::alloc::blocks::grid::{self, Grid};
@@ -16,7 +16,8 @@ use crate::alloc::underneath;
 use crate::config::Mode;
 use crate::os::phase::{DRAINING, POOLING};
 use crate::os::{guarded, room, sys};
-use crate::policy::blocks::{MOST_LOOKS, MOST_POOLS, Sizes, are_telling, is_dense};
+use crate::policy::blocks::{LOCKED_SECONDS, MOST_LOOKS, MOST_POOLS, Sizes, are_telling, is_dense};
+use crate::policy::ledger::Cost;
 use crate::policy::sites::has_room;
 use crate::store::{self, BLOCKS_CAPACITY, Handle, cells, touched};
 
@@ -68,7 +69,7 @@ pub(super) fn accept(engine: &mut Engine, key: u64, pool: Handle) {
         .keys
         .extend(Some(key).filter(|it| !origin.keys.contains(it)));
     table::insert(key, (kind::BLOCKS, pool.id), 0);
-    bulk::serve_module_of(engine, pool);
+    stand_ins::serve_modules_of(engine, pool);
 }
 
 /// Why a site can have no new pool, whatever its blocks hold.
@@ -99,7 +100,7 @@ fn judge(engine: &mut Engine, key: u64, request: Request, blocks: &[Range<u64>])
         Ok(grid) if engine.watch() && POOLING.load(Relaxed) => {
             let pool = pool_for(engine, key, grid)?;
             if is_dense(usage.bytes, blocks.iter().map(|it| it.end - it.start).sum()) {
-                engine.store.set_dense(pool);
+                engine.store.set_dense(pool, true);
             }
             accept(engine, key, pool);
             return Some(pool);
@@ -166,7 +167,7 @@ fn find(engine: &mut Engine, request: Request, frame: Frame) -> Option<(u64, Opt
             None if engine.watch() && POOLING.load(Relaxed) => {
                 // What `malloc` gives has to be written before it is read, and mostly that is done in order.
                 if request.zeroed.is_none() && pool.objects() == 0 {
-                    engine.store.set_dense(pool);
+                    engine.store.set_dense(pool, true);
                 }
                 accept(engine, key, pool);
             }
@@ -272,6 +273,9 @@ pub(super) fn take(
             .for_each(|key| refuse(engine, key, reason));
         return None;
     }
+    if carving(engine, pool).is_outsized(request.bytes) {
+        engine.store.set_dense(pool, false);
+    }
     let (block, stale) = carving(engine, pool).take(request.bytes, will_grow);
     if !reach(engine, pool, block.end) {
         carving(engine, pool).give_back(block.start);
@@ -316,7 +320,12 @@ pub fn resize(engine: &mut Engine, pool: Handle, block: Range<u64>, bytes: u64) 
         return Resized::Elsewhere;
     }
     let usable = carving(engine, pool).usable_for(block.start, bytes);
+    charge(engine, pool);
     if !carving(engine, pool).resize(block.start, usable) {
+        // glibc reuses the holes that small blocks leave as they grow.
+        if !Request::plain(bytes as usize).is_large() {
+            return Resized::Elsewhere;
+        }
         let moved = take(engine, pool, Request::plain(bytes as usize), true);
         return moved.map_or(Resized::Elsewhere, |it| Resized::Into(it.start));
     }
@@ -329,6 +338,14 @@ pub fn resize(engine: &mut Engine, pool: Handle, block: Range<u64>, bytes: u64) 
     }
     purge(engine, pool, false);
     Resized::InPlace
+}
+
+/// For work that glibc would have done without a lock.
+fn charge(engine: &mut Engine, pool: Handle) {
+    if pool.generation().is_some() {
+        (engine.policy.ledger).spend_running(Cost::SlowAccesses, LOCKED_SECONDS, &[pool.id]);
+        engine.review_costs();
+    }
 }
 
 /// Says whether `address` was a block's.
@@ -345,6 +362,7 @@ pub fn release(engine: &mut Engine, pool: Handle, address: u64) -> bool {
         engine.observe(false);
     }
     carving(engine, pool).give_back(address);
+    charge(engine, pool);
     let (start, end) = (sys::page_up(block.start), sys::page_down(block.end));
     if !DRAINING.load(Relaxed) {
         let is_done_with = pool.is_pinned() && carving(engine, pool).is_empty();

@@ -1,21 +1,15 @@
 //! `memmove` and `memset` of many cells, which work on records.
 //!
-//! libc's would go through the slow path, a vector at a time. A module whose sites have blocks calls these instead, and
-//! they pass on to libc's whatever is not for them.
+//! libc's would go through the slow path, a vector at a time.
 
-use std::ffi::{CStr, c_int};
 use std::ops::Range;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 
 use analysis::layout::MAX_OBJECT_BYTES;
 
 use super::chunks;
 use super::{Engine, locked, memory, stress, trials};
-use crate::host::symbols::lookup;
 use crate::os::guarded;
 use crate::os::sys::{self, PAGE};
-use crate::policy::blocks::BULK_FROM;
 use crate::policy::ledger::Cost;
 use crate::store::cells::{self, Cells};
 use crate::store::{self, CHUNK_OBJECTS, Handle, Misfit};
@@ -26,66 +20,8 @@ const BYTE_SECONDS: f64 = 0.4e-9;
 /// So much is cleared at a time, so that no pause is long.
 const CLEARED_AT_ONCE: u64 = 16 << 20;
 
-const NAMES: [&CStr; 3] = [c"memcpy", c"memmove", c"memset"];
-static NEXT: [AtomicU64; 3] = [const { AtomicU64::new(0) }; _];
-
-/// For the constructor, because a later `dlsym` would clear the program's `dlerror`.
-pub fn resolve() {
-    (NEXT.iter().zip(NAMES)).for_each(|(next, name)| next.store(lookup(name) as u64, Relaxed));
-}
-
-extern "C" fn entry<const WHICH: usize>(to: u64, second: u64, len: u64) -> u64 {
-    if len >= BULK_FROM && (store::containing(to).is_some() || store::containing(second).is_some())
-    {
-        return entry_in_pool::<WHICH>(to, second, len);
-    }
-    pass_on::<WHICH>(to, second, len)
-}
-
-#[inline(never)]
-extern "C" fn entry_in_pool<const WHICH: usize>(to: u64, second: u64, len: u64) -> u64 {
-    // SAFETY: the program's own call.
-    let is_done = unsafe {
-        match NAMES[WHICH] == c"memset" {
-            true => fill(to, second as c_int as u8, len),
-            false => copy(to, second, len),
-        }
-    };
-    if is_done {
-        to
-    } else {
-        pass_on::<WHICH>(to, second, len)
-    }
-}
-
-#[inline(always)]
-fn pass_on<const WHICH: usize>(to: u64, second: u64, len: u64) -> u64 {
-    // SAFETY: a module is served only once that is libc's function, which takes three words.
-    let next: extern "C" fn(u64, u64, u64) -> u64 =
-        unsafe { std::mem::transmute(NEXT[WHICH].load(Relaxed)) };
-    next(to, second, len)
-}
-
-/// Has the modules that the pool's sites are in call the functions here.
-pub(super) fn serve_module_of(engine: &mut Engine, pool: Handle) {
-    let sites = engine
-        .sites
-        .origins
-        .get(&pool.id)
-        .map_or(&[][..], |it| &it.sites);
-    let ours = [entry::<0>, entry::<1>, entry::<2>]
-        .map(|it: extern "C" fn(u64, u64, u64) -> u64| it as usize as u64);
-    for module in (engine.jit.text.modules.all.iter())
-        .filter(|it| sites.iter().any(|site| site.module == it.name()))
-    {
-        for ((name, next), ours) in NAMES.iter().zip(&NEXT).zip(ours) {
-            module.redirect(name, next.load(Relaxed), ours);
-        }
-    }
-}
-
 /// The pool of blocks that has all of `range`, unless libc can do as well there.
-fn pool_with(range: &Range<u64>) -> Option<Handle> {
+pub(super) fn pool_with(range: &Range<u64>) -> Option<Handle> {
     let pool = store::containing(range.start)
         .filter(|it| it.is_on_trial() || it.has_cells() && !it.is_wide())?;
     (range.start >= pool.first() && range.end <= pool.address(pool.limit()).0).then_some(pool)
@@ -125,10 +61,8 @@ unsafe fn copy_piece(engine: &mut Engine, sides: [Cells; 2], nths: Range<u64>, p
             chunks::bring_at(engine, target, target.address(first + nths.start).0);
         }
         // SAFETY: the caller's.
-        match (
-            unsafe { cells::copy(&engine.store, sides, nths.clone(), pool.stride()) },
-            sides[0],
-        ) {
+        let copied = unsafe { cells::copy(&engine.store, sides, nths.clone(), pool.stride()) };
+        match (copied, sides[0]) {
             (Ok(is_converted), _) => {
                 let bytes =
                     u64::from(is_converted) * (nths.end - nths.start) * pool.stride() as u64;
@@ -246,8 +180,8 @@ pub unsafe fn fill(to: u64, byte: u8, len: u64) -> bool {
     };
     let bytes = [byte; MAX_OBJECT_BYTES];
     let mut rest = range;
-    // SAFETY: here and below, the caller's.
     let write = |range: Range<u64>| {
+        // SAFETY: here and below, the caller's.
         unsafe { memory::write(range.start, &bytes[..(range.end - range.start) as usize]) }.is_ok()
     };
     if byte != 0 {

@@ -9,6 +9,8 @@ pub mod holds;
 mod lifecycle;
 pub mod memory;
 mod pools;
+mod sorting;
+pub mod stand_ins;
 pub mod stress;
 pub mod trials;
 

@@ -10,7 +10,7 @@ use emitter::descriptors::GROUP;
 
 use super::blocks::{self, accept, candidate, refuse};
 use super::chunks::Presence;
-use super::{Engine, bulk};
+use super::{Engine, stand_ins};
 use crate::alloc::blocks::excerpts::Usage;
 use crate::alloc::blocks::grid::{self, Grid};
 use crate::alloc::blocks::{Request, Trial, sizes};
@@ -23,11 +23,19 @@ use crate::store::{self, Handle, Home};
 
 /// A block in a pool of its own, unless the site has to do without.
 pub(super) fn begin(engine: &mut Engine, key: u64, request: Request) -> Option<u64> {
-    let obstacle = blocks::obstacle(engine, key).or_else(|| {
-        Pages::open_if_truthful()
-            .is_none()
-            .then_some(Reason::NoProcMaps)
-    });
+    // Such as the buffer of `qsort`, which looks like the array that it sorts.
+    let libc = (engine.jit.text.modules.at(stand_ins::in_libc())).map(|it| it.name().to_owned());
+    let is_libcs = candidate(engine, key)
+        .path
+        .last()
+        .is_some_and(|it| Some(&it.module) == libc.as_ref());
+    let obstacle = blocks::obstacle(engine, key)
+        .or(is_libcs.then_some(Reason::ShortLived))
+        .or_else(|| {
+            Pages::open_if_truthful()
+                .is_none()
+                .then_some(Reason::NoProcMaps)
+        });
     let has_pool = engine
         .sites
         .origins
@@ -63,7 +71,7 @@ pub(super) fn begin(engine: &mut Engine, key: u64, request: Request) -> Option<u
     engine.sites.blocks.trials.insert(pool.id, trial);
     let block = blocks::take(engine, pool, request, false)?;
     pool.count_vacant(i64::MAX);
-    bulk::serve_module_of(engine, pool);
+    stand_ins::serve_modules_of(engine, pool);
     close(engine, pool);
     Some(block.start)
 }
@@ -179,7 +187,7 @@ fn cut(engine: &mut Engine, pool: Handle, key: u64, grid: Grid, is_dense: bool) 
     engine.sites.blocks.trials.remove(&pool.id);
     (engine.sites.blocks.carvings.entry(pool.id)).and_modify(|it| it.follow(grid));
     if is_dense {
-        engine.store.set_dense(pool);
+        engine.store.set_dense(pool, true);
     }
     engine.policy.set_wide(pool.id, None);
     accept(engine, key, pool);

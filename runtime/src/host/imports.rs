@@ -66,8 +66,8 @@ impl Module {
             let text = maps::read().unwrap_or_default();
             let mapping =
                 (text.lines().filter_map(Mapping::parse)).find(|it| it.range.contains(&slot));
-            // SAFETY: the page ends up as it was.
             let protect = |protection| {
+                // SAFETY: the page ends up as it was.
                 unsafe { sys::protect(sys::page_down(slot), sys::PAGE, protection) }.is_ok()
             };
             match mapping.map(|it| it.permissions) {

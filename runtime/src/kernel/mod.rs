@@ -25,6 +25,7 @@ mod tasks;
 
 use std::sync::atomic::Ordering::Release;
 
+use crate::engine::stand_ins;
 use crate::host::signals::OUR_HANDLER;
 use crate::store;
 
@@ -37,5 +38,5 @@ pub fn prepare() {
         .store(helper::entry as *const () as u64, Release);
     routines::publish();
     exports::resolve();
-    crate::engine::bulk::resolve();
+    stand_ins::resolve();
 }

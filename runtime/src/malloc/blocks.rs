@@ -37,9 +37,10 @@ pub fn allocate(
         return block as *mut c_void;
     }
     let block = otherwise();
-    if let Some((growth, is_peak)) = underneath::take_growth()
-        && (is_peak || answer.is_none_or(|it| it.0 == kind::NOTED))
-    {
+    let is_unsettled = answer.is_none_or(|it| it.0 == kind::NOTED);
+    let growth = underneath::take_growth().filter(|&(_, is_peak)| is_peak || is_unsettled);
+    let each = (is_unsettled && sizes().is_some_and(|it| it.is_eager)).then_some(0);
+    if let Some(growth) = growth.map(|it| it.0).or(each) {
         note(request, frame, block, growth);
     }
     block

@@ -58,6 +58,15 @@ impl Pages {
 
     /// The parts of `range` that have been touched. A page that cannot be asked about counts as one.
     pub fn touched(&self, range: Range<u64>) -> Vec<Range<u64>> {
+        self.runs(range, PRESENT | SWAPPED)
+    }
+
+    /// Those that have memory of their own, which a page that has only been read has not.
+    pub fn written(&self, range: Range<u64>) -> Vec<Range<u64>> {
+        self.runs(range, EXCLUSIVE | SWAPPED)
+    }
+
+    fn runs(&self, range: Range<u64>, flags: u64) -> Vec<Range<u64>> {
         let (mut runs, mut entries) = (Vec::<Range<u64>>::new(), vec![[0; 8]; SPAN_PAGES]);
         for start in (sys::page_down(range.start)..range.end).step_by(HUGE_PAGE as usize) {
             let entries =
@@ -66,8 +75,7 @@ impl Pages {
             let read = self.0.read_at(start / PAGE * 8, bytes);
             bytes[read..].fill(!0);
             let pages = (start..).step_by(PAGE as usize).zip(entries);
-            for (page, _) in pages.filter(|it| u64::from_le_bytes(*it.1) & (PRESENT | SWAPPED) != 0)
-            {
+            for (page, _) in pages.filter(|it| u64::from_le_bytes(*it.1) & flags != 0) {
                 match runs.last_mut().filter(|run| run.end == page) {
                     Some(run) => run.end += PAGE,
                     None => runs.push(page..page + PAGE),

@@ -19,22 +19,30 @@ pub const BULK_FROM: u64 = 1 << 10;
 /// A system call gets a copy of a buffer in a block up to this size. A larger one is held wide.
 pub const COPIED_UP_TO: u64 = 2 * PAGE;
 
+/// What it takes to free or resize a block, with the lock.
+pub const LOCKED_SECONDS: f64 = 2e-6;
+/// What a comparison in a sort has measured to cost beyond glibc's.
+pub const COMPARISON_SECONDS: f64 = 6e-9;
+
 /// The sizes that decide, which follow the user's threshold.
 #[derive(Clone, Copy)]
 pub struct Sizes {
     /// A block of this size is judged by itself, and smaller ones by their site's earlier blocks.
     pub large: u64,
+    /// The user wants small pools compressed too, so every block is noted until its site has been judged.
+    pub is_eager: bool,
 }
 
 impl Sizes {
     pub fn new(threshold: u64) -> Self {
         let large = threshold.clamp(64 << 10, 1 << 32);
-        Self { large }
+        let is_eager = threshold < large;
+        Self { large, is_eager }
     }
 
     /// A site earns a pool by adding about this much to the heap.
     pub fn earned(self) -> u64 {
-        self.large / 16
+        if self.is_eager { 0 } else { self.large / 16 }
     }
 
     /// What a fault opens of a block on trial, so that a round has the threshold's worth.
@@ -72,6 +80,11 @@ pub fn are_telling(blocks: usize, their_bytes: u64) -> bool {
 /// Whether blocks are used so fully that huge pages would waste little.
 pub fn is_dense(touched_bytes: u64, spanned_bytes: u64) -> bool {
     4 * touched_bytes >= 3 * spanned_bytes
+}
+
+/// Whether a block is so much larger than all that were `used` before that they say nothing of how it will be.
+pub fn is_outsized(bytes: u64, used: u64) -> bool {
+    used > 0 && bytes > 8 * used.max(1 << 20)
 }
 
 /// What a block that has grown to `size` may use without asking again, and what is kept free for it if it

@@ -7,7 +7,8 @@ use emitter::descriptors::GROUP;
 use super::chunks::{chunk_of, first_of};
 use super::convert::{Converter, Place, wide_fields};
 use super::touched::Touched;
-use super::{Handle, Home, Misfit, Store};
+use super::{Handle, Home, Misfit, Store, codec};
+use crate::os::guarded;
 
 /// Fewer bytes than this are cleared sooner than the kernel could tell which need it.
 const ASKED_FROM: u64 = 128 << 10;
@@ -76,6 +77,53 @@ pub unsafe fn copy(
         unsafe { converter.convert(from, to, start..count.min(start + GROUP), !0) }?;
     }
     Ok(true)
+}
+
+/// Where the cell is, unless its chunk is elsewhere. This needs no lock.
+#[inline]
+pub fn likely_place(pool: Handle, index: u64) -> u64 {
+    pool.home().place().of(index)
+}
+
+/// The same for what the cell's first word points to.
+#[inline]
+pub fn likely_target(pool: Handle, index: u64) -> Option<u64> {
+    let generation = pool.generation()?;
+    let field = generation
+        .layout
+        .fields()
+        .first()
+        .filter(|it| it.is_pointer())?;
+    // SAFETY: reading cannot do harm, and a fault is caught.
+    let code = unsafe {
+        guarded::load(
+            generation.record(index).0 + u64::from(field.record_offset),
+            field.bytes(),
+        )
+    };
+    let address = code.ok.then(|| codec::decode(field, code.value))?;
+    let record =
+        super::containing(address).and_then(|it| Some(likely_place(it, it.index_of(address)?)));
+    Some(record.unwrap_or(address))
+}
+
+/// Exchanges two runs of cells of one length, if all are in one view, and says so.
+///
+/// # Safety
+/// They must be the caller's, and apart.
+pub unsafe fn swap(store: &Store, pool: Handle, sides: [Range<u64>; 2]) -> bool {
+    let home = store.home(pool, chunk_of(sides[0].start));
+    let is_there = |it: &Range<u64>| {
+        (chunk_of(it.start)..=chunk_of(it.end - 1)).all(|it| store.home(pool, it).is(home))
+    };
+    let (are_together, place) = (sides.iter().all(is_there), home.place());
+    if are_together {
+        let len = ((sides[0].end - sides[0].start) * place.step) as usize;
+        let [first, second] = sides.map(|it| place.of(it.start) as *mut u8);
+        // SAFETY: the caller's, and a chunk is mapped in its home.
+        unsafe { std::ptr::swap_nonoverlapping(first, second, len) };
+    }
+    are_together
 }
 
 /// The parts of `indices` that may hold anything but zeros.

@@ -174,6 +174,7 @@ impl Store {
             }
             let touched = Touched::in_view(from, indices.clone());
             if !is_long
+                && is_dense
                 && touched.is_all
                 && pieces(indices.clone(), &live).all(|piece| piece.1 != 0)
             {
@@ -186,7 +187,10 @@ impl Store {
                 .indices
                 .iter()
                 .flat_map(|it| pieces(it.clone(), &live));
-            for (piece, live) in runs.filter(|piece| piece.1 != 0) {
+            // SAFETY: the old view has the piece, unless that has been converted already.
+            let is_blank =
+                |piece: &Range<u64>| pool.has_blocks() && unsafe { source.is_blank(piece.clone()) };
+            for (piece, live) in runs.filter(|piece| piece.1 != 0 && !is_blank(&piece.0)) {
                 if is_long {
                     rest.drop_below(source.of(piece.start) & !(HUGE_PAGE - 1));
                 }

@@ -6,6 +6,7 @@ use analysis::layout::{Encoding, Field};
 use emitter::descriptors::GROUP;
 
 use super::codec;
+use crate::os::sys;
 
 /// A value that the `len` bytes at `offset` of an object have no room for.
 #[derive(Clone, Copy)]
@@ -26,6 +27,17 @@ pub struct Place {
 impl Place {
     pub fn of(self, index: u64) -> u64 {
         self.base.wrapping_add(index * self.step)
+    }
+
+    /// Whether these objects are all zeros, as on pages that have only been read.
+    ///
+    /// # Safety
+    /// They must be mapped, and nothing may be writing to them.
+    pub unsafe fn is_blank(self, indices: Range<u64>) -> bool {
+        // SAFETY: the caller's.
+        let (words, rest) =
+            unsafe { sys::memory(self.of(indices.start)..self.of(indices.end)) }.as_chunks();
+        words.iter().all(|it| *it == [0; 8]) && rest.iter().all(|&it| it == 0)
     }
 }
 

@@ -187,8 +187,8 @@ impl Store {
         EPOCH.fetch_add(1, SeqCst);
     }
 
-    pub fn set_dense(&mut self, pool: Handle) {
-        self.state(pool).is_sparse = false;
+    pub fn set_dense(&mut self, pool: Handle, is_dense: bool) {
+        self.state(pool).is_sparse = !is_dense;
     }
 
     /// The limit that the pool should grow to, of at least `wanted`, unless it is full.

@@ -20,8 +20,9 @@ int main(void)
         fill(cells, i, i + 40);
     witness(&cells[VAST / 2], "when sparse");
     give_moments();
+    /* Pages that have only been read take no memory either, in any layout. */
+    unsigned long hash = checksum(cells, VAST, cells);
     cells[VAST - 1].value = 1L << 40;
-    unsigned long hash = 0;
     for (long i = 0; i < VAST; i += 20000)
         hash = mix(hash, checksum(cells + i, 50, cells));
     witness_that(anonymous_kib() - before < 12 << 10, "in little memory");

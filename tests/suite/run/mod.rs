@@ -1,6 +1,7 @@
 //! `ptrpress run` as a command.
 
 mod advice;
+mod blocks;
 mod confined;
 mod executing;
 mod launching;
@@ -17,6 +18,7 @@ use std::path::Path;
 pub fn tests() -> Vec<Trial> {
     let tests = [
         advice::tests(),
+        blocks::tests(),
         confined::tests(),
         executing::tests(),
         launching::tests(),

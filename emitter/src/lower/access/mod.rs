@@ -23,6 +23,7 @@ use crate::declined::Declined;
 use crate::descriptors::{ARENA_START, PoolId, SLOT_BITS};
 use crate::options::Pass;
 use crate::output::asm;
+use crate::version::{Held, Holds};
 use attempts::{Array, Attempt, SHAPE_SHIFT, Varying};
 use clearing::Clearing;
 use shape::{Access, Shape};
@@ -67,6 +68,15 @@ pub fn dispatch(m: &mut Machine) -> Path {
         let offset = distance(m).and_then(|it| usize::try_from(i64::from(base_offset) + it).ok());
         if let Some(offset) = offset.filter(|it| it + m.node.operand().size <= m.stride(pool)) {
             return through(m, base, pool, offset);
+        }
+        let held = m.state.record_of(base).zip(distance(m));
+        let neighbour =
+            held.and_then(|((_, held), distance)| held.cell_at(distance, m.stride(pool)));
+        if let Some((cells, offset)) =
+            neighbour.filter(|it| it.1 + m.node.operand().size <= m.stride(pool))
+        {
+            let bytes = cells * m.inputs.layout(pool).record_bytes() as i64;
+            return in_object(m, pool, offset, |m| m.held_record(base).plus(bytes));
         }
         attempts.extend(access.array(pool, base_offset, None));
     }
@@ -118,7 +128,11 @@ fn remember(m: &mut Machine, holder: Reg, base: Reg, pool: PoolId, offset: i64, 
         && m.state.record_of(base).is_none()
         && let Ok(offset) = i16::try_from(offset)
     {
-        m.state.set_record(holder, base, pool, offset, relative);
+        let held = Held {
+            steps: m.inputs.program.has_cells(pool),
+            ..Held::new(base, pool, offset, relative)
+        };
+        m.state.set(holder, Holds::Record(held));
     }
 }
 

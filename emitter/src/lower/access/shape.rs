@@ -56,9 +56,12 @@ impl<'a> Access<'a> {
     pub fn shape_at(self, pool: PoolId, offset: usize) -> Result<(Shape, usize), Declined> {
         let (layout, operand) = (self.inputs.layout(pool), self.node.operand());
         let (size, end) = (operand.size, offset + operand.size);
-        if end > layout.stride() {
-            return Err(Declined::OutsideObject);
-        }
+        let fields = match end > layout.stride() {
+            true => self
+                .across_cells(pool, offset)
+                .ok_or(Declined::OutsideObject)?,
+            false => layout.overlapping(offset, size).to_vec(),
+        };
         let piece = |&field: &Field| {
             let start = field.start().max(offset);
             let mut piece = Piece {
@@ -74,7 +77,7 @@ impl<'a> Access<'a> {
             }
             piece
         };
-        let mut pieces: Vec<Piece> = layout.overlapping(offset, size).iter().map(piece).collect();
+        let mut pieces: Vec<Piece> = fields.iter().map(piece).collect();
         let stored = pieces.iter().filter(|piece| piece.touches_record());
         let first = stored.map(|it| it.field.record_offset).min().unwrap_or(0);
         for piece in &mut pieces {
@@ -88,6 +91,30 @@ impl<'a> Access<'a> {
             && (first + pieces[0].skip).is_multiple_of(size);
         let method = self.method(&pieces, offset % 8 + size <= 8, aligned)?;
         Ok((Shape { pieces, method }, first))
+    }
+
+    /// The fields under a vector that lies over several cells, as if those were one object. Each cell needs a part that
+    /// is stored, since only touching its record shows that its chunk has this layout.
+    fn across_cells(self, pool: PoolId, offset: usize) -> Option<Vec<Field>> {
+        let (layout, operand) = (self.inputs.layout(pool), self.node.operand());
+        let (stride, end) = (layout.stride(), offset + operand.size);
+        let is_plain = operand.size > 8
+            && offset.is_multiple_of(8)
+            && offset < stride
+            && !(operand.reads && operand.writes);
+        (is_plain && self.inputs.program.has_cells(pool) && !self.is_atomic()).then_some(())?;
+        let mut fields = Vec::new();
+        for (cell, start) in (0..).zip((0..end).step_by(stride)) {
+            let from = offset.saturating_sub(start);
+            let own = layout.overlapping(from, stride.min(end - start) - from);
+            own.iter().any(|it| it.bytes() > 0).then_some(())?;
+            fields.extend(own.iter().map(|it| Field {
+                offset: it.offset + start as u16,
+                record_offset: it.record_offset + cell * layout.record_bytes() as u16,
+                ..*it
+            }));
+        }
+        Some(fields)
     }
 
     /// Like [`Self::shape_at`] for an instruction that may go to the neighbouring fields too. It

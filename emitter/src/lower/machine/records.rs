@@ -7,7 +7,7 @@ use super::Machine;
 use crate::descriptors::{PoolId, at};
 use crate::options::Pass;
 use crate::output::asm;
-use crate::version::Holds;
+use crate::version::{Held, Holds};
 
 /// An address in a record, as an operand.
 #[derive(Clone, Copy)]
@@ -63,6 +63,16 @@ impl Machine<'_> {
         let bytes = self.inputs.layout(pool).record_bytes();
         let scale = 1 << bytes.trailing_zeros().min(3);
         (bytes / scale, scale)
+    }
+
+    /// What a register that has this record gains on the way to the next one.
+    pub fn record_step(&self, held: Held) -> i64 {
+        let (factor, scale) = self.record_factors(held.pool);
+        (if held.relative {
+            factor
+        } else {
+            factor * scale
+        }) as i64
     }
 
     pub fn index_to_record(&mut self, to: Reg, index: Reg, pool: PoolId) {
@@ -166,7 +176,8 @@ impl Machine<'_> {
         self.base_register(pool);
         let holder = self.record_holder(1 << pointer);
         let relative = self.locate(holder, pointer, pool).is_indexed();
-        self.state.set_record(holder, pointer, pool, 0, relative);
+        self.state
+            .set(holder, Holds::Record(Held::new(pointer, pool, 0, relative)));
         (holder, relative.then_some(pool))
     }
 

@@ -11,7 +11,7 @@ use crate::lower::control;
 use crate::lower::machine::{Machine, Path};
 use crate::options::Pass;
 use crate::output::asm;
-use crate::version::Holds;
+use crate::version::{Held, Holds};
 
 /// Whether nothing reads a flag that comparing codes would set differently.
 fn may_compare(m: &Machine, ordered: bool) -> bool {
@@ -83,20 +83,27 @@ fn copy(m: &mut Machine, to: Reg, from: Reg) {
 }
 
 /// Emits an instruction that adds a constant to a pointer, if the sum is known to point into
-/// the same object. Then it needs no test of its own.
+/// the same object, or as far into a cell nearby. Then it needs no test of its own.
 pub fn within_object(m: &mut Machine) -> bool {
     let Some((to, from, distance)) = m.node.pointer_step() else {
         return false;
     };
     // First, because a borrowed register may be holding its own pointer's record.
     m.give_back(1 << from);
-    let Some((pool, offset)) = (m.state.object_of(from))
-        .map(|(pool, offset)| (pool, i64::from(offset) + distance))
-        .filter(|&(pool, offset)| (0..=m.stride(pool) as i64).contains(&offset))
-        .filter(|_| has(m.after().bases, to) && m.has(Pass::MergeTests))
+    let known = m.state.object_of(from);
+    let Some((pool, offset)) =
+        known.filter(|_| has(m.after().bases, to) && m.has(Pass::MergeTests))
     else {
         return false;
     };
+    let stride = m.stride(pool) as i64;
+    let held = m.state.record_of(from).map(|it| it.1);
+    let is_step = distance % stride == 0
+        && held.is_some_and(|it| it.cell_at(distance, stride as usize).is_some());
+    let offset = i64::from(offset) + if is_step { 0 } else { distance };
+    if !is_step && !(0..=stride).contains(&offset) {
+        return false;
+    }
     m.exclude_outlier(from);
     let (mut holder, relative) = m.hold_record(from);
     if has(m.node.effects.uses(), holder) || m.is_needed(holder) {
@@ -104,7 +111,15 @@ pub fn within_object(m: &mut Machine) -> bool {
         asm!(m.out; mov Rq(holder), Rq(shared));
     }
     let _ = control::original(m);
-    (m.state).set_record(holder, to, pool, offset as i16, relative.is_some());
+    let held = Held {
+        steps: held.is_some_and(|it| it.steps),
+        ..Held::new(to, pool, offset as i16, relative.is_some())
+    };
+    if is_step {
+        let step = distance / stride * m.record_step(held);
+        m.out.add_constant(holder, holder, step as i32);
+    }
+    m.state.set(holder, Holds::Record(held));
     true
 }
 

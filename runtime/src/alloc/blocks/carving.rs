@@ -10,7 +10,7 @@ use emitter::descriptors::MAX_POOLS;
 use super::Request;
 use super::extents::Extents;
 use super::grid::Grid;
-use crate::policy::blocks::{is_churning, purged_from, room_to_grow};
+use crate::policy::blocks::{is_churning, is_outsized, purged_from, room_to_grow};
 use crate::store::Handle;
 
 /// What `malloc` promises.
@@ -207,6 +207,10 @@ impl Carving {
         let known = (offset_of(self.pool, address) / ALIGNMENT) << 32 | (usable / ALIGNMENT);
         resized(self.pool).store(known, Relaxed);
         true
+    }
+
+    pub fn is_outsized(&self, bytes: u64) -> bool {
+        is_outsized(bytes, self.used)
     }
 
     pub fn is_churning(&self) -> bool {

@@ -10,7 +10,7 @@ use crate::os::pages::Pages;
 use crate::os::sys::{self, PAGE};
 use crate::policy::blocks::{SAMPLE_PAGES, SAMPLE_WORDS, is_dense};
 
-/// The parts of some blocks that the program has touched.
+/// The parts of some blocks that the program has written to.
 pub struct Usage {
     /// Each block, with one run of its pages.
     runs: Vec<(Range<u64>, Range<u64>)>,
@@ -20,11 +20,11 @@ pub struct Usage {
 }
 
 impl Usage {
-    /// Nothing has been touched if the kernel will not tell.
+    /// There are none if the kernel will not tell.
     pub fn of(blocks: &[Range<u64>]) -> Self {
         let (pages, mut runs, mut spanned_bytes) = (Pages::open_if_truthful(), Vec::new(), 0);
         for (pages, block) in pages.iter().cycle().zip(blocks) {
-            let touched = pages.touched(block.clone());
+            let touched = pages.written(block.clone());
             spanned_bytes +=
                 (touched.first().zip(touched.last())).map_or(0, |it| it.1.end - it.0.start);
             runs.extend(touched.into_iter().map(|run| (block.clone(), run)));

@@ -61,11 +61,11 @@ impl Kind {
         let bytes = value.to_le_bytes();
         match value {
             0 => Self::Zero,
-            ..0x100 => Self::Byte,
-            ..0x1_0000 => Self::Short,
+            1..0x100 => Self::Byte,
+            0x100..0x1_0000 => Self::Short,
             _ if blocks.iter().any(|it| it.contains(&value)) => Self::Link,
             _ if store::containing(value).is_some() => Self::Pooled,
-            ..0x1_0000_0000 => Self::Integer,
+            _ if value >> 32 == 0 => Self::Integer,
             _ if i32::try_from(value as i64).is_ok() => Self::Negative,
             _ if is_short(value) && is_short(value >> 32) => Self::TwoShorts,
             _ if bytes.iter().all(is_printable) && bytes[..7].iter().all(|&it| it != 0) => {

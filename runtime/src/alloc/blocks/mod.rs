@@ -25,6 +25,7 @@ use carving::Carving;
 
 /// [`Sizes::large`], or 0 if all blocks are left to the allocator underneath.
 static LARGE: AtomicU64 = AtomicU64::new(0);
+static IS_EAGER: AtomicBool = AtomicBool::new(false);
 static ARE_PLANNED: AtomicBool = AtomicBool::new(false);
 
 /// Whether a site has to be looked at for its first block, and not only once one is noted.
@@ -35,13 +36,15 @@ pub fn are_planned() -> bool {
 
 pub fn enable(sizes: Sizes, are_planned: bool) {
     ARE_PLANNED.store(are_planned, Relaxed);
+    IS_EAGER.store(sizes.is_eager, Relaxed);
     LARGE.store(sizes.large, Relaxed);
 }
 
 #[inline(always)]
 pub fn sizes() -> Option<Sizes> {
     let large = LARGE.load(Relaxed);
-    (large != 0).then_some(Sizes { large })
+    let is_eager = IS_EAGER.load(Relaxed);
+    (large != 0).then_some(Sizes { large, is_eager })
 }
 
 /// What a program asks for.

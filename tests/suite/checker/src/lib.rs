@@ -6,6 +6,7 @@
 //!
 //! It takes these on trust:
 //! - the descriptors, the window tables, and the shift that goes with a stride's reciprocal;
+//! - that an access which goes on into the next records is to cells, and touches each of those;
 //! - which bit an allocation in line takes or frees, and the size that it tests;
 //! - that the zeros stored for `rep stos` or a masked store are the right ones;
 //! - that the generic routines do as `descriptors::Routines` says, which the runtime's tests check;

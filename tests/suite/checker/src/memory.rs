@@ -65,6 +65,22 @@ fn distance_to_operand(machine: &Machine, memory: &Memory) -> Option<i64> {
         .then(|| operand.displacement.wrapping_sub(memory.displacement))
 }
 
+/// A record, or an index on its way to one, so many `bytes` further on.
+fn stepped(machine: &Machine, value: Value, bytes: i64) -> Option<Value> {
+    let (pool, step) = match value.form {
+        Form::Record {
+            pool,
+            plus_entry: false,
+        } => (pool, machine.layout(pool).ok()?.record_bytes as i64),
+        _ => value
+            .scaled()
+            .filter(|it| it.0.null == Some(false))
+            .map(|it| (it.0.pool, it.1))?,
+    };
+    let distance = (bytes % step == 0).then(|| bytes / step * machine.stride(pool))?;
+    Some(Value::new(value.form, value.names.plus(distance)))
+}
+
 /// What `lea` makes of `memory`.
 pub fn address(machine: &Machine, memory: &Memory) -> Value {
     let sum = sum(machine, memory);
@@ -72,7 +88,7 @@ pub fn address(machine: &Machine, memory: &Memory) -> Value {
         Some(number) => bytes_of(number.wrapping_add_signed(memory.displacement)).into(),
         None if sum.is_plain() => Value::new(Form::Plain, sum.names.plus(memory.displacement)),
         None if memory.displacement == 0 => sum,
-        None => Value::default(),
+        None => stepped(machine, sum, memory.displacement).unwrap_or_default(),
     };
     if let Some(distance) = distance_to_operand(machine, memory) {
         value.form = Form::Plain;
@@ -145,10 +161,14 @@ fn record(
     positions: Vec<Position>,
     memory: &Memory,
 ) -> Verdict<Place> {
-    let last = machine.layout(pool)?.record_bytes as i64 - memory.size as i64;
+    let record_bytes = machine.layout(pool)?.record_bytes as i64;
+    let last = record_bytes - memory.size as i64;
     let is_inside = match &positions[..] {
         [] => (0..=last).contains(&memory.displacement),
-        all => all.iter().all(|it| (0..=last).contains(&it.record)),
+        // It may be the record of a cell beside the one that has been tested.
+        all => all
+            .iter()
+            .all(|it| it.record.rem_euclid(record_bytes) <= last),
     };
     require(is_inside, Rule::Address, "it reaches outside its record")?;
     Ok(Place::Record(pool, positions))

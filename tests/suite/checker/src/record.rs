@@ -80,8 +80,17 @@ pub fn takes(encoding: Encoding, form: Form) -> bool {
 }
 
 impl Layout {
+    fn stride(&self) -> i64 {
+        (self.fields.last()).map_or(1, |it| i64::from(it.0.offset) + i64::from(it.0.size))
+    }
+
+    /// Records repeat as their objects do, so a position may be in a later or an earlier one.
     pub fn held(&self, position: Position, distance: usize) -> Held {
-        let wanted = position.record + distance as i64;
+        let (wanted, record_bytes) = (position.record + distance as i64, self.record_bytes as i64);
+        let (cells, wanted) = (
+            wanted.div_euclid(record_bytes),
+            wanted.rem_euclid(record_bytes),
+        );
         let found = self.fields.iter().find_map(|(field, start)| {
             let within = wanted - i64::from(*start);
             (0..stored_bytes(field))
@@ -91,7 +100,7 @@ impl Layout {
         let Some((field, within)) = found else {
             return Held::Other;
         };
-        let at = i64::from(field.offset) - position.object;
+        let at = cells * self.stride() + i64::from(field.offset) - position.object;
         match field.encoding {
             Encoding::Index { .. } | Encoding::Window if within > 0 => Held::Other,
             Encoding::Index { .. } | Encoding::Window => Held::Code(at, field.encoding),
@@ -101,7 +110,7 @@ impl Layout {
 
     /// What byte `at` of an operand at `object` must be, if the record has no room for it.
     pub fn implied(&self, side: Side, object: i64, at: usize) -> Verdict<Option<Byte>> {
-        let wanted = object + at as i64;
+        let wanted = (object + at as i64).rem_euclid(self.stride());
         let after = (self.fields).partition_point(|it| i64::from(it.0.offset) <= wanted);
         let Some((field, _)) = self.fields[..after].last() else {
             return breach(Rule::Address, "the operand starts before its object");
