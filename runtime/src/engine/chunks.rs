@@ -8,8 +8,9 @@ use std::sync::atomic::Ordering::SeqCst;
 use analysis::reason::Reason;
 use emitter::PoolId;
 
+use super::Engine;
+use super::blocks::trials;
 use super::holds::{Holds, Until};
-use super::{Engine, trials};
 use crate::alloc::cursor;
 use crate::host::thread;
 use crate::os::pages::Pages;

@@ -26,7 +26,7 @@ impl Engine {
     pub fn start_pooling(&mut self, obstacle: Option<Reason>) {
         self.plan.reserve(&mut self.store, &mut self.policy);
         POOLING.store(true, Relaxed);
-        super::blocks::enable(self);
+        super::blocks::sites::enable(self);
         if self.config.follow_exec {
             self.watch();
         }

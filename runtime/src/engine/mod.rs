@@ -3,16 +3,12 @@
 
 pub mod accounts;
 pub mod blocks;
-pub mod bulk;
 pub mod chunks;
 pub mod holds;
 mod lifecycle;
 pub mod memory;
 mod pools;
-mod sorting;
-pub mod stand_ins;
 pub mod stress;
-pub mod trials;
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicPtr};
@@ -110,7 +106,7 @@ pub fn is_open() -> bool {
 }
 
 pub fn locked<T>(work: impl FnOnce(&mut Engine) -> T) -> T {
-    blocks::protect_own_stack();
+    blocks::stacks::protect_own_stack();
     let mut mask = sys::change_signal_mask(libc::SIG_SETMASK, !0);
     let was_watching = WATCHING.load(Relaxed);
     let (result, watching) = locked_in_handler(|engine| {
@@ -211,7 +207,7 @@ impl Engine {
         let is_settled = |it: &Handle| it.is_wide() && self.policy.stays_wide_for_good(it.id);
         store::all().filter(is_settled).for_each(Handle::pin);
         chunks::review_holds(self);
-        trials::visit(self);
+        blocks::trials::visit(self);
         self.return_memory();
         if self.chunks.have_backlog() {
             chunks::work_off(self, CONVERTED_AT_TICK);
@@ -226,7 +222,7 @@ impl Engine {
         if DRAINING.load(Relaxed) {
             sweep::drain()
         } else {
-            blocks::purge_all(self) | sweep::sweep(&mut self.store, bytes)
+            blocks::supply::purge_all(self) | sweep::sweep(&mut self.store, bytes)
         }
     }
 

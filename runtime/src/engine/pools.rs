@@ -5,8 +5,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use analysis::layout::{Demand, Field, Layout};
 use analysis::reason::Reason;
 
+use super::blocks::trials;
 use super::holds::Until;
-use super::{Engine, chunks, trials};
+use super::{Engine, chunks, stress};
 use crate::alloc::free::FreeList;
 use crate::alloc::{Supply, cursor, sweep};
 use crate::os::phase::{POOLING, WATCHING};
@@ -148,6 +149,10 @@ impl Engine {
         };
         self.policy.set_wide(id, refusal);
         if refusal.is_none() {
+            // A program with blocks calls the runtime too seldom for the usual pace.
+            if pool.has_blocks() && self.history.of(pool).compressions == 0 {
+                stress::hasten(self);
+            }
             self.history.log(pool, Switch::Compress, None);
             self.plan.patch(pool, &mut self.jit);
             self.chunks.begin_compression(pool);

@@ -14,7 +14,8 @@ use libc::{SIGSEGV, SIGTRAP};
 use super::context::Context;
 use super::faults::Fault;
 use super::{calls, helper, routines};
-use crate::engine::{self, Engine, blocks};
+use crate::engine::blocks::stacks;
+use crate::engine::{self, Engine};
 use crate::host::signals::{
     self, Action, Actions, Believed, Info, KEPT, SS_AUTODISARM, Stepping, bit,
 };
@@ -115,12 +116,12 @@ pub extern "C" fn handler(signal: i32, info: &Info, context: &mut Context) {
 fn pin_stacks(context: &Context) -> bool {
     let alternate = thread::existing().map(|thread| thread.believed(|it| it.stack.ss_sp as u64));
     let stacks = [context.get(Register::RSP), alternate.unwrap_or(0)];
-    let are_endangered = stacks.into_iter().any(blocks::endangers);
+    let are_endangered = stacks.into_iter().any(stacks::endangers);
     if are_endangered {
         engine::locked_in_handler(|engine| {
             stacks
                 .into_iter()
-                .for_each(|it| blocks::pin_stack(engine, it))
+                .for_each(|it| stacks::pin_stack(engine, it))
         });
     }
     are_endangered

@@ -25,7 +25,7 @@ mod tasks;
 
 use std::sync::atomic::Ordering::Release;
 
-use crate::engine::stand_ins;
+use crate::engine::blocks::stand_ins;
 use crate::host::signals::OUR_HANDLER;
 use crate::store;
 

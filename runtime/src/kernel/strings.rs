@@ -4,7 +4,8 @@ use analysis::layout::low_bytes;
 use emitter::descriptors::{Repeat, StringOperation};
 
 use super::helper::{Caller, until_done};
-use crate::engine::{self, bulk, memory};
+use crate::engine::blocks::bulk;
+use crate::engine::{self, memory};
 use crate::policy::blocks::BULK_FROM;
 use crate::policy::code::LEARN_CLEARING_EVERY;
 use crate::store::{self, access::STEP_BYTES};

@@ -9,8 +9,8 @@ use crate::alloc::blocks::{Request, are_planned, carving, sizes};
 use crate::alloc::cursor::bad_free;
 use crate::alloc::table::{self, Frame, kind};
 use crate::alloc::underneath;
-use crate::engine::blocks::{self, Resized};
-use crate::engine::{self, Engine, bulk, locked, memory};
+use crate::engine::blocks::{self, Resized, bulk, sites, supply};
+use crate::engine::{self, Engine, locked, memory};
 use crate::os::phase::{POOLING, SEALED};
 use crate::store::{self, Handle};
 
@@ -57,7 +57,7 @@ fn allocate_in_pool(request: Request, frame: Frame, known: Option<emitter::PoolI
 #[cold]
 fn note(request: Request, frame: Frame, block: *mut c_void, growth: u64) {
     if !block.is_null() {
-        locked(|engine| blocks::note(engine, request, frame, block as u64, growth));
+        locked(|engine| sites::note(engine, request, frame, block as u64, growth));
     }
 }
 
@@ -88,7 +88,7 @@ unsafe fn move_to_pool(old: Range<u64>, request: Request, frame: Frame) -> Optio
         copy(new, old.clone());
         underneath::free(old.start as *mut c_void);
     }
-    store::containing(new).inspect(|&pool| locked(|engine| blocks::compress_soon(engine, pool)));
+    store::containing(new).inspect(|&pool| locked(|engine| supply::compress_soon(engine, pool)));
     Some(new as *mut c_void)
 }
 
@@ -113,7 +113,7 @@ fn with_engine<T>(work: impl FnOnce(&mut Engine) -> T) -> T {
 }
 
 fn find(pool: Handle, block: *mut c_void) -> Range<u64> {
-    with_engine(|engine| blocks::block_at(engine, pool, block as u64)).unwrap_or_else(|| bad_free())
+    with_engine(|engine| supply::block_at(engine, pool, block as u64)).unwrap_or_else(|| bad_free())
 }
 
 pub fn usable_size(pool: Handle, block: *mut c_void) -> usize {
@@ -123,7 +123,7 @@ pub fn usable_size(pool: Handle, block: *mut c_void) -> usize {
 
 pub fn live_bytes() -> u64 {
     match store::all().any(Handle::has_blocks) {
-        true => with_engine(blocks::live_bytes),
+        true => with_engine(supply::live_bytes),
         false => 0,
     }
 }

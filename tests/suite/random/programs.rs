@@ -196,7 +196,9 @@ impl Generator<'_> {
         for member in ["long id;".to_owned(), unused] {
             members.insert(self.rng.usize(..=members.len()), member);
         }
-        let packed = if self.rng.u8(..8) == 0 {
+        // Only strides of whole words are compressed, and every program has to have a pool that is.
+        let may_pack = self.homes.contains(&Home::Malloc);
+        let packed = if self.rng.u8(..8) == 0 && may_pack {
             " __attribute__((packed))"
         } else {
             ""
@@ -234,7 +236,9 @@ impl Generator<'_> {
                 format!("static struct t{t} *spare{t};\n"),
                 format!(
                     "spare{t};\n  if (!p) {{\n    p = (void *)((char *)xmalloc({header} + {cells} * sizeof *p) + {header});\n\
-                     \x20   for (int k = 0; k < {cells}; k++) p[k].unused[0] = k + 1 < {cells} ? (word)&p[k + 1] : 0;\n  }}\n\
+                     \x20   for (int k = 0; k < {cells}; k++) {{\n\
+                     \x20     p[k].unused[0] = k + 1 < {cells} ? (word)&p[k + 1] : 0;\n\
+                     \x20     __asm__ volatile(\"\"); /* A scatter would expand the pool. */\n    }}\n  }}\n\
                      \x20 spare{t} = (void *)p->unused[0];\n  memset(p, 0, sizeof *p);"
                 ),
             ),

@@ -6,8 +6,9 @@ use std::mem::transmute;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::bulk;
 use super::sorting::{self, Compare, Sort};
-use super::{Engine, bulk};
+use crate::engine::Engine;
 use crate::host::symbols::lookup;
 use crate::policy::blocks::BULK_FROM;
 use crate::store::{self, Handle};

@@ -8,13 +8,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use analysis::reason::Reason;
 use emitter::descriptors::GROUP;
 
-use super::blocks::{self, accept, candidate, refuse};
-use super::chunks::Presence;
-use super::{Engine, stand_ins};
+use super::sites::{self, accept, candidate, refuse};
+use super::{stand_ins, supply};
 use crate::alloc::blocks::excerpts::Usage;
 use crate::alloc::blocks::grid::{self, Grid};
 use crate::alloc::blocks::{Request, Trial, sizes};
 use crate::alloc::free::FreeList;
+use crate::engine::Engine;
+use crate::engine::chunks::Presence;
 use crate::os::pages::Pages;
 use crate::os::phase::POOLING;
 use crate::os::sys;
@@ -29,7 +30,7 @@ pub(super) fn begin(engine: &mut Engine, key: u64, request: Request) -> Option<u
         .path
         .last()
         .is_some_and(|it| Some(&it.module) == libc.as_ref());
-    let obstacle = blocks::obstacle(engine, key)
+    let obstacle = sites::obstacle(engine, key)
         .or(is_libcs.then_some(Reason::ShortLived))
         .or_else(|| {
             Pages::open_if_truthful()
@@ -69,7 +70,7 @@ pub(super) fn begin(engine: &mut Engine, key: u64, request: Request) -> Option<u
         visits: 0,
     };
     engine.sites.blocks.trials.insert(pool.id, trial);
-    let block = blocks::take(engine, pool, request, false)?;
+    let block = supply::take(engine, pool, request, false)?;
     pool.count_vacant(i64::MAX);
     stand_ins::serve_modules_of(engine, pool);
     close(engine, pool);
@@ -90,7 +91,7 @@ pub(super) fn open_all(engine: &mut Engine, pool: Handle) {
 }
 
 /// The program has touched `address`.
-pub(super) fn open(engine: &mut Engine, pool: Handle, address: u64) -> Presence {
+pub fn open(engine: &mut Engine, pool: Handle, address: u64) -> Presence {
     let trial = (engine.sites.blocks.trials.get_mut(&pool.id))
         .filter(|it| it.faults < MOST_FAULTS && Home(pool, None).chunk_at(address).is_some());
     let Some((trial, sizes)) = trial.zip(sizes()) else {
@@ -114,7 +115,7 @@ pub(super) fn open(engine: &mut Engine, pool: Handle, address: u64) -> Presence 
 }
 
 /// The runtime has been called for something else. It looks at each block less and less often.
-pub(super) fn visit(engine: &mut Engine) {
+pub fn visit(engine: &mut Engine) {
     let trials = engine.sites.blocks.trials.iter_mut();
     let is_due = |(&id, trial): (_, &mut Trial)| {
         trial.visits += 1;
@@ -140,14 +141,14 @@ pub(super) fn judge_site(engine: &mut Engine, key: u64) {
 
 /// Gives the pool cells, or pins it. If it has shown too little, it is pinned for the reason `otherwise`, and
 /// without one stays on trial.
-pub(super) fn judge(engine: &mut Engine, pool: Handle, otherwise: Option<Reason>) {
+pub fn judge(engine: &mut Engine, pool: Handle, otherwise: Option<Reason>) {
     let Some((&Trial { key, request, .. }, sizes)) =
         engine.sites.blocks.trials.get(&pool.id).zip(sizes())
     else {
         return;
     };
     open_all(engine, pool);
-    let usage = Usage::of(blocks::block_at(engine, pool, pool.first()).as_slice());
+    let usage = Usage::of(supply::block_at(engine, pool, pool.first()).as_slice());
     pool.set_filled(usage.bytes / pool.stride() as u64);
     let verdict = match usage.bytes >= sizes.telling() {
         true => grid::find(
@@ -191,11 +192,11 @@ fn cut(engine: &mut Engine, pool: Handle, key: u64, grid: Grid, is_dense: bool) 
     }
     engine.policy.set_wide(pool.id, None);
     accept(engine, key, pool);
-    blocks::compress_soon(engine, pool);
+    supply::compress_soon(engine, pool);
 }
 
 /// The pool is about to be pinned.
-pub(super) fn end(engine: &mut Engine, pool: Handle) {
+pub fn end(engine: &mut Engine, pool: Handle) {
     engine.sites.blocks.trials.remove(&pool.id);
     open_all(engine, pool);
     // Nobody will look again, so all of it counts, as a block of glibc's does.

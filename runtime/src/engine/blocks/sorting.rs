@@ -9,8 +9,9 @@ use std::ops::Range;
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Engine, bulk, chunks, locked, memory, stress};
+use super::bulk;
 use crate::alloc::underneath;
+use crate::engine::{Engine, chunks, locked, memory, stress};
 use crate::policy::blocks::COMPARISON_SECONDS;
 use crate::policy::ledger::Cost;
 use crate::store::access::STEP_BYTES;

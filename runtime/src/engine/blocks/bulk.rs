@@ -6,8 +6,8 @@ use std::ops::Range;
 
 use analysis::layout::MAX_OBJECT_BYTES;
 
-use super::chunks;
-use super::{Engine, locked, memory, stress, trials};
+use super::trials;
+use crate::engine::{Engine, chunks, locked, memory, stress};
 use crate::os::guarded;
 use crate::os::sys::{self, PAGE};
 use crate::policy::ledger::Cost;
