@@ -43,6 +43,7 @@ pub enum Reason {
     Unfilled,
     ShortLived,
     Stack,
+    Unreadable,
 }
 
 impl Reason {
@@ -89,6 +90,7 @@ impl Reason {
             Self::Hashed => "its blocks hold values that look random, such as hashes",
             Self::Numbers => "its blocks hold plain numbers and no pointers",
             Self::MixedCells => "its blocks are not cut into cells of one size",
+            Self::Unreadable => "the process cannot sample its blocks through /proc/self",
             Self::Unfilled => "too little was written to its blocks to show their cells",
             Self::ShortLived => "its blocks are soon freed, so its site went back to malloc",
             Self::Stack => "the program has a stack in it",

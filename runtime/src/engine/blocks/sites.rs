@@ -15,6 +15,7 @@ use crate::alloc::table::{self, Frame, kind};
 use crate::alloc::underneath;
 use crate::config::Mode;
 use crate::engine::Engine;
+use crate::os::pages::Pages;
 use crate::os::phase::POOLING;
 use crate::os::room;
 use crate::policy::blocks::{MOST_LOOKS, MOST_POOLS, Sizes, are_telling, is_dense};
@@ -73,6 +74,7 @@ pub(super) fn obstacle(engine: &mut Engine, key: u64) -> Option<Reason> {
         .or((config.mode == Mode::Static).then_some(Reason::NotPlanned))
         .or(is_full.then_some(Reason::OutOfSpace))
         .or_else(|| obstacle_in_process(engine))
+        .or_else(|| (Pages::open_if_truthful().is_none()).then_some(Reason::Unreadable))
 }
 
 /// Under a limit, glibc's way of moving a block's pages and of unmapping a freed one may be what the program needs.

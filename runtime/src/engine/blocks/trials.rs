@@ -16,7 +16,6 @@ use crate::alloc::blocks::{Request, Trial, sizes};
 use crate::alloc::free::FreeList;
 use crate::engine::Engine;
 use crate::engine::chunks::Presence;
-use crate::os::pages::Pages;
 use crate::os::phase::POOLING;
 use crate::os::sys;
 use crate::policy::blocks::{FAULTS_IN_A_ROUND, MOST_FAULTS, MOST_TRIALS};
@@ -30,13 +29,7 @@ pub(super) fn begin(engine: &mut Engine, key: u64, request: Request) -> Option<u
         .path
         .last()
         .is_some_and(|it| Some(&it.module) == libc.as_ref());
-    let obstacle = sites::obstacle(engine, key)
-        .or(is_libcs.then_some(Reason::ShortLived))
-        .or_else(|| {
-            Pages::open_if_truthful()
-                .is_none()
-                .then_some(Reason::NoProcMaps)
-        });
+    let obstacle = sites::obstacle(engine, key).or(is_libcs.then_some(Reason::ShortLived));
     let has_pool = engine
         .sites
         .origins
