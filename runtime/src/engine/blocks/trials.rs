@@ -30,17 +30,10 @@ pub(super) fn begin(engine: &mut Engine, key: u64, request: Request) -> Option<u
         .last()
         .is_some_and(|it| Some(&it.module) == libc.as_ref());
     let obstacle = sites::obstacle(engine, key).or(is_libcs.then_some(Reason::ShortLived));
-    let has_pool = engine
-        .sites
-        .origins
-        .values()
-        .any(|it| it.keys.contains(&key));
     if let Some(reason) =
         obstacle.or((candidate(engine, key).trials >= MOST_TRIALS).then_some(Reason::Unfilled))
     {
-        if !has_pool {
-            refuse(engine, key, reason);
-        }
+        refuse_unless_pooled(engine, key, reason);
         return None;
     }
     (engine.watch() && POOLING.load(Relaxed) && engine.policy.gave_up.is_none()).then_some(())?;
@@ -68,6 +61,13 @@ pub(super) fn begin(engine: &mut Engine, key: u64, request: Request) -> Option<u
     stand_ins::serve_modules_of(engine, pool);
     close(engine, pool);
     Some(block.start)
+}
+
+/// One block's failure does not take from a site the pool that its other blocks have.
+fn refuse_unless_pooled(engine: &mut Engine, key: u64, reason: Reason) {
+    if !(engine.sites.origins.values()).any(|it| it.keys.contains(&key)) {
+        refuse(engine, key, reason);
+    }
 }
 
 /// Starts a round, unless there have been enough.
@@ -155,13 +155,8 @@ pub fn judge(engine: &mut Engine, pool: Handle, otherwise: Option<Reason>) {
         Err(Reason::Unfilled) if otherwise.is_none() => close(engine, pool),
         Err(reason) => {
             engine.pin(pool, reason);
-            let has_pool = engine
-                .sites
-                .origins
-                .values()
-                .any(|it| it.keys.contains(&key));
-            if reason != Reason::Unfilled && !has_pool {
-                refuse(engine, key, reason);
+            if reason != Reason::Unfilled {
+                refuse_unless_pooled(engine, key, reason);
             }
         }
     }
