@@ -52,7 +52,10 @@ pub enum Presence {
 /// Brings the chunk that the wide `address` is in.
 pub fn bring_at(engine: &mut Engine, pool: Handle, address: u64) -> Presence {
     if pool.is_on_trial() {
-        return trials::open(engine, pool, address);
+        return match trials::open(engine, pool, address) {
+            true => Presence::Brought,
+            false => Presence::Unchanged,
+        };
     }
     (Home(pool, None).chunk_at(address)).map_or(Presence::Unchanged, |it| bring(engine, pool, it))
 }

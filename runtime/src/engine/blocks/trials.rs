@@ -15,7 +15,6 @@ use crate::alloc::blocks::grid::{self, Grid};
 use crate::alloc::blocks::{Request, Trial, sizes};
 use crate::alloc::free::FreeList;
 use crate::engine::Engine;
-use crate::engine::chunks::Presence;
 use crate::os::phase::POOLING;
 use crate::os::sys;
 use crate::policy::blocks::{FAULTS_IN_A_ROUND, MOST_FAULTS, MOST_TRIALS};
@@ -83,12 +82,12 @@ pub(super) fn open_all(engine: &mut Engine, pool: Handle) {
     engine.store.protect(pool, 0..u64::MAX, sys::READ_WRITE);
 }
 
-/// The program has touched `address`.
-pub fn open(engine: &mut Engine, pool: Handle, address: u64) -> Presence {
+/// The program has touched `address`. Says whether that may have been closed.
+pub fn open(engine: &mut Engine, pool: Handle, address: u64) -> bool {
     let trial = (engine.sites.blocks.trials.get_mut(&pool.id))
         .filter(|it| it.faults < MOST_FAULTS && Home(pool, None).chunk_at(address).is_some());
     let Some((trial, sizes)) = trial.zip(sizes()) else {
-        return Presence::Unchanged;
+        return false;
     };
     trial.faults += 1;
     match trial.faults {
@@ -104,7 +103,7 @@ pub fn open(engine: &mut Engine, pool: Handle, address: u64) -> Presence {
             sys::READ_WRITE,
         );
     }
-    Presence::Brought
+    true
 }
 
 /// The runtime has been called for something else. It looks at each block less and less often.
