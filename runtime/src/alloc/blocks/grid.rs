@@ -145,7 +145,7 @@ impl Kinds {
     }
 
     /// Cells that are used by turns for two things have a longer period too, which may not last. So a part of
-    /// the best period is taken where it explains most of what that does.
+    /// the best period is taken where it explains most of what that does, and its records are little larger.
     fn period(&self, words: usize) -> Fit {
         let longest = (words / LEAST_ROWS).clamp(1, MAX_OBJECT_BYTES / 8);
         let fits: Vec<Fit> = (1..=longest).map(|period| self.fit(period)).collect();
@@ -159,7 +159,7 @@ impl Kinds {
         let is_enough = |it: &Fit| {
             best.period.is_multiple_of(it.period)
                 && (2.0 * (none.bits - it.bits) >= none.bits - best.bits || is_faint)
-                && it.share <= best.share + 0.1
+                && it.share <= best.share + (best.share / 3.0).min(0.1)
         };
         fits.into_iter().find(is_enough).unwrap_or(best)
     }
@@ -288,6 +288,19 @@ mod tests {
             };
             assert_eq!(find(&block(&[], cell), None), grid(8 * words, 0));
         }
+    }
+
+    #[test]
+    fn a_cell_that_is_mostly_zeros_is_not_taken_for_two() {
+        let cell = |_, random: &mut fastrand::Rng| {
+            let mut cell = vec![0; 14];
+            (cell[0], cell[7]) = (FOREIGN + 16 * random.u64(..9999), random.u64(1..100));
+            (cell[1], cell[12]) = (random.u64(1..100), FOREIGN + 16 * random.u64(..9999));
+            (cell[8], cell[13]) = (random.u64(1..100), random.u64(1..100));
+            cell[6] = random.u64(1..100);
+            cell
+        };
+        assert_eq!(find(&block(&[], cell), None), grid(112, 0));
     }
 
     #[test]
