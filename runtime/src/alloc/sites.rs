@@ -80,6 +80,9 @@ fn enter_wrappers(first: u64, calls: &[Call], depth: usize) -> u64 {
     (calls.windows(2).take(depth - 1)).fold(first, |key, pair| {
         let distance = pair[1].frame.stack - pair[0].frame.stack;
         table::insert(key, (kind::WRAPPER, 0), distance as u16);
+        if key == first {
+            table::vote_for_wrapper(pair[0].frame, distance as u16);
+        }
         next_key(key, pair[1].frame.return_address())
     })
 }

@@ -89,6 +89,12 @@ fn table() -> &'static Table {
 
 static USED: AtomicUsize = AtomicUsize::new(0);
 
+/// The call in the wrapper that most sites go through, such as `operator new`: its return address, above 16 bits of
+/// distance. A comparison with this is predicted, where its entry for each size would be a cache miss to wait for.
+static USUAL_WRAPPER: AtomicU64 = AtomicU64::new(0);
+/// Its lead over the others, in a majority vote.
+static VOTES: AtomicUsize = AtomicUsize::new(0);
+
 const SIZE_BITS: u32 = 11;
 /// A key has room for so many sizes. Those that no object has stand for blocks.
 pub const CLASSES: usize = 1 << SIZE_BITS;
@@ -179,6 +185,12 @@ pub fn lookup(size: usize, frame: Frame) -> Option<&'static Entry> {
 pub fn known_at_once(size: usize, frame: Frame) -> Option<PoolId> {
     let (table, mut stack) = (table(), frame.stack);
     let mut key = first_key(frame.return_address(), size);
+    let usual = USUAL_WRAPPER.load(Relaxed);
+    if usual >> 16 == frame.return_address() {
+        stack += u64::from(usual as u16);
+        // SAFETY: this call's entries say so.
+        key = next_key(key, unsafe { return_address(stack) });
+    }
     loop {
         let mut entry = table.at(best_position(key));
         if entry.key.load(Acquire) != key {
@@ -240,7 +252,21 @@ pub fn insert(key: u64, answer: (u16, PoolId), data: u16) -> (u16, PoolId) {
     answer
 }
 
+/// A site has been found behind the wrapper whose call of the allocator has `frame`.
+pub fn vote_for_wrapper(frame: Frame, distance: u16) {
+    let wrapper = frame.return_address() << 16 | u64::from(distance);
+    if VOTES.load(Relaxed) == 0 {
+        USUAL_WRAPPER.store(wrapper, Relaxed);
+    }
+    match USUAL_WRAPPER.load(Relaxed) == wrapper {
+        true => VOTES.fetch_add(1, Relaxed),
+        false => VOTES.fetch_sub(1, Relaxed),
+    };
+}
+
 pub fn forget() {
+    USUAL_WRAPPER.store(0, Relaxed);
+    VOTES.store(0, Relaxed);
     USED.store(0, Relaxed);
     TABLE.store((&raw const EMPTY).cast_mut(), Release);
 }
