@@ -86,7 +86,7 @@ impl Jit {
     pub fn count_sample(&mut self, place: Place, news: Option<bool>) {
         let (used, pooled) = (self.bytes().iter().sum(), self.tiers.pooled_bytes);
         let loaded = self.regions.get_mut(place);
-        loaded.heat = loaded.heat.saturating_add(1);
+        loaded.heat = (loaded.heat).saturating_add(rules::heat_of(loaded.tier, news.is_some()));
         let is_missed = news.is_some_and(|news| news || loaded.misses > 0);
         loaded.misses = loaded.misses.saturating_add(is_missed.into());
         let earned = rules::promotion(loaded.tier, loaded.heat, used, pooled).or(

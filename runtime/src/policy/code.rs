@@ -37,12 +37,23 @@ fn allowance(pooled: u64) -> u64 {
     (pooled / 25).max(3 << 19)
 }
 
-/// An access that is patched at all mostly goes on to earn the hot tier. The warm one is for when memory is scarce.
+/// An access that is patched at all mostly goes on to earn the hot tier, and a warm region that is replaced has only
+/// added to the memory. So the warm tier is for code that has outgrown even its flushes.
 pub fn first_tier(used: u64, pooled: u64) -> Tier {
-    if used < allowance(pooled) / 2 {
+    if used < 2 * allowance(pooled) {
         Tier::Hot
     } else {
         Tier::Warm
+    }
+}
+
+/// How many samples one counts as. The full tier saves a part of what code in line costs, but nearly all of what a
+/// generic access does.
+pub fn heat_of(tier: Tier, is_generic: bool) -> u16 {
+    if tier == Tier::Hot && is_generic {
+        5
+    } else {
+        1
     }
 }
 
@@ -55,7 +66,7 @@ pub fn promotion(tier: Tier, samples: u16, used: u64, pooled: u64) -> Option<Tie
         Tier::Full => return None,
     };
     let scarcity = (used as f64 / allowance(pooled) as f64).powi(4);
-    (f64::from(samples) >= needed * (1.0 + 4.0 * scarcity)).then_some(next)
+    (f64::from(samples) >= needed * (1.0 + scarcity / 2.0)).then_some(next)
 }
 
 /// Whether a region's `misses` have cost about what emitting it again will.
