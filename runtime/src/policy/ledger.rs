@@ -42,10 +42,10 @@ const STAKE_PER_BYTE: f64 = 15e-9;
 /// A smaller saving has less, since its pool may well be tried again once it has grown.
 const FULL_STAKE_BYTES: f64 = (12 << 20) as f64;
 /// An access gets its code once, and expanding its pool would not take that back. While nearly all costs are
-/// of that kind, the debt may reach this much more for each pooled byte, within limits.
+/// of that kind, the debt may reach this much more for each pooled byte, up to the budget of a few seconds.
 const ADVANCE_PER_BYTE: f64 = 6e-9;
 const LEAST_ADVANCE: f64 = 0.05;
-const MAX_ADVANCE: f64 = 0.5;
+const SECONDS_ADVANCED: f64 = 3.0;
 /// What a new pool's code is likely to cost, and how much more for each byte of code in the module that fills it. It
 /// is set aside until as much has been spent.
 const FIRST_COST: f64 = 0.005;
@@ -279,8 +279,9 @@ impl Ledger {
             .filter(|it| 4.0 * charged(it) > all / pools.len() as f64);
         let dearest = costly.max_by(|a, b| price(a).total_cmp(&price(b)))?;
 
-        let advance =
-            (ADVANCE_PER_BYTE * standing.pooled_bytes as f64).clamp(LEAST_ADVANCE, MAX_ADVANCE);
+        let advance = (ADVANCE_PER_BYTE * standing.pooled_bytes as f64)
+            .max(LEAST_ADVANCE)
+            .min(SECONDS_ADVANCED * self.share.unwrap_or(f64::INFINITY));
         let advance = if self.running < all / 5.0 {
             advance
         } else {

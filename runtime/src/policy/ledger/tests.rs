@@ -147,6 +147,22 @@ fn what_a_run_has_saved_up_pays_for_a_burst() {
 }
 
 #[test]
+fn a_small_budget_advances_little_for_code() {
+    let spent_by_expansion = |percent| {
+        let mut run = Run::new(
+            MaxSlowdown::Percent(percent),
+            &[pool(16, 0.0), pool(128, 0.0)],
+        );
+        run.pools[0].is_compressed = true;
+        while run.ledger.review(&run.standing()).is_none() {
+            run.ledger.spend(Cost::Emission, REVIEW_EVERY, &[0]);
+        }
+        run.ledger.total()
+    };
+    assert!(spent_by_expansion(25.0) > spent_by_expansion(1.0) + 0.4);
+}
+
+#[test]
 fn without_a_budget_only_code_that_outweighs_the_saving_expands_a_pool() {
     let mut run = Run::new(MaxSlowdown::Off, &[pool(8, 10.0)]);
     run.code_bytes = 5 << 20;
