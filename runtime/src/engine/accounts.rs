@@ -119,7 +119,7 @@ impl Engine {
             |pool: &Handle| pool.has_blocks() && (pool.generation().is_some() || !pool.is_pinned());
         store::all()
             .filter(matters)
-            .for_each(|pool| touched::survey(&self.store, pool));
+            .for_each(|pool| touched::keep_up(&self.store, pool));
     }
 
     pub(super) fn standing(&mut self) -> Standing {

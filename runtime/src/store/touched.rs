@@ -72,6 +72,16 @@ pub fn untouched_chunks(store: &Store, pool: Handle) -> Vec<Range<u64>> {
     found
 }
 
+/// Like [`survey`], for a pool that is looked at all the time. One that is dense and has been filled so far is taken
+/// to go on like that.
+pub fn keep_up(store: &Store, pool: Handle) {
+    let (filled, is_sparse) = (pool.filled(), store.pools[usize::from(pool.id)].is_sparse);
+    match is_sparse || filled < pool.objects() - pool.objects() / 16 {
+        true => survey(store, pool),
+        false => pool.set_filled(filled),
+    }
+}
+
 /// Estimates the filled cells from a sample, so that it takes a bounded time.
 pub fn survey(store: &Store, pool: Handle) {
     let Some(pages) = Pages::open_if_truthful().filter(|_| pool.objects() > 0) else {
