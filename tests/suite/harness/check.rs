@@ -88,7 +88,7 @@ pub fn check(
     check_behaviour(&native, &ours, expected.fate)?;
     check_code(job, &options, &ours)?;
     if options.iter().any(|option| option == "--stress") {
-        check_stress(&ours, expected.fate)
+        check_stress(&ours, expected.fate, &options)
     } else {
         check_compression(&native, &ours, expected)
     }
@@ -166,12 +166,17 @@ fn check_code(job: &Job, options: &[String], ours: &Outcome) -> Result<()> {
     Ok(())
 }
 
-/// Only `--stress` compresses a pool a second time, or expands one for its own sake.
-fn check_stress(ours: &Outcome, fate: Fate) -> Result<()> {
+/// Only `--stress` compresses a pool a second time or far below the threshold, or expands one for its own sake.
+fn check_stress(ours: &Outcome, fate: Fate, options: &[String]) -> Result<()> {
     if !matches!(fate, Fate::Untouched | Fate::NoStats) {
         let stats = stats_of(ours)?;
-        let is_struck =
-            |pool: &Pool| pool.compressions > 1 || pool.reason.as_deref() == Some("stress");
+        let has_usual_threshold = options.windows(2).any(|it| it == ["--threshold", "64K"]);
+        let is_struck = |pool: &Pool| {
+            // A pool grows by 64 objects.
+            let is_small = (pool.peak_objects + 64) * pool.object_bytes < 32 << 10;
+            pool.compressions > u64::from(!(is_small && has_usual_threshold))
+                || pool.reason.as_deref() == Some("stress")
+        };
         ensure!(stats.pools.iter().any(is_struck), "no blow fell: {stats:?}");
     }
     Ok(())
