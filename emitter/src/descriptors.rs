@@ -32,6 +32,18 @@ pub const WINDOW_ENTRIES: usize = 2 * WINDOWS;
 /// Marks an index field's code as a window code.
 pub const OUTLIER_BIT: u32 = 31;
 
+/// Pools share this many palettes.
+#[doc(hidden)]
+pub const PALETTES: usize = 128;
+#[doc(hidden)]
+pub const PALETTE_PLACES: usize = 256;
+/// A value is in the first place of its palette that was free, from `(low half * PALETTE_MIX) >> PALETTE_SHIFT`
+/// on. That is in the lower half, so a palette has room for 128 values at least. Null is in place 0.
+#[doc(hidden)]
+pub const PALETTE_MIX: u32 = 0x9e37_79b1;
+#[doc(hidden)]
+pub const PALETTE_SHIFT: u32 = 25;
+
 /// The objects in a [`Group`].
 pub const GROUP: u64 = 64;
 
@@ -59,6 +71,9 @@ pub struct Table {
     pub generations: [GenerationDescriptor; MAX_GENERATIONS],
     /// Where each patch leads.
     pub entries: [AtomicU64; MAX_ENTRIES],
+    /// The value of each code, or 0 for a place that is free.
+    #[doc(hidden)]
+    pub palettes: [[AtomicU64; PALETTE_PLACES]; PALETTES],
 }
 
 /// The runtime's routines for any pool and layout, which change no register but the flags. They are
@@ -287,6 +302,10 @@ pub(crate) mod at {
     pub const WINDOW_DELTAS: i32 = table(offset_of!(Table, window_deltas));
     pub const WINDOW_STARTS: i32 = table(offset_of!(Table, window_entries));
     pub const WINDOW_CODES: i32 = WINDOW_STARTS + offset_of!(WindowEntry, first_code) as i32;
+
+    pub fn palette(number: u8) -> i32 {
+        table(offset_of!(Table, palettes) + usize::from(number) % PALETTES * PALETTE_PLACES * 8)
+    }
 
     macro_rules! entries {
         ($array:ident: $descriptor:ty [$index:ty]: $($field:ident),*) => {$(

@@ -45,6 +45,10 @@ pub struct Config {
     pub threshold: u64,
     pub max_slowdown: MaxSlowdown,
     pub short_indices: bool,
+    /// No field has 3 bytes.
+    #[serde(default)]
+    #[doc(hidden)]
+    pub long_indices: bool,
     pub exclude: Vec<Site>,
     pub verbose: bool,
     pub stats: Option<CString>,
@@ -73,6 +77,16 @@ pub struct Config {
 }
 
 impl Config {
+    /// The bytes of an index, until its pool outgrows them.
+    #[doc(hidden)]
+    pub fn index_bytes(&self) -> u8 {
+        match (self.short_indices, self.long_indices) {
+            (true, _) => 2,
+            (_, true) => 4,
+            _ => 3,
+        }
+    }
+
     pub(crate) fn wants_report(&self) -> bool {
         self.verbose || self.stats.is_some() || self.save_plan.is_some()
     }

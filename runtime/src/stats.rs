@@ -173,6 +173,7 @@ impl From<&Field> for FieldStats {
             Encoding::Narrow { .. } => ("narrow", None),
             Encoding::Index { target, .. } => ("index", Some(target)),
             Encoding::Window => ("window", None),
+            Encoding::Palette { .. } => ("palette", None),
             Encoding::Raw => ("raw", None),
         };
         let Field {

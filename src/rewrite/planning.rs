@@ -30,7 +30,7 @@ pub fn plan(args: &Args, config: &Config, input: &Input) -> anyhow::Result<Plann
     } else {
         let graph = crate::analyze::analyze_with_progress(&lifter::Program::parse(input.bytes)?)?;
         unplanned = obstacles(&graph, &input.name);
-        Plan::from_graph(module, &graph)
+        crate::run::planning::with_indices_of(Plan::from_graph(module, &graph), config)
     };
     for pool in &mut plan.pools {
         pool.exclude |= (pool.sites.iter()).any(|path| config.exclude.contains(&path[0]));

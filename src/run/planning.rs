@@ -4,8 +4,10 @@ use std::fs;
 use std::io::Read;
 use std::path::Path;
 
+use analysis::layout::Encoding;
 use analysis::plan::{MAX_PLAN_BYTES, Plan};
 use anyhow::Context;
+use runtime::config::Config;
 
 use super::cache;
 use super::detach::Starter;
@@ -25,10 +27,26 @@ pub fn plan(
         ),
         (None, Some(Mode::Static)) => Some(
             cache::plan(&name, &file()?)
+                .map(|plan| with_indices_of(plan, &tuning.config()))
                 .with_context(|| format!("cannot analyze {}", elf.display()))?,
         ),
         (None, _) => cache::plan_without_waiting(&name, elf, starter).map(groups_of),
     })
+}
+
+/// For a plan from a DS Graph, whose indices have 4 bytes. One that the user names is taken as it is written.
+pub fn with_indices_of(mut plan: Plan, config: &Config) -> Plan {
+    for field in plan.pools.iter_mut().flat_map(|pool| &mut pool.fields) {
+        if let Encoding::Index {
+            bytes,
+            outliers: false,
+            ..
+        } = &mut field.encoding
+        {
+            *bytes = config.index_bytes();
+        }
+    }
+    plan
 }
 
 /// Only which sites share a pool and how large their cells are, and only where the graph has made sense of their objects.

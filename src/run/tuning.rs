@@ -30,8 +30,8 @@ pub struct Tuning {
     /// How much longer the program may take; pools that would cost more are expanded [default: 25]
     #[arg(long, value_name = "PERCENT|off", value_parser = max_slowdown, allow_hyphen_values = true)]
     max_slowdown: Option<MaxSlowdown>,
-    /// The bits of an index; fields widen when their pool outgrows them [default: 32]
-    #[arg(long, value_name = "BITS", value_parser = ["16", "32"])]
+    /// The bits of an index; fields widen when their pool outgrows them [default: 24]
+    #[arg(long, value_name = "BITS", value_parser = ["16", "24", "32"])]
     index_bits: Option<String>,
     /// Keep the objects of a site wide; -v and `analyze` name the sites
     #[arg(long, value_name = "SITE")]
@@ -92,6 +92,7 @@ impl Tuning {
             threshold: self.threshold.unwrap_or(config::DEFAULT_THRESHOLD),
             max_slowdown: self.max_slowdown.unwrap_or_default(),
             short_indices: self.index_bits.as_deref() == Some("16"),
+            long_indices: self.index_bits.as_deref() == Some("32"),
             exclude: self.exclude.clone(),
             follow_exec: self.follow_exec,
             stress: self.stress,

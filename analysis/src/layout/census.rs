@@ -19,6 +19,12 @@ const OUTLIER_SHARE_IN_CELLS: u64 = 4;
 /// After this many widenings a word stops betting on constants and small fields.
 const WARY_AFTER: u8 = 3;
 const RAW_AFTER: u8 = 8;
+/// The values that a word may start a palette with, which leaves room for four times as many.
+const PALETTE_VALUES: usize = 32;
+/// The same if any is in a large pool, since those come to be more as the pools grow.
+const PALETTE_VALUES_IN_POOLS: usize = 2;
+/// Values that have come up this often, on average, are likely to be all that there are.
+const PALETTE_REPEATS: u64 = 16;
 
 /// What a census asks about the process that it runs in.
 pub trait Heap {
@@ -60,6 +66,12 @@ pub struct Hints {
     /// It is a word of a block's cell. Pages that were never touched hold zeros, so it has no other constant.
     #[doc(hidden)]
     pub in_cell: bool,
+    /// Its integers may have 3 bytes.
+    #[doc(hidden)]
+    pub triples: bool,
+    /// The palette that it may use.
+    #[doc(hidden)]
+    pub palette: Option<u8>,
 }
 
 fn inner_boundaries(at: usize, size: usize) -> u8 {
@@ -108,6 +120,10 @@ pub struct Census {
     windows: Option<(FxHashSet<u64>, Vec<u64>)>,
     /// Saves most lookups in that set.
     recent_windows: [u64; RECENT_WINDOWS],
+    /// The values but null, until they are too many for a palette.
+    values: Vec<u64>,
+    /// The word has been one value but null in every object, which speaks for it as counts would.
+    was_constant: bool,
     /// The word is an index field already, so the counts above say nothing of frequencies.
     was_index: Option<(u16, bool)>,
 }
@@ -123,6 +139,8 @@ impl Default for Census {
             others: 0,
             windows: Some(Default::default()),
             recent_windows: [0; RECENT_WINDOWS],
+            values: Vec::new(),
+            was_constant: false,
             was_index: None,
         }
     }
@@ -141,6 +159,7 @@ impl Census {
         if fields.iter().all(|field| field.bytes() == 0) {
             let shifted = |field: &Field| field.constant() << (field.start() % 8 * 8);
             census.add(fields.iter().map(shifted).sum(), heap);
+            census.was_constant = !census.values.is_empty();
             return census;
         }
         for field in fields {
@@ -152,6 +171,8 @@ impl Census {
                 }
                 Encoding::Narrow { .. } | Encoding::Raw => [0, most],
                 Encoding::Index { .. } | Encoding::Window => [0, !0],
+                // Its values are for the caller to add.
+                Encoding::Palette { .. } => [0, 0],
             };
             for value in extremes {
                 census.add_part(field.start() % 8, size, value, heap);
@@ -222,6 +243,7 @@ impl Census {
         }
         // No object is in the first window.
         if set >> WINDOW_BITS == 0 {
+            values.iter().for_each(|&value| self.note(value));
             self.others += values.iter().filter(|&&value| value != 0).count() as u64;
             return self.notice_numbers();
         }
@@ -236,7 +258,15 @@ impl Census {
     }
 
     #[inline]
+    fn note(&mut self, value: u64) {
+        if self.values.len() <= PALETTE_VALUES && value != 0 && !self.values.contains(&value) {
+            self.values.push(value);
+        }
+    }
+
+    #[inline]
     fn add_pointer(&mut self, value: u64, heap: &impl Heap) {
+        self.note(value);
         let Some((seen, examples)) = &mut self.windows else {
             return;
         };
@@ -287,6 +317,12 @@ impl Census {
         self.windows.as_ref().map_or(&[], |(_, examples)| examples)
     }
 
+    /// The counted values but null, if they get a palette.
+    #[doc(hidden)]
+    pub fn palette_values(&self) -> &[u64] {
+        &self.values
+    }
+
     /// The smallest fields that hold every counted value, for the word at `offset`.
     pub fn choose(&self, offset: usize, hints: Hints, heap: &impl Heap) -> Vec<Field> {
         let raw = Field::new(0, 8, Encoding::Raw);
@@ -320,6 +356,14 @@ impl Census {
             return None;
         }
         let total = self.others + self.targets.iter().map(|target| target.1).sum::<u64>();
+        let has_few_values = match self.targets.iter().any(|target| heap.is_large(target.0)) {
+            true => self.values.len() <= PALETTE_VALUES_IN_POOLS,
+            false => self.values.len() <= PALETTE_VALUES,
+        };
+        let is_settled = self.was_constant || total >= PALETTE_REPEATS * self.values.len() as u64;
+        let palette = (hints.palette)
+            .filter(|_| has_few_values && is_settled && self.was_index.is_none())
+            .map(|palette| Encoding::Palette { palette });
         let share = match hints.in_cell {
             true => OUTLIER_SHARE_IN_CELLS,
             false => OUTLIER_SHARE,
@@ -335,6 +379,8 @@ impl Census {
                 .map(|&(target, count)| (target, count < total)),
         };
         let (target, bytes, outliers) = match main.filter(|_| !hints.no_index) {
+            Some((target, false)) if heap.index_bytes(target) == 1 => (target, 1, false),
+            _ if palette.is_some() => return palette,
             Some((target, false)) => (target, heap.index_bytes(target), false),
             _ if hints.no_window => return None,
             Some((target, true)) => (target, 4, true),
@@ -385,9 +431,12 @@ impl Census {
             4 => self.half_magnitudes[at / 4],
             _ => !0,
         };
-        for bytes in [1, 2, 4] {
+        for bytes in [1, 2, 3, 4] {
             let most = low_bytes(bytes.into());
             let signed = value > most;
+            if bytes == 3 && (signed || !hints.triples || hints.widenings >= WARY_AFTER) {
+                continue;
+            }
             if usize::from(bytes) < size && (!signed || magnitude <= most >> 1) {
                 return Encoding::Narrow { bytes, signed };
             }

@@ -16,6 +16,8 @@ pub use census::{Census, Demand, Heap, Hints};
 pub const MAX_OBJECT_BYTES: usize = 1024;
 /// A window covers `1 << WINDOW_BITS` addresses.
 pub const WINDOW_BITS: u32 = 20;
+/// Triples take an instruction more to load, so they must save one part in this many of a record.
+const LEAST_SAVING_OF_TRIPLES: usize = 16;
 const UNUSED: Encoding = Encoding::Constant { value: 0 };
 
 /// The distance between objects in the wide view, which keeps malloc's alignment.
@@ -64,6 +66,10 @@ pub enum Encoding {
     /// A window's number and an offset into it.
     Window,
     Raw,
+    /// One byte, which picks a value from this palette. Code 0 is null.
+    Palette {
+        palette: u8,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -103,6 +109,7 @@ impl Field {
         usize::from(match self.encoding {
             Encoding::Constant { .. } => 0,
             Encoding::Narrow { bytes, .. } | Encoding::Index { bytes, .. } => bytes,
+            Encoding::Palette { .. } => 1,
             Encoding::Window => 4,
             Encoding::Raw => self.size,
         })
@@ -110,7 +117,10 @@ impl Field {
 
     #[inline]
     pub fn is_pointer(&self) -> bool {
-        matches!(self.encoding, Encoding::Index { .. } | Encoding::Window)
+        matches!(
+            self.encoding,
+            Encoding::Index { .. } | Encoding::Window | Encoding::Palette { .. }
+        )
     }
 
     /// Whether it can only be written whole. In any other field, each byte is either stored as
@@ -130,17 +140,32 @@ impl Field {
         }
     }
 
+    /// The same field, with 4 bytes if it is a *triple*: one of 3.
+    #[doc(hidden)]
+    pub fn without_triple(mut self) -> Self {
+        match &mut self.encoding {
+            Encoding::Narrow { bytes: 3, .. } if self.size == 4 => self.encoding = Encoding::Raw,
+            Encoding::Narrow { bytes, .. } | Encoding::Index { bytes, .. } if *bytes == 3 => {
+                *bytes = 4;
+            }
+            _ => {}
+        }
+        self
+    }
+
     fn is_valid(&self) -> bool {
         let size = usize::from(self.size);
         matches!(size, 1 | 2 | 4 | 8)
             && self.start().is_multiple_of(size)
             && match self.encoding {
                 Encoding::Constant { value } => value <= low_bytes(size),
-                Encoding::Narrow { bytes, .. } => matches!(bytes, 1 | 2 | 4) && bytes < self.size,
+                Encoding::Narrow { bytes, signed } => {
+                    (matches!(bytes, 1 | 2 | 4) || bytes == 3 && !signed) && bytes < self.size
+                }
                 Encoding::Index {
                     bytes, outliers, ..
-                } => size == 8 && (bytes == 4 || matches!(bytes, 1 | 2) && !outliers),
-                Encoding::Window => size == 8,
+                } => size == 8 && (bytes == 4 || matches!(bytes, 1..=3) && !outliers),
+                Encoding::Window | Encoding::Palette { .. } => size == 8,
                 Encoding::Raw => true,
             }
     }
@@ -160,6 +185,7 @@ impl fmt::Display for Encoding {
             Self::Index { target, .. } => write!(out, "index into pool {target}, with outliers"),
             Self::Window => write!(out, "window"),
             Self::Raw => write!(out, "raw"),
+            Self::Palette { .. } => write!(out, "palette"),
         }
     }
 }
@@ -200,18 +226,33 @@ impl Layout {
         }
         fields.extend(tile(fields.last().map_or(0, Field::end)..stride, UNUSED));
 
+        // A triple takes two stores, which another thread could come between. One that is all of
+        // its record has no byte beside it to be loaded with.
+        let roomy = Self::place(
+            fields.iter().map(|it| it.without_triple()).collect(),
+            packing,
+        );
+        let tight = Self::place(fields, packing);
+        let saved = roomy.record_bytes.saturating_sub(tight.record_bytes);
+        let has_triples = packing == Packing::Tight
+            && tight.record_bytes > 3
+            && saved * LEAST_SAVING_OF_TRIPLES >= roomy.record_bytes;
+        Ok(if has_triples { tight } else { roomy })
+    }
+
+    fn place(mut fields: Vec<Field>, packing: Packing) -> Self {
         // Largest first needs no padding inside, and keeps arrays and inline text contiguous.
         let mut used = 0;
-        for bytes in [8, 4, 2, 1] {
+        for bytes in [8, 4, 3, 2, 1] {
             for field in fields.iter_mut().filter(|field| field.bytes() == bytes) {
                 field.record_offset = used as u16;
                 used += bytes;
             }
         }
-        let largest = fields.iter().map(Field::bytes).max().unwrap_or(0).max(1);
+        let largest = fields.iter().map(Field::bytes).max().unwrap_or(0);
         // Never empty: an access to a constant field touches its record to notice a switch.
         let used = used.max(1);
-        let aligned = used.next_multiple_of(largest);
+        let aligned = used.next_multiple_of(largest.next_power_of_two());
         // A power of two never straddles a cache line and indexes without a multiplication.
         let nearly_free = aligned.is_power_of_two() && (aligned - used) * 8 <= aligned;
         let record_bytes = if packing == Packing::Aligned || nearly_free {
@@ -219,10 +260,10 @@ impl Layout {
         } else {
             used
         };
-        Ok(Self {
+        Self {
             fields,
             record_bytes,
-        })
+        }
     }
 
     /// The same fields, with the two words at each offset in `pairs` together at a multiple of 16,

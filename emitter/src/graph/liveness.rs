@@ -15,10 +15,16 @@ use crate::program::callees::PEEK;
 const RESULTS: Regs = 0b1_0000_0111;
 
 impl Live {
+    /// The registers of which more than the lowest byte is needed.
+    fn upper(self) -> Regs {
+        self.regs & !self.low
+    }
+
     fn join(self, other: Self) -> Self {
         Self {
             regs: self.regs | other.regs,
             read: self.read | other.read,
+            low: (self.low | other.low) & !(self.upper() | other.upper()),
             flags: self.flags | other.flags,
             bases: self.bases | other.bases,
             subscripts: self.subscripts | other.subscripts,
@@ -63,12 +69,18 @@ impl Flow {
                 seen_at[id] = clock;
                 let after = self.live_after(node, &returned);
                 let mut before = live_before(&self.nodes[id], flows[id], after);
-                before.regs |= if endless[id] { !0 } else { 0 };
+                if endless[id] {
+                    (before.regs, before.low) = (!0, 0);
+                }
                 if before != node.before {
                     (changed, changed_at[id]) = (true, clock);
                 }
                 (self.nodes[id].before, self.nodes[id].flags_after) = (before, after.flags);
             }
+        }
+        for node in &mut self.nodes {
+            // The rest of a register that `setcc` writes need not be the program's, if nothing reads it.
+            node.effects.reads &= node.before.regs;
         }
         for clone in 0..self.clones.len() {
             let mut nexts = returns.iter().filter(|it| it.0 == clone).map(|it| it.1);
@@ -117,6 +129,7 @@ impl Flow {
                 let near = (node.inlined).map_or(0, |it| it.needs().bases | saved(next.near));
                 let live = callee.join(Live {
                     regs: saved(next.regs),
+                    low: 0,
                     read: saved(next.read),
                     bases: saved(next.bases),
                     subscripts: 0,
@@ -209,10 +222,20 @@ fn live_before(node: &Node, flow: Option<(Reg, Regs)>, after: Live) -> Live {
         after & !effects.writes | base | sources
     };
     let subscript = node.index().filter(|_| node.touches);
+    let low = forms::low_bytes_read(&node.instruction);
+    let replaced = if node.instruction.op0_register().is_gpr8() {
+        effects.writes & !low
+    } else {
+        effects.writes
+    };
+    let upper = after.upper() & !replaced | effects.inputs() & !low;
+    let overwritten = forms::set_from_flags(&node.instruction).map_or(0, |it| 1 << it) & !upper;
+    let regs = after.regs & !effects.writes | effects.inputs() & !overwritten;
     Live {
         passed,
-        regs: after.regs & !effects.writes | effects.inputs(),
-        read: after.read & !effects.writes | effects.inputs(),
+        regs,
+        low: regs & !upper,
+        read: (after.read & !effects.writes | effects.inputs()) & !overwritten,
         flags: after.flags & !effects.flags_killed | effects.flags_read,
         bases: bases(after.bases),
         near: bases(after.near),

@@ -111,6 +111,8 @@ pub struct Live {
     pub regs: Regs,
     /// Those of them that are seen to be read, and not only assumed to be at a call or a return.
     pub read: Regs,
+    /// Those of `regs` of which only the lowest byte is needed.
+    pub low: Regs,
     pub flags: u32,
     /// Registers whose value is the base of a later access.
     pub bases: Regs,

@@ -52,10 +52,12 @@ pub fn lower(
     let mut m = run(Vec::new());
     // A caller is emitted before its callee, so it takes a second run to expect an index.
     if !m.results.seen.is_empty() && !m.results.are_unsafe {
-        let second = run(m.results.seen.clone());
-        if !second.results.are_unsafe {
-            m = second;
-        }
+        // Only one run is kept at a time, since a large region's takes megabytes.
+        let seen = std::mem::take(&mut m.results.seen);
+        drop(m);
+        m = Some(run(seen))
+            .filter(|it| !it.results.are_unsafe)
+            .unwrap_or_else(|| run(Vec::new()));
     }
     let mut emitted = m.out.finish()?;
     let is_call = |node: &Node| node.effects.control == Control::Call && node.next.is_some();
@@ -147,6 +149,7 @@ fn instruction(m: &mut Machine) -> Path {
     let node = m.node;
     m.unpin();
     m.rescue_records();
+    indices::before_flags(m);
     match node.effects.control {
         _ if node.emits_nothing() => Path::Continues,
         Control::Branch => branches::branch(m),

@@ -34,6 +34,11 @@ pub trait Program {
     fn has_cells(&self, _pool: PoolId) -> bool {
         false
     }
+    /// Whether the pool's links mostly lead to objects close by, which the processor fetches by itself.
+    #[doc(hidden)]
+    fn has_near_links(&self, _pool: PoolId) -> bool {
+        false
+    }
     /// The name of the symbol that the GOT entry at `slot` is for, in the module with the code at `address`.
     fn import(&self, _address: u64, _slot: u64) -> Option<&[u8]> {
         None

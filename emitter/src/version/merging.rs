@@ -34,7 +34,11 @@ impl Limits {
 /// A loop gets this many laps for finding a state that needs no conversion at all.
 const LAPS: usize = 3;
 
-type Version = (State, DynamicLabel);
+/// The number of its state, and where it starts.
+type Version = (u32, DynamicLabel);
+
+/// A state is large, and most instructions leave it as it is or as it has lately been.
+const RECENT_STATES: usize = 8;
 
 /// How a path goes on, and the state that it must first convert to.
 pub enum Choice {
@@ -76,28 +80,48 @@ impl Trail {
 }
 
 /// The versions of each node.
-pub struct Versions(Vec<Vec<Version>>, Tier);
+pub struct Versions {
+    by_node: Vec<Vec<Version>>,
+    states: Vec<State>,
+    tier: Tier,
+}
 
 impl Versions {
     pub fn new(nodes: usize, tier: Tier) -> Self {
-        Self(vec![Vec::new(); nodes], tier)
+        Self {
+            by_node: vec![Vec::new(); nodes],
+            states: Vec::new(),
+            tier,
+        }
     }
 
     pub fn add(&mut self, id: NodeId, state: State, label: DynamicLabel) {
-        // Most instructions get one, and a state is large.
-        self.0[id].reserve_exact(1);
-        self.0[id].push((state, label));
+        let mut recent = (0..self.states.len()).rev().take(RECENT_STATES);
+        let number = recent
+            .find(|&it| self.states[it] == state)
+            .unwrap_or_else(|| {
+                self.states.push(state);
+                self.states.len() - 1
+            });
+        // Most instructions get one.
+        self.by_node[id].reserve_exact(1);
+        self.by_node[id].push((number as u32, label));
+    }
+
+    fn of(&self, id: NodeId) -> impl ExactSizeIterator<Item = (&State, DynamicLabel)> {
+        (self.by_node[id].iter()).map(|&(number, label)| (&self.states[number as usize], label))
     }
 
     pub fn find(&self, id: NodeId, state: &State) -> Option<DynamicLabel> {
-        (self.0[id].iter()).find_map(|version| (version.0 == *state).then_some(version.1))
+        self.of(id)
+            .find_map(|version| (version.0 == state).then_some(version.1))
     }
 
     pub fn choose(&self, node: &Node, state: &State, trail: &Trail, is_cold: bool) -> Choice {
-        let versions = &self.0[node.id];
+        let versions = self.of(node.id);
         let count = versions.len();
         let laps = trail.laps(node.id, node.lap.unwrap_or(0));
-        let Limits { few, most } = Limits::of(self.1, node, is_cold);
+        let Limits { few, most } = Limits::of(self.tier, node, is_cold);
         // Joining a loop in the middle of a block would add a jump to every lap.
         let is_looping = node.lap.is_some() && !trail.joins.is_empty();
         if is_looping && !node.is_join && count < most {
@@ -109,11 +133,11 @@ impl Versions {
         let (lap_count, mut nearest) = (laps.len(), None);
         // The latest of equals, since a loop's later versions are nearer its steady state.
         for version in versions {
-            let Some(losses) = state.losses_to(&version.0, node.before.bases) else {
+            let Some(losses) = state.losses_to(version.0, node.before.bases) else {
                 continue;
             };
             let on_every_lap = laps.contains(&version.1);
-            let is_free = losses == 0 && !state.needs_moves_to(&version.0);
+            let is_free = losses == 0 && !state.needs_moves_to(version.0);
             let acceptable = match on_every_lap {
                 true => is_free || lap_count >= LAPS.min(most - 1) && losses < BASE_LOSS,
                 false => losses == 0 || losses < BASE_LOSS && (count >= few || node.lap.is_some()),
@@ -131,12 +155,12 @@ impl Versions {
             most
         };
         match nearest {
-            Some(((false, ..), version)) => Choice::Join(version.0, version.1),
+            Some(((false, ..), version)) => Choice::Join(*version.0, version.1),
             _ if count < few || count < room && (lap_count > 0 || !node.is_join) => {
                 Choice::NewVersion(None)
             }
             _ if count < room => Choice::NewVersion(Some(state.bare(node.before.bases))),
-            Some((_, version)) => Choice::Join(version.0, version.1),
+            Some((_, version)) => Choice::Join(*version.0, version.1),
             None => Choice::NewVersion(Some(State::default())),
         }
     }

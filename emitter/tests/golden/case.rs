@@ -63,6 +63,9 @@ fn encoding(words: &[&str]) -> Encoding {
     match *words {
         ["raw"] => Encoding::Raw,
         ["window"] => Encoding::Window,
+        ["palette", palette] => Encoding::Palette {
+            palette: number(palette),
+        },
         ["constant", value] => Encoding::Constant {
             value: number(value),
         },

@@ -1,10 +1,11 @@
 //! Kinds of instruction that iced's tables do not name.
 
 use iced_x86::{
-    Code, ConditionCode, CpuidFeature, EncodingKind, Instruction, MemoryOperand, Mnemonic, Register,
+    Code, ConditionCode, CpuidFeature, EncodingKind, Instruction, MemoryOperand, Mnemonic, OpKind,
+    Register,
 };
 
-use super::registers::{Reg, is_high_byte, number};
+use super::registers::{Reg, Regs, bit, is_high_byte, number};
 
 /// The registers of an instruction on two whole general registers.
 pub fn two_registers(instruction: &Instruction) -> Option<(Reg, Reg)> {
@@ -109,4 +110,28 @@ pub fn whole_xmm_load(instruction: &Instruction) -> Option<u8> {
     };
     let to = instruction.op0_register();
     (is_plain && to.is_xmm()).then(|| to.number() as u8)
+}
+
+/// The registers of which a common instruction without a memory operand reads no more than the lowest byte.
+pub fn low_bytes_read(instruction: &Instruction) -> Regs {
+    use Mnemonic::{Add, And, Cmp, Movsx, Movzx, Or, Sbb, Sub, Test, Xor};
+    let is_known = match instruction.mnemonic() {
+        Movzx | Movsx => instruction.op0_register().size() >= 4,
+        Add | And | Cmp | Or | Sbb | Sub | Test | Xor => true,
+        _ => set_from_flags(instruction).is_some(),
+    };
+    let is_plain = is_known
+        && !has_high_byte(instruction)
+        && instruction.op_kinds().all(|it| it != OpKind::Memory);
+    let operands = (0..instruction.op_count()).map(|op| instruction.op_register(op));
+    operands
+        .filter(|it| is_plain && it.is_gpr8())
+        .fold(0, |all, it| all | bit(it))
+}
+
+/// The register whose lowest byte a `setcc` writes.
+pub fn set_from_flags(instruction: &Instruction) -> Option<Reg> {
+    let to = instruction.op0_register();
+    let is_low = to.is_gpr8() && !is_high_byte(to);
+    number(to).filter(|_| is_low && instruction.condition_code() != ConditionCode::None)
 }

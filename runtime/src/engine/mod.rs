@@ -76,7 +76,7 @@ pub unsafe fn install(config: Config, clock: Clock, plan: Option<Plan>, image: O
     let policy = Policy::new(&config, rewritten::program().is_some());
     let now = sys::seconds();
     let engine = Engine {
-        store: Store::new(config.short_indices, policy.waits_for_maturity()),
+        store: Store::new(config.index_bytes(), policy.waits_for_maturity()),
         plan: Planned::new(plan, &config),
         jit: Jit::new(&config, table::busiest),
         reporter: Reporter::new(&config, now),

@@ -37,6 +37,10 @@ impl Program for Jit {
         store::get(pool).has_blocks()
     }
 
+    fn has_near_links(&self, pool: PoolId) -> bool {
+        store::get(pool).has_near_links()
+    }
+
     fn import(&self, address: u64, slot: u64) -> Option<&[u8]> {
         self.text.modules.at(address)?.import(slot)
     }

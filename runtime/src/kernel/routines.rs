@@ -12,8 +12,8 @@ use std::sync::atomic::Ordering::Release;
 
 use analysis::layout::WINDOW_BITS;
 use emitter::descriptors::{
-    ARENA_START, Local, OUTLIER_BIT, PoolDescriptor, Request, SLOT_BITS, Scratch, TABLE_ADDRESS,
-    Table, WINDOW_ENTRIES, WINDOW_PROBES, WindowEntry,
+    ARENA_START, Local, OUTLIER_BIT, PALETTE_MIX, PALETTE_SHIFT, PoolDescriptor, Request,
+    SLOT_BITS, Scratch, TABLE_ADDRESS, Table, WINDOW_ENTRIES, WINDOW_PROBES, WindowEntry,
 };
 
 #[cfg(not(test))]
@@ -91,7 +91,9 @@ global_asm!(
         mov [rsp + .Lfirst], ecx; add ecx, \size; mov [rsp + .Llast], ecx; xor edx, edx
     26: generic_number; or rdx, rax; generic_next_field 26b, 24f
     24: mov rax, rdx; mov ecx, [rsp + .Lfirst]; jmp 27f
-    23: mov edx, eax; shr edx, {window_bits}; add rax, [8 * rdx + {window_deltas}]
+    28: mov rdx, [rdi + {operand}]; mov rax, [rdx + 8 * rax]; jmp 27f
+    23: cmp byte ptr [rdi + {stored}], 1; je 28b
+        mov edx, eax; shr edx, {window_bits}; add rax, [8 * rdx + {window_deltas}]
     27: cmp ecx, 8 - \size; ja \slow
         .if \size < 8
             shl ecx, 3; shr rax, cl
@@ -104,7 +106,8 @@ global_asm!(
         mov [rsi + rdx], eax; jmp \done
     41: jb 42f; mov [rsi + rdx], rax; jmp \done
     42: cmp byte ptr [rdi + {stored}], 1; jb 44f; ja 43f; mov [rsi + rdx], al; jmp \done
-    43: mov [rsi + rdx], ax; jmp \done
+    43: mov [rsi + rdx], ax; cmp byte ptr [rdi + {stored}], 2; je \done
+        shr eax, 16; mov [rsi + rdx + 2], al; jmp \done
     44: mov al, [rsi]; jmp \done
     .endm
 
@@ -124,7 +127,10 @@ global_asm!(
             cmp rax, [rdi + {mask}]; ja 31f
             lea rcx, [rax - 1]; cmp rcx, [rdx + {reaches}]; jb 34f
         31: cmp byte ptr [rdi + {above_end}], 0; je \slow
-        32: .irp probe, {first_probe}, {second_probe}, {third_probe}, {fourth_probe}
+        32: cmp byte ptr [rdi + {stored}], 1; jne 45f
+            mov rcx, rax; mov rdx, [rdi + {operand}]; imul eax, eax, {palette_mix}; shr eax, {palette_shift}
+        46: cmp rcx, [rdx + 8 * rax]; je 34f; inc al; jnz 46b; jmp \slow
+        45: .irp probe, {first_probe}, {second_probe}, {third_probe}, {fourth_probe}
                 mov rax, [rsp + .Lvalue]; mov rdx, rax; shr rdx, {window_bits}; add edx, \probe
                 and edx, {window_entries} - 1; shl edx, 4
                 sub rax, [rdx + {window_starts}]; cmp rax, 1 << {window_bits}; jb 33f
@@ -258,6 +264,8 @@ global_asm!(
     inverses = const POOLS + offset_of!(PoolDescriptor, inverse),
     reaches = const POOLS + offset_of!(PoolDescriptor, reach),
     outlier_bit = const OUTLIER_BIT,
+    palette_mix = const PALETTE_MIX as i32,
+    palette_shift = const PALETTE_SHIFT,
     window_bits = const WINDOW_BITS,
     window_deltas = const TABLE_ADDRESS + offset_of!(Table, window_deltas),
     window_entries = const WINDOW_ENTRIES,

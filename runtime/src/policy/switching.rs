@@ -29,6 +29,7 @@ const LONE_MISFITS: u8 = 8;
 const LONE_AMONG: u64 = 16 << 20;
 /// Converting this many bytes takes as long as one fault on a chunk that is held wide.
 const BYTES_FOR_A_TOUCH: u64 = 4 << 10;
+const NEAR_BYTES: u64 = 2 << 10;
 /// A planned layout may cost one part in this many of all pools' memory.
 const PLAN_TOLERANCE: u64 = 12;
 
@@ -161,6 +162,14 @@ impl Policy {
     /// A loop over an array in a node needs code for each different constant, and then a field is cheaper.
     pub fn affords_constants(numbers: usize) -> bool {
         numbers <= MAX_CONSTANTS
+    }
+
+    /// Whether links of these `lengths` nearly all stay within what the processor fetches by itself.
+    pub fn are_near(lengths: impl Iterator<Item = u64>) -> bool {
+        lengths
+            .map(|it| if it <= NEAR_BYTES { 1 } else { -7 })
+            .sum::<i64>()
+            > 0
     }
 
     pub fn affords_strays(windows: u8) -> bool {

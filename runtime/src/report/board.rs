@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use crate::stats::{self, Blocks, Ledger, Memory, PoolStats, Seconds, State, Stats};
 
 pub const MAGIC: [u8; 16] = *b"ptrpress\0status\0";
-pub const VERSION: u64 = 2;
+pub const VERSION: u64 = 3;
 pub const MAX_NOTE_BYTES: usize = 64 << 10;
 
 #[repr(C)]
@@ -201,6 +201,9 @@ enum EncodingForm {
     },
     Window,
     Raw,
+    Palette {
+        palette: u8,
+    },
 }
 
 /// `value` as a note.

@@ -56,8 +56,14 @@ pub fn plan(run: &Run) -> Plan {
             .map(|it| it.layout.fields().to_vec())
             .unwrap_or_default();
         for field in &mut fields {
-            if let Encoding::Index { target, .. } = &mut field.encoding {
-                *target = position(*target).expect("targets are listed") as u16;
+            match &mut field.encoding {
+                Encoding::Index { target, .. } => {
+                    *target = position(*target).expect("targets are listed") as u16;
+                }
+                // A plan is for larger inputs too, and a palette's values are this run's addresses.
+                Encoding::Narrow { .. } => *field = field.without_triple(),
+                Encoding::Palette { .. } => field.encoding = Encoding::Window,
+                _ => {}
             }
         }
         let reason = pool

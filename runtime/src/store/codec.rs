@@ -1,10 +1,12 @@
-//! The encodings, as the runtime applies them, and the table of windows.
+//! The encodings, as the runtime applies them, and the tables of windows and palettes.
 
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use analysis::layout::{Encoding, Field, WINDOW_BITS, low_bytes, sign_extend};
 use emitter::descriptors::{
-    GROUP, OUTLIER_BIT, WINDOW_ENTRIES, WINDOW_PROBES, WINDOWS, WindowEntry,
+    GROUP, OUTLIER_BIT, PALETTE_MIX, PALETTE_PLACES, PALETTE_SHIFT, PALETTES, WINDOW_ENTRIES,
+    WINDOW_PROBES, WINDOWS, WindowEntry,
 };
 
 use super::table;
@@ -25,6 +27,9 @@ pub fn decode(field: &Field, code: u64) -> u64 {
         Encoding::Index { .. } if code == 0 => 0,
         Encoding::Index { target, .. } => decode_index(target, code),
         Encoding::Window => decode_window(code),
+        Encoding::Palette { palette } => {
+            places_of(palette)[code as usize % PALETTE_PLACES].load(Relaxed)
+        }
     }
 }
 
@@ -56,6 +61,7 @@ pub fn encode(field: &Field, value: u64) -> Option<u64> {
             None => None,
         },
         Encoding::Window => encode_window(value),
+        Encoding::Palette { palette } => search(palette, value, value),
         _ => (decode(field, code) == value).then_some(code),
     }
 }
@@ -108,6 +114,35 @@ pub fn encode_column(field: &Field, words: &[u64]) -> Result<[u64; GROUP as usiz
 #[inline(always)]
 fn decode_window(code: u64) -> u64 {
     code.wrapping_add(table().window_deltas[(code >> WINDOW_BITS) as usize % WINDOWS].load(Relaxed))
+}
+
+#[inline(always)]
+pub fn places_of(palette: u8) -> &'static [AtomicU64; PALETTE_PLACES] {
+    &table().palettes[usize::from(palette) % PALETTES]
+}
+
+/// The first place that holds `wanted`, of those where `value` may be.
+#[inline(always)]
+fn search(palette: u8, value: u64, wanted: u64) -> Option<u64> {
+    let first =
+        ((value as u32).wrapping_mul(PALETTE_MIX) >> PALETTE_SHIFT).max((value != 0).into());
+    (first.into()..PALETTE_PLACES as u64)
+        .find(|&it| places_of(palette)[it as usize].load(Relaxed) == wanted)
+}
+
+/// Says whether the palette has `value` now. A place is never taken back, and only the lock's holder takes one.
+pub fn add_to_palette(palette: u8, value: u64) -> bool {
+    let place = search(palette, value, value).or_else(|| search(palette, value, 0));
+    place
+        .inspect(|&it| places_of(palette)[it as usize].store(value, Release))
+        .is_some()
+}
+
+pub fn values_in_palette(palette: u8) -> Vec<u64> {
+    places_of(palette)
+        .iter()
+        .map(|it| it.load(Relaxed))
+        .collect()
 }
 
 fn probes(value: u64) -> impl Iterator<Item = (usize, &'static WindowEntry)> {

@@ -135,6 +135,16 @@ impl Converter {
                     0 => codec::decode_column(field, |_| 0, words),
                     1 => decode!(u8),
                     2 => decode!(u16),
+                    // SAFETY: as above.
+                    3 => codec::decode_column(
+                        field,
+                        |row| unsafe {
+                            let [low, middle, high] =
+                                *((address + row * from.step) as *const [u8; 3]);
+                            u32::from_le_bytes([low, middle, high, 0]).into()
+                        },
+                        words,
+                    ),
                     4 => decode!(u32),
                     _ => decode!(u64),
                 }

@@ -30,7 +30,8 @@ pub struct Store {
     pub(super) windows: Windows,
     /// Shifts every pool, as ASLR would the heap.
     seed: u64,
-    pub(super) short_indices: bool,
+    /// What an index has until its pool outgrows that.
+    pub(super) index_bytes: u8,
     /// Pools are large by the time that they are compressed.
     pub(super) mature: bool,
 }
@@ -83,7 +84,7 @@ fn describe(pool: Handle, contents: Contents, object_bytes: usize, stride: u64) 
 }
 
 impl Store {
-    pub fn new(short_indices: bool, mature: bool) -> Self {
+    pub fn new(index_bytes: u8, mature: bool) -> Self {
         let seed = sys::random();
         Self {
             pools: Vec::new(),
@@ -91,7 +92,7 @@ impl Store {
             next_generation: 0,
             windows: Windows::default(),
             seed,
-            short_indices,
+            index_bytes,
             mature,
         }
     }
@@ -217,7 +218,10 @@ impl Store {
         if view.len() >= HUGE_FROM {
             // Mapped to the boundary at once, or the kernel could not use a huge page.
             let boundary = (view.end + 1).next_multiple_of(HUGE_PAGE);
-            end = match affords_huge_page(self.unused_in_huge_pages(), self.mapped_bytes()) {
+            let is_largest = self.pools.iter().all(|it| it.view.len() <= view.len());
+            end = match is_largest
+                || affords_huge_page(self.unused_in_huge_pages(), self.mapped_bytes())
+            {
                 true => boundary,
                 false => end.min(boundary),
             };

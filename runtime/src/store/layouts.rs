@@ -1,8 +1,10 @@
 //! Chooses a pool's fields: from its objects at first, and a word at a time when a store does not fit.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use analysis::layout::{Census, Demand, Encoding, Field, Heap, Layout, WINDOW_BITS, low_bytes};
 use emitter::PoolId;
-use emitter::descriptors::{GROUP, OUTLIER_BIT};
+use emitter::descriptors::{GROUP, OUTLIER_BIT, PALETTES};
 
 use super::growth::Word;
 use super::touched::Touched;
@@ -51,10 +53,29 @@ impl Sample {
             groups: groups.collect(),
         }
     }
+
+    /// How far each pointer into a pool leads, from one object of each group.
+    fn link_lengths(&self) -> impl Iterator<Item = u64> {
+        let groups = self.groups.iter().filter(|it| it.1 != 0);
+        let objects = groups.map(|&(number, live)| {
+            // Not always the same one, since a structure may repeat in groups.
+            let nth = number + u64::from(live.rotate_right(number as u32).trailing_zeros());
+            self.pool.address(number * GROUP + nth % GROUP)
+        });
+        objects.flat_map(|object| {
+            // SAFETY: the pool is wide.
+            let words = (0..self.pool.stride())
+                .step_by(8)
+                .map(move |at| unsafe { object.word(at) });
+            words
+                .filter(|&it| super::containing(it).is_some())
+                .map(move |it| it.abs_diff(object.0))
+        })
+    }
 }
 
 struct LiveHeap {
-    short_indices: bool,
+    index_bytes: u8,
     /// Pools are large by the time that they are compressed.
     mature: bool,
 }
@@ -71,7 +92,8 @@ impl Heap for LiveHeap {
         match pool.limit() {
             // Such as the document that every node belongs to. It would have grown by now.
             ..=0x100 if self.mature && pool.groups_used() <= 1 => 1,
-            ..=0x10000 if self.short_indices => 2,
+            ..=0x1_0000 => self.index_bytes,
+            ..=0x100_0000 => self.index_bytes.max(3),
             _ => 4,
         }
     }
@@ -107,15 +129,17 @@ impl Handle {
 impl Store {
     fn heap(&self) -> LiveHeap {
         LiveHeap {
-            short_indices: self.short_indices,
+            index_bytes: self.index_bytes,
             mature: self.mature,
         }
     }
 
     fn word(&mut self, pool: Handle, offset: usize) -> &mut Word {
-        let words = &mut self.state(pool).words;
         let mut unknown = Word::default();
         unknown.hints.in_cell = pool.has_blocks();
+        unknown.hints.triples = self.index_bytes < 4;
+        unknown.hints.palette = Some((usize::from(pool.id) % PALETTES) as u8);
+        let words = &mut self.state(pool).words;
         words.resize(pool.stride() / 8, unknown);
         &mut words[offset / 8]
     }
@@ -151,6 +175,7 @@ impl Store {
 
     /// The fields that a wide pool's objects call for.
     pub fn fields_for(&mut self, sample: &Sample) -> Vec<Field> {
+        (sample.pool.pool.has_near_links).store(Policy::are_near(sample.link_lengths()), Relaxed);
         let censuses: Vec<_> = self.take_census(sample).collect();
         let choose = |store: &mut Self| -> Vec<Field> {
             (censuses.iter())
@@ -169,11 +194,15 @@ impl Store {
         choose(self)
     }
 
-    /// The same for each word, without taking any windows.
+    /// The same for each word, as a plan would have them, and without taking any windows.
     pub fn estimate_fields(&mut self, sample: &Sample) -> Vec<Vec<Field>> {
         let heap = self.heap();
         (self.take_census(sample))
-            .map(|(offset, it)| it.choose(offset, self.word(sample.pool, offset).hints, &heap))
+            .map(|(offset, census)| {
+                let mut hints = self.word(sample.pool, offset).hints;
+                (hints.triples, hints.palette) = (false, None);
+                census.choose(offset, hints, &heap)
+            })
             .collect()
     }
 
@@ -222,6 +251,15 @@ impl Store {
                     values.extend(whole.map(|window| window << WINDOW_BITS));
                     u64::MAX
                 }
+                Encoding::Palette { palette } => {
+                    if (census.palette_values().iter())
+                        .all(|&it| codec::add_to_palette(palette, it))
+                    {
+                        return fields;
+                    }
+                    self.word(pool, offset).hints.palette = None;
+                    continue;
+                }
                 _ => return fields,
             };
             let windows = &mut self.windows;
@@ -259,6 +297,9 @@ impl Store {
                 return Change::Nothing;
             }
             let takes_windows = match field.encoding {
+                Encoding::Palette { palette } if codec::add_to_palette(palette, value) => {
+                    return Change::Nothing;
+                }
                 Encoding::Index { outliers, .. } => {
                     outliers && !heap.pool_at(value).is_some_and(|pool| heap.is_large(pool))
                 }
@@ -332,18 +373,29 @@ impl Store {
         self.word(pool, offset).hints.count_widening();
         let old = layout.overlapping(offset, 8);
         let mut census = Census::of_fields(old, &self.heap());
+        if let Encoding::Palette { palette } = old[0].encoding {
+            census.add_all(&codec::values_in_palette(palette), &self.heap());
+            self.word(pool, offset).hints.palette = None;
+        }
         stored.inspect(|&(at, len, value)| census.add_part(at, len, value, &self.heap()));
         let indexed = match old[0].encoding {
             Encoding::Index { target, .. } => Some(target),
             _ => None,
         };
         let mut fields = self.choose(pool, offset, &census, indexed);
-        fields.extend(
-            layout
-                .fields()
-                .iter()
-                .filter(|field| field.start() & !7 != offset),
-        );
+        let others = (layout.fields().iter()).filter(|field| field.start() & !7 != offset);
+        fields.extend(others.copied());
+        // An index that has outgrown a triple has neighbours that soon would, and one that was not worth it may be now.
+        for field in &mut fields {
+            if let Encoding::Index {
+                target,
+                bytes: bytes @ 3..,
+                outliers: false,
+            } = &mut field.encoding
+            {
+                *bytes = self.heap().index_bytes(*target).max(3);
+            }
+        }
         fields
     }
 }

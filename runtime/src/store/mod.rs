@@ -118,6 +118,8 @@ struct Pool {
     contents: AtomicU8,
     /// Every chunk is wide, for good.
     pinned: AtomicBool,
+    /// Its last census found that its objects mostly point to their neighbours.
+    has_near_links: AtomicBool,
     /// Null while the pool is wide.
     generation: AtomicPtr<Generation>,
     /// Groups that have ever been handed out, with [`CLOSED`], and groups that have memory.
@@ -139,6 +141,7 @@ static POOLS: [Pool; MAX_POOLS] = [const {
         stride: AtomicU16::new(0),
         contents: AtomicU8::new(Contents::Objects as u8),
         pinned: AtomicBool::new(false),
+        has_near_links: AtomicBool::new(false),
         generation: AtomicPtr::new(std::ptr::null_mut()),
         used: AtomicU64::new(0),
         committed: AtomicU64::new(0),
@@ -251,6 +254,10 @@ impl Handle {
 
     pub fn is_pinned(self) -> bool {
         self.pool.pinned.load(Acquire)
+    }
+
+    pub fn has_near_links(self) -> bool {
+        self.pool.has_near_links.load(Relaxed)
     }
 
     pub fn slow_accesses(self) -> u64 {
@@ -384,14 +391,23 @@ pub mod fixture {
     /// Addresses that are in windows from the start.
     pub const WINDOWS: [u64; 2] = [0x7f12_3456_7000, 0x5555_0000_0000];
 
+    /// One that no test's pool has.
+    pub const PALETTE: u8 = 127;
+
+    /// Enough that many are not in their first place.
+    pub fn palette_values() -> impl Iterator<Item = u64> {
+        (0..64).flat_map(|bit| [1 << bit, (1u64 << bit).wrapping_neg()])
+    }
+
     /// Pools have fixed addresses, so a process has one store, which stands in for the lock too.
     pub fn store() -> MutexGuard<'static, Store> {
         static STORE: LazyLock<Mutex<Store>> = LazyLock::new(|| {
             map_table().expect("the table's place is free");
-            let mut store = Store::new(false, false);
+            let mut store = Store::new(3, false);
             for address in WINDOWS {
                 store.windows.cover(address).expect("a window is free");
             }
+            assert!(palette_values().all(|it| codec::add_to_palette(PALETTE, it)));
             Mutex::new(store)
         });
         STORE

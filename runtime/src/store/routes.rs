@@ -3,7 +3,7 @@
 
 use analysis::layout::{Encoding, Field, low_bytes};
 
-use super::{Generation, Handle};
+use super::{Generation, Handle, codec};
 use crate::os::sys::address_of;
 
 #[repr(C)]
@@ -24,6 +24,7 @@ pub mod kind {
     pub const NUMBER: u8 = 0;
     /// Its value is `code * operand + addend`, unless it is null or an outlier.
     pub const INDEX: u8 = 1;
+    /// With one byte stored, its code is a place in the palette at `operand` instead.
     pub const WINDOW: u8 = 2;
     /// A word of several numbers. `mask` is the address of an entry for each of its bytes.
     pub const SPLIT: u8 = 3;
@@ -90,6 +91,11 @@ impl Entry {
             }
             Encoding::Window => Self {
                 kind: kind::WINDOW,
+                ..plain
+            },
+            Encoding::Palette { palette } => Self {
+                kind: kind::WINDOW,
+                operand: address_of(codec::places_of(palette)),
                 ..plain
             },
             _ => plain,

@@ -40,8 +40,18 @@ fn an_encoding_holds_exactly_its_values_and_gives_them_back() {
         .collect();
     for _ in 0..20_000 {
         let (size, signed, target) = (1usize << random.u32(1..4), random.bool(), pool.id);
-        let bytes = 1u8 << random.u32(..size.ilog2());
-        let field = match random.u32(..6) {
+        let bytes = match 1u8 << random.u32(..size.ilog2()) {
+            2 if !signed && random.bool() => 3,
+            bytes => bytes,
+        };
+        let field = match random.u32(..7) {
+            5 => Field::new(
+                0,
+                8,
+                Encoding::Palette {
+                    palette: fixture::PALETTE,
+                },
+            ),
             0 => Field::new(0, size, Encoding::Raw),
             1 => Field::new(
                 0,
@@ -93,6 +103,9 @@ fn an_encoding_holds_exactly_its_values_and_gives_them_back() {
                 Err(_) => value == 0 || outliers && window.is_some_and(|it| it < WINDOWS / 2),
             },
             Encoding::Window => window.is_some(),
+            Encoding::Palette { .. } => {
+                value == 0 || fixture::palette_values().any(|it| it == value)
+            }
         };
         let code = codec::encode(&field, value);
         assert_eq!(code.is_some(), fits, "{value:#x} in {field:?}");
@@ -108,6 +121,25 @@ fn an_encoding_holds_exactly_its_values_and_gives_them_back() {
         assert!(
             code.is_none_or(|code| codec::decode(&field, code | noise) == value),
             "{value:#x} in {field:?}"
+        );
+    }
+}
+
+#[test]
+fn a_palette_takes_half_of_its_places_at_least_and_then_refuses() {
+    let (_store, mut random) = (fixture::store(), Rng::with_seed(2));
+    let palette = fixture::PALETTE - 1;
+    let field = Field::new(0, 8, Encoding::Palette { palette });
+    let values = std::iter::repeat_with(|| random.u64(1..));
+    let added: Vec<u64> = values
+        .take_while(|&it| codec::add_to_palette(palette, it))
+        .collect();
+    assert!((128..256).contains(&added.len()), "{}", added.len());
+    for value in added.into_iter().chain([0]) {
+        let code = codec::encode(&field, value).expect("it has been added");
+        assert_eq!(
+            (code == 0, codec::decode(&field, code)),
+            (value == 0, value)
         );
     }
 }

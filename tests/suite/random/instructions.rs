@@ -46,7 +46,10 @@ pub fn run(directory: &Path, rng: &mut Rng) -> Result<()> {
     );
     std::fs::write(&path, source)?;
     Build::new(Family::Gcc, 1, rng.bool()).compile(&path, &[], &job.program)?;
-    let options = format!("--threshold 32K --index-bits {}", pick(rng, &[16, 32]));
+    let options = format!(
+        "--threshold 32K --index-bits {}",
+        pick(rng, &[16, 24, 24, 32])
+    );
     check_tiered(directory, &job, &words(&options), &Fate::AnyPool.into()).map(drop)
 }
 

@@ -43,7 +43,7 @@ pub fn run(directory: &Path, rng: &mut Rng) -> Result<()> {
     let job = Job::new(directory.join("program"), "");
     build.compile(&source, &flags, &job.program)?;
 
-    let (threshold, bits) = (pick(rng, &["0", "4K", "32K"]), pick(rng, &[16, 32]));
+    let (threshold, bits) = (pick(rng, &["0", "4K", "32K"]), pick(rng, &[16, 24, 24, 32]));
     let mut options = format!("--threshold {threshold} --index-bits {bits}");
     if rng.u8(..4) == 0 {
         options += &format!(" --stress {}", rng.u32(1..));

@@ -34,7 +34,7 @@ fn prints_an_account(directory: &Path) -> Result<()> {
     let script = format!(r#""$ptrpress" rewrite {} -o out"#, tsort.display());
     let account = quietly(directory, &script)?;
     for part in [
-        "objects of 16 bytes (16 wide) -> records of 8, from tsort+0x",
+        "objects of 16 bytes (16 wide) -> records of 6, from tsort+0x",
         "variable-size: its size is not a constant\n    tsort+0x",
         "Wrote out (",
     ] {

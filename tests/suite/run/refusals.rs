@@ -33,7 +33,7 @@ fn own_failures_exit_as_env_does(directory: &Path) -> Result<()> {
         ("", 125, "PROGRAM"),
         ("--no-such-option -- echo ran", 125, "--no-such-option"),
         ("--mode sideways -- echo ran", 125, "sideways"),
-        ("--index-bits 24 -- echo ran", 125, "24"),
+        ("--index-bits 20 -- echo ran", 125, "20"),
         ("--threshold lots -- echo ran", 125, "lots"),
         (
             "--threshold 99999999999999999999G -- echo ran",

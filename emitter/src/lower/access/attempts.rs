@@ -220,7 +220,7 @@ impl Access<'_> {
             record_step,
             shape,
         };
-        (array.count > 1 && first_index.abs() < 1 << 16 && matches!(record_step, 1 | 2 | 4 | 8))
+        (array.count > 1 && first_index.abs() < 1 << 16 && matches!(record_step, 1..=4 | 8))
             .then_some(Attempt::Array(array))
     }
 }

@@ -227,7 +227,17 @@ fn in_array(m: &mut Machine, array: &Array, rest: &Chain) -> Path {
         prefetch::array(m, &links, [holder, element, spare], 0);
         m.release(spare);
     }
-    let record = Record::at(holder).indexed(element, array.record_step);
+    let record = if array.record_step == 3 {
+        let tripled = if element == index {
+            m.temporary()
+        } else {
+            element
+        };
+        m.multiply(tripled, element, 3);
+        Record::at(holder).indexed(tripled, 1)
+    } else {
+        Record::at(holder).indexed(element, array.record_step)
+    };
     operand::run(m, &array.shape, record.plus(array.record_offset))
 }
 

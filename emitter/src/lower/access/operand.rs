@@ -26,7 +26,7 @@ pub fn run(m: &mut Machine, shape: &Shape, record: Record) -> Path {
     }
     if let [piece] = pieces
         && piece.is_whole()
-        && let Some(path) = indices::pointer_access(m, piece.field, record.operand(0))
+        && let Some(path) = indices::pointer_access(m, piece, record)
     {
         return path;
     }

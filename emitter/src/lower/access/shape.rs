@@ -65,10 +65,10 @@ impl<'a> Access<'a> {
         let piece = |&field: &Field| {
             let start = field.start().max(offset);
             let mut piece = Piece {
-                field: Field { offset: 0, ..field },
                 at: start - offset,
                 skip: start - field.start(),
                 len: field.end().min(end) - start,
+                ..Piece::whole(&field, layout)
             };
             if field.encoding == Encoding::Raw {
                 // Any part of a raw field is like any other, which lets a loop over text have one shape.

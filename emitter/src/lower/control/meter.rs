@@ -11,6 +11,7 @@ use crate::graph::Node;
 use crate::lower::machine::{Machine, Path};
 use crate::options::Tier;
 use crate::output::asm;
+use crate::program::fact::Fact;
 
 /// Costs are in parts of a nanosecond, of which it has this many.
 const PARTS: usize = 4;
@@ -36,9 +37,23 @@ fn cost(m: &Machine, node: &Node) -> Option<(usize, bool)> {
         // It is put together from words, and the processor cannot forward those to it.
         (17.., _) => (size, true),
         _ if is_text => (TEXT_COST, true),
-        (_, 1) => (2, false),
-        _ => (4, false),
+        (_, 1) => (2 + triple_cost(m, node, fact), false),
+        _ => (4 + triple_cost(m, node, fact), false),
     })
+}
+
+/// A triple is loaded with one instruction more, and stored in two parts.
+fn triple_cost(m: &Machine, node: &Node, fact: &Fact) -> usize {
+    let is_triple = fact.accesses().any(|(pool, offsets)| {
+        let layout = m.inputs.program.compressed(pool).map(|it| it.layout);
+        layout.zip(offsets.first()).is_some_and(|(layout, &at)| {
+            layout
+                .overlapping(at.into(), 1)
+                .iter()
+                .any(|it| it.bytes() == 3)
+        })
+    });
+    usize::from(is_triple) << u8::from(node.operand().writes)
 }
 
 /// `None` if there is nothing to charge for. Unless it `takes_all`, only the costly accesses count.

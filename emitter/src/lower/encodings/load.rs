@@ -1,9 +1,10 @@
 //! Loads that decode.
 
-use analysis::layout::Encoding;
+use analysis::layout::{Encoding, low_bytes};
 use lifter::x86::Reg;
 
 use super::{Piece, extract, touch};
+use crate::descriptors::at;
 use crate::lower::machine::{Machine, Record};
 use crate::output::asm;
 
@@ -49,6 +50,27 @@ pub fn word(m: &mut Machine, to: Reg, pieces: &[Piece], at: usize, record: Recor
     m.release(part);
 }
 
+/// Loads the code of a whole field that starts at `start`, zero-extended.
+pub fn code(m: &mut Machine, to: Reg, piece: &Piece, start: Record) {
+    if piece.stored() != 3 {
+        m.snapshot();
+        return m.out.load(to, start.operand(0), piece.stored());
+    }
+    let keeps_flags = m.node.before.flags != 0 && !m.state.flags_saved;
+    if piece.ends_record {
+        m.free_flags();
+    }
+    m.snapshot();
+    m.out.load(to, piece.around_triple(start).0, 4);
+    if piece.ends_record {
+        asm!(m.out; shr Rd(to), 8);
+    } else if keeps_flags {
+        asm!(m.out; bswap Rd(to); mov Rb(to), 0; bswap Rd(to));
+    } else {
+        asm!(m.out; and Rd(to), low_bytes(3) as i32);
+    }
+}
+
 /// Loads a piece, zero-extended. The record is read once and first, so `to` may be one of
 /// the registers that address it. It is `alone` if it is all that the instruction does.
 pub fn piece(m: &mut Machine, to: Reg, piece: &Piece, record: Record, alone: bool) {
@@ -56,21 +78,28 @@ pub fn piece(m: &mut Machine, to: Reg, piece: &Piece, record: Record, alone: boo
     if !field.is_coded() {
         return as_it_is(m, to, piece, record, alone);
     }
-    if field.is_pointer() || !piece.is_whole() {
+    let is_decoded = matches!(field.encoding, Encoding::Index { .. } | Encoding::Window);
+    if is_decoded || !piece.is_whole() {
         m.free_flags();
     }
-    let from = record.operand(field.record_offset.into());
-    m.snapshot();
+    let start = record.plus(field.record_offset.into());
     match field.encoding {
-        Encoding::Narrow { .. } => m.out.load_signed(to, from, stored),
+        Encoding::Narrow { .. } => {
+            m.snapshot();
+            m.out.load_signed(to, start.operand(0), stored);
+        }
         Encoding::Index {
             target, outliers, ..
         } => {
-            m.out.load(to, from, stored);
+            code(m, to, piece, start);
             m.decode_index(to, target, outliers, true);
         }
+        Encoding::Palette { palette } => {
+            code(m, to, piece, start);
+            asm!(m.out; mov Rq(to), [Rq(to) * 8 + at::palette(palette)]);
+        }
         Encoding::Window => {
-            m.out.load(to, from, stored);
+            code(m, to, piece, start);
             if alone {
                 m.unpin();
                 m.state.keep_records(m.later_bases());
@@ -91,9 +120,10 @@ fn as_it_is(m: &mut Machine, to: Reg, piece: &Piece, record: Record, alone: bool
             touch(m, to, record);
         }
         m.out.load_immediate(to, piece.constant());
-    } else if stored.is_power_of_two() {
-        m.snapshot();
-        m.out.load(to, record.operand(start), stored);
+    } else if stored.is_power_of_two()
+        || stored == piece.field.bytes() && piece.field.encoding != Encoding::Raw
+    {
+        code(m, to, piece, record.plus(start as i64));
     } else {
         // An odd number of bytes: two loads that overlap.
         m.free_flags();

@@ -3,7 +3,8 @@
 pub mod load;
 pub mod store;
 
-use analysis::layout::{Field, low_bytes};
+use analysis::layout::{Field, Layout, low_bytes};
+use iced_x86::MemoryOperand;
 use lifter::x86::Reg;
 
 use super::machine::{Machine, Record};
@@ -18,9 +19,25 @@ pub struct Piece {
     pub at: usize,
     pub skip: usize,
     pub len: usize,
+    /// Its field is a triple with no byte of the record after it, so it is loaded with the one before.
+    pub ends_record: bool,
 }
 
 impl Piece {
+    pub fn whole(field: &Field, layout: &Layout) -> Self {
+        Self {
+            field: Field {
+                offset: 0,
+                ..*field
+            },
+            at: 0,
+            skip: 0,
+            len: field.size.into(),
+            ends_record: field.bytes() == 3
+                && (usize::from(field.record_offset) + 3).is_multiple_of(layout.record_bytes()),
+        }
+    }
+
     pub fn is_whole(&self) -> bool {
         self.len == usize::from(self.field.size)
     }
@@ -40,6 +57,14 @@ impl Piece {
     /// Where it starts in the record, if its field is not coded or it is whole.
     pub fn record_offset(&self) -> usize {
         usize::from(self.field.record_offset) + self.skip
+    }
+
+    /// For a triple that starts at `start`: the 4 bytes that it is loaded with, and its bits in them.
+    pub fn around_triple(&self, start: Record) -> (MemoryOperand, i32) {
+        match self.ends_record {
+            true => (start.plus(-1).operand(0), !0xff),
+            false => (start.operand(0), low_bytes(3) as i32),
+        }
     }
 
     /// The value of the bytes that are not stored.

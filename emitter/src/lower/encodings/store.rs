@@ -7,7 +7,10 @@ use dynasmrt::DynamicLabel;
 use lifter::x86::Reg;
 
 use super::{Piece, extract, touch};
-use crate::descriptors::{OUTLIER_BIT, Scratch, WINDOW_ENTRIES, WINDOW_PROBES, WindowEntry, at};
+use crate::descriptors::{
+    OUTLIER_BIT, PALETTE_MIX, PALETTE_PLACES, PALETTE_SHIFT, Scratch, WINDOW_ENTRIES,
+    WINDOW_PROBES, WindowEntry, at,
+};
 use crate::lower::machine::{Machine, Path, Record};
 use crate::output::{Trap, asm};
 
@@ -50,7 +53,7 @@ fn fits(piece: &Piece, value: u64) -> bool {
     let value = (value >> (8 * piece.at)) & low_bytes(piece.len);
     let len = piece.stored();
     match piece.field.encoding {
-        Encoding::Index { .. } => value == 0,
+        Encoding::Index { .. } | Encoding::Palette { .. } => value == 0,
         Encoding::Window => value >> WINDOW_BITS == 0,
         Encoding::Narrow { signed: true, .. } => {
             sign_extend(value, len) == sign_extend(value, piece.len)
@@ -84,7 +87,16 @@ pub fn pieces(m: &mut Machine, pieces: &[Piece], source: Source, record: Record)
         }
         for (piece, at, to, size) in parts {
             let from = match source {
+                // The second part of a triple's code.
+                _ if piece.field.is_pointer() && at > piece.at => {
+                    asm!(m.out; shr Rd(code), 16);
+                    code
+                }
                 _ if piece.field.is_pointer() && pieces.len() == 1 => code,
+                _ if piece.field.is_pointer() => {
+                    m.out.load(code, m.out.buffer(at), 4);
+                    code
+                }
                 Source::Register(from) if at == 0 => from,
                 _ => {
                     source.fetch(m, code, at, size);
@@ -101,6 +113,27 @@ pub fn pieces(m: &mut Machine, pieces: &[Piece], source: Source, record: Record)
     }
 }
 
+/// Stores a register that holds an index. An outlier misfits, as a large index does.
+pub fn index_in_triple(m: &mut Machine, index: Reg, start: Record) {
+    m.free_flags();
+    let high = m.temporary();
+    let misfit = m.cold(move |m| {
+        m.index_to_address(index);
+        trap_misfit(m, index, 0, 8)
+    });
+    asm!(m.out; cmp Rq(index), 1 << 24; jae =>misfit; mov Rd(high), Rd(index); shr Rd(high), 16);
+    m.snapshot();
+    m.out.store(start.operand(0), index, 2);
+    m.snapshot();
+    m.out.store(start.operand(2), high, 1);
+}
+
+fn trap_misfit(m: &mut Machine, value: Reg, at: usize, len: usize) -> Path {
+    m.out.save(offset_of!(Scratch, misfit), value);
+    let (at, len) = (at as u8, len as u8);
+    m.trap(Trap::Misfit { at, len })
+}
+
 /// Traps unless the piece's value fits. Leaves a pointer's code in `code`.
 fn check(m: &mut Machine, code: Reg, piece: Piece, source: Source) {
     let fetch = move |m: &mut Machine| source.fetch(m, code, piece.at, piece.len);
@@ -109,18 +142,20 @@ fn check(m: &mut Machine, code: Reg, piece: Piece, source: Source) {
         Encoding::Constant { .. } => small.is_none(),
         Encoding::Narrow { signed, .. } => signed,
         Encoding::Index { outliers, .. } => outliers,
-        Encoding::Window | Encoding::Raw => true,
+        Encoding::Window | Encoding::Palette { .. } | Encoding::Raw => true,
     };
     let spare = if needs_spare { m.temporary() } else { code };
     let misfit = m.cold(move |m| {
         fetch(m);
-        m.out.save(offset_of!(Scratch, misfit), code);
-        let (at, len) = (piece.at as u8, piece.len as u8);
-        m.trap(Trap::Misfit { at, len })
+        trap_misfit(m, code, piece.at, piece.len)
     });
     let (regs, stored) = ([code, spare], piece.stored());
     match piece.field.encoding {
         Encoding::Window => window(m, regs, fetch, 0, misfit),
+        Encoding::Palette { palette } => {
+            source.fetch(m, spare, piece.at, piece.len);
+            place_in_palette(m, regs, palette, misfit);
+        }
         Encoding::Index {
             target, outliers, ..
         } => {
@@ -170,6 +205,21 @@ fn check(m: &mut Machine, code: Reg, piece: Piece, source: Source) {
     if needs_spare {
         m.release(spare);
     }
+}
+
+fn place_in_palette(m: &mut Machine, [code, value]: [Reg; 2], palette: u8, misfit: DynamicLabel) {
+    let again = m.out.label();
+    let next = m.cold(move |m| {
+        asm!(m.out; inc Rd(code); cmp Rq(code), PALETTE_PLACES as i32; jae =>misfit; jmp =>again);
+        Path::Ended
+    });
+    asm!(m.out
+        ; imul Rd(code), Rd(value), PALETTE_MIX as i32
+        ; shr Rd(code), PALETTE_SHIFT as i8
+        ; =>again
+        ; cmp Rq(value), [Rq(code) * 8 + at::palette(palette)]
+        ; jne =>next
+    );
 }
 
 /// Looks for the window of the value that `fetch` loads, from this probe on.

@@ -93,7 +93,7 @@ impl Machine<'_> {
         self.index_to_record(record, record, pool);
     }
 
-    pub(super) fn index_to_address(&mut self, reg: Reg) {
+    pub fn index_to_address(&mut self, reg: Reg) {
         if let Some(pool) = self.state.index_in(reg) {
             self.free_flags();
             let nullable = !has(self.state.non_null, reg);

@@ -3,12 +3,13 @@
 //! Indices into one pool are ordered as their addresses are, and null is 0 in both. An outlier's
 //! code is only equal or unequal to others. None of them has its address's parity.
 
-use analysis::layout::{Encoding, Field};
-use iced_x86::{Code, Instruction, MemoryOperand, Mnemonic, OpKind, RflagsBits};
-use lifter::x86::{RSP, Reg, forms, has, number, sized};
+use analysis::layout::Encoding;
+use iced_x86::{Code, Instruction, Mnemonic, OpKind, RflagsBits};
+use lifter::x86::{Control, RSP, Reg, forms, has, number, sized};
 
 use crate::lower::control;
-use crate::lower::machine::{Machine, Path};
+use crate::lower::encodings::{Piece, load, store};
+use crate::lower::machine::{Machine, Path, Record};
 use crate::options::Pass;
 use crate::output::asm;
 use crate::version::{Held, Holds};
@@ -20,6 +21,39 @@ fn may_compare(m: &Machine, ordered: bool) -> bool {
         false => !RflagsBits::ZF,
     };
     m.node.flags_after & unreliable == 0
+}
+
+/// Before an instruction that sets the flags, decodes the indices that will be needed as addresses while those are live.
+/// Decoding them then would have to save the flags.
+pub fn before_flags(m: &mut Machine) {
+    if m.node.before.flags != 0 || m.node.flags_after == 0 {
+        return;
+    }
+    let (mut kept, mut needed) = (m.state.known().0 & !m.node.effects.writes, 0);
+    let mut next = m
+        .node
+        .next
+        .filter(|_| m.node.effects.control == Control::Next);
+    while let Some(node) = next.map(|it| m.inputs.node(it))
+        && node.before.flags != 0
+        && node.effects.control == Control::Next
+        && kept != 0
+    {
+        let instruction = &node.instruction;
+        let takes_indices = node.touches
+            || forms::copy(instruction).is_some()
+            || forms::conditional_move(instruction).is_some();
+        needed |= if takes_indices {
+            0
+        } else {
+            node.effects.reads & kept
+        };
+        (kept, next) = (kept & !node.effects.writes, node.next);
+    }
+    if needed != 0 {
+        m.restore(needed);
+        m.unpin();
+    }
 }
 
 /// Emits a copy, null test or comparison between registers, if that can leave indices be.
@@ -123,35 +157,39 @@ pub fn within_object(m: &mut Machine) -> bool {
     true
 }
 
-/// Emits an access to the whole of `field`, if that is a pointer and no address is needed.
-pub fn pointer_access(m: &mut Machine, field: Field, stored: MemoryOperand) -> Option<Path> {
+/// Emits an access to the whole field at `start`, if that is a pointer and no address is needed.
+pub fn pointer_access(m: &mut Machine, piece: &Piece, start: Record) -> Option<Path> {
+    let (field, stored) = (piece.field, start.operand(0));
     let (instruction, bytes) = (&m.node.instruction, field.bytes());
     let index = match field.encoding {
         Encoding::Index {
             target, outliers, ..
         } => Some((target, outliers)),
-        Encoding::Window => None,
+        Encoding::Window | Encoding::Palette { .. } => None,
         _ => return None,
     };
     if instruction.code() == Code::Cmp_rm64_imm8 && instruction.immediate(1) == 0 {
         let ordered = bytes == 4 && matches!(index, Some((_, false)));
         let differing = RflagsBits::PF | if ordered { 0 } else { RflagsBits::SF };
-        let code = match bytes {
+        let null_test = match bytes {
             _ if m.node.flags_after & differing != 0 => return None,
-            1 => Code::Cmp_rm8_imm8,
-            2 => Code::Cmp_rm16_imm8,
-            _ => Code::Cmp_rm32_imm8,
+            1 => Instruction::with2(Code::Cmp_rm8_imm8, stored, 0),
+            2 => Instruction::with2(Code::Cmp_rm16_imm8, stored, 0),
+            3 if m.node.flags_after & RflagsBits::AF != 0 => return None,
+            3 => {
+                let (around, bits) = piece.around_triple(start);
+                Instruction::with2(Code::Test_rm32_imm32, around, bits)
+            }
+            _ => Instruction::with2(Code::Cmp_rm32_imm8, stored, 0),
         };
-        let null_test = Instruction::with2(code, stored, 0).ok()?;
-        return Some(control::run_on(m, null_test));
+        return Some(control::run_on(m, null_test.ok()?));
     }
     let (target, outliers) = index.filter(|_| instruction.op_count() == 2)?;
     let other = (0..2).find(|&op| instruction.op_register(op).is_gpr64())?;
     let reg = number(instruction.op_register(other)).filter(|&reg| reg != RSP)?;
     if instruction.code() == Code::Mov_r64_rm64 {
         (m.inputs.compressed(target)).filter(|_| m.has(Pass::Indices))?;
-        m.snapshot();
-        m.out.load(reg, stored, bytes);
+        load::code(m, reg, piece, start);
         m.state.overwrite(1 << reg);
         m.state.set_index(reg, target, outliers);
         return Some(Path::Continues);
@@ -165,14 +203,17 @@ pub fn pointer_access(m: &mut Machine, field: Field, stored: MemoryOperand) -> O
         m.out.store(stored, reg, 4);
         return Some(Path::Continues);
     }
+    if instruction.code() == Code::Mov_rm64_r64 && bytes == 3 {
+        store::index_in_triple(m, reg, start);
+        return Some(Path::Continues);
+    }
     let either = outliers || m.state.may_be_outlier(reg);
     let is_comparison = instruction.mnemonic() == Mnemonic::Cmp && may_compare(m, !either);
     (is_comparison || forms::conditional_move(instruction).is_some()).then(|| {
         let (code, mut on_codes) = (m.temporary(), *instruction);
         on_codes.set_op_kind(1 - other, OpKind::Register);
         on_codes.set_op_register(1 - other, sized(code, 8));
-        m.snapshot();
-        m.out.load(code, stored, bytes);
+        load::code(m, code, piece, start);
         let path = control::run_on(m, on_codes);
         if !is_comparison {
             m.state.set_index(reg, target, either);

@@ -9,6 +9,7 @@ use lifter::x86::Reg;
 
 use crate::descriptors::PoolId;
 use crate::graph::Node;
+use crate::lower::encodings::{Piece, load};
 use crate::lower::inputs::Inputs;
 use crate::lower::machine::{Machine, Record};
 use crate::options::Pass;
@@ -25,6 +26,7 @@ const MAX_LINKS: usize = 16;
 pub struct Link {
     pub offset: usize,
     record_offset: usize,
+    piece: Piece,
     target: PoolId,
     outliers: bool,
 }
@@ -33,15 +35,17 @@ fn links(inputs: &Inputs, pool: PoolId) -> Vec<Link> {
     let link = |field: &Field| match field.encoding {
         Encoding::Index {
             target, outliers, ..
-        } if field.bytes() == 4 => inputs.program.compressed(target).map(|_| Link {
+        } if field.bytes() >= 3 => inputs.program.compressed(target).map(|_| Link {
             offset: field.start(),
             record_offset: field.record_offset.into(),
+            piece: Piece::whole(field, inputs.layout(pool)),
             target,
             outliers,
         }),
         _ => None,
     };
-    let fields = (inputs.options.has(Pass::Prefetch)).then(|| inputs.layout(pool).fields());
+    let is_wanted = inputs.options.has(Pass::Prefetch) && !inputs.program.has_near_links(pool);
+    let fields = is_wanted.then(|| inputs.layout(pool).fields());
     fields.into_iter().flatten().filter_map(link).collect()
 }
 
@@ -96,8 +100,12 @@ pub fn array(m: &mut Machine, links: &[Link], [record, position, spare]: [Reg; 3
 
 fn prefetch(m: &mut Machine, child: Reg, links: &[Link], record: Record) {
     for link in links {
-        m.snapshot();
-        m.out.load(child, record.operand(link.record_offset), 4);
+        load::code(
+            m,
+            child,
+            &link.piece,
+            record.plus(link.record_offset as i64),
+        );
         // A prefetch never faults, but one of an unmapped page walks the page tables each time.
         asm!(m.out; cmp Rd(child), 1; adc Rd(child), 0);
         m.index_to_record(child, child, link.target);

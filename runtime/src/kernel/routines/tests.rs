@@ -165,18 +165,25 @@ impl Sampler {
             bytes,
             outliers,
         };
-        let encoding = match self.random.u32(..if size == 8 { 10 } else { 5 }) {
+        let encoding = match self.random.u32(..if size == 8 { 11 } else { 5 }) {
             0 => Encoding::Constant { value: 0 },
             1 => Encoding::Constant {
                 value: self.random.u64(..) & low_bytes(size),
+            },
+            2 if size > 2 && self.random.bool() => Encoding::Narrow {
+                bytes: 3,
+                signed: false,
             },
             2 | 3 if size > 1 => Encoding::Narrow {
                 bytes: 1 << self.random.u32(..size.ilog2()),
                 signed: self.random.bool(),
             },
-            5..=7 => index(self.pick([1, 2, 4]), false),
+            5..=7 => index(self.pick([1, 2, 3, 3, 4]), false),
             8 => index(4, true),
             9 => Encoding::Window,
+            10 => Encoding::Palette {
+                palette: fixture::PALETTE,
+            },
             _ => Encoding::Raw,
         };
         vec![Field::new(offset, size, encoding)]
@@ -200,7 +207,7 @@ impl Sampler {
             target.limit(),
         ]);
         let object = target.address(index).0;
-        let edge = (1u64 << self.pick([7, 8, 15, 16, 31, 32, 63])) - 1 + self.random.u64(..3);
+        let edge = (1u64 << self.pick([7, 8, 15, 16, 24, 31, 32, 63])) - 1 + self.random.u64(..3);
         let number = self.random.u64(..) >> self.random.u32(..64);
         let window = self.pick(self.windows) >> WINDOW_BITS << WINDOW_BITS;
         let inside = self.random.u64(..1 << WINDOW_BITS);

@@ -7,6 +7,7 @@ use crate::decode::Operand::{self, Gpr, Immediate, Memory, Other};
 use crate::decode::{Instruction, RAX, RDI, Reg};
 use crate::effects::{ALL_FLAGS, OF};
 use crate::flaw::{Rule, Verdict, breach, require};
+use crate::lanes;
 use crate::machine::Machine;
 use crate::memory::{self, Place};
 use crate::original::Kind;
@@ -72,6 +73,23 @@ pub fn execute(machine: &mut Machine, instruction: &Instruction) -> Verdict {
             }
             machine.state.take_flags(Test::None);
         }
+        ("imul", &[Gpr(to, 4), Gpr(_, 4), Immediate(_)]) => {
+            machine.state.regs[to] = Value::default();
+            machine.state.take_flags(Test::None);
+        }
+        ("bswap", &[Gpr(to, 4)]) => {
+            let value = lanes::shuffled(machine, machine.state.regs[to], lanes::SWAPPED);
+            machine.state.set(to, value);
+        }
+        ("mov", &[Gpr(to, 1), Immediate(0)]) => {
+            // It leaves the upper half, so that must be zeros.
+            let value = machine.state.regs[to];
+            let is_short = lanes::of(&value).is_some() || machine.bytes(&value)[4..] == [ZERO; 4];
+            let cleared = lanes::shuffled(machine, value, lanes::WITHOUT_LOWEST);
+            machine
+                .state
+                .set(to, if is_short { cleared } else { Value::default() });
+        }
         ("add", &[Gpr(RAX, 1), Immediate(127)]) => {
             // It overflows exactly if `seto` gave 1, and leaves `ah` for `sahf`.
             let saved = saved_in_rax(machine);
@@ -130,7 +148,8 @@ fn truncated(machine: &Machine, value: Value, size: usize) -> Value {
     match value.form {
         _ if size == 8 => value,
         Form::Index(index) if usize::from(index.bytes) <= size => value,
-        Form::Null => value,
+        Form::Null | Form::Palette(_) => value,
+        _ if lanes::of(&value).is_some() => lanes::shuffled(machine, value, lanes::lowest(size)),
         Form::Window | Form::Outlier | Form::Flags(_) | Form::Entry | Form::Row if size == 4 => {
             value
         }
@@ -269,6 +288,11 @@ fn with_number(machine: &Machine, operation: Operation, to: Reg, number: i64) ->
             value.with(Form::WindowNumber)
         }
         (("btr", 4), Form::Outlier) if number == i64::from(OUTLIER_BIT) => value.with(Form::Window),
+        (("shr", 4), Form::Null) => value,
+        (("shr", 4), Form::Unknown) if (24..32).contains(&number) => Form::Place.into(),
+        ((name, 4), _) if let Some(shuffle) = lanes::shuffle_of(name, number) => {
+            lanes::shuffled(machine, value, shuffle)
+        }
         (("shl", 8), _) if number % 8 == 0 => {
             std::array::from_fn(|at| byte(at as i64 - number / 8)).into()
         }
@@ -385,6 +409,12 @@ fn comparison(
             (Some(Shared::Limit(pool)), _) => Test::BelowLimit(reg, pool),
             (Some(Shared::Reach(pool)), _) => Test::BelowReach(reg, pool),
             (Some(Shared::Base(pool)), _) => Test::IsBase(reg, pool),
+            (Some(Shared::Palette(palette)), _)
+                if let Some(place) = memory.index
+                    && machine.state.regs[place].form == Form::Place =>
+            {
+                Test::IsInPalette(place, reg, palette)
+            }
             (Some(Shared::Allocator), _) => Test::IsAllocator,
             (None, Some(literal)) if let Some(address) = machine.subject.number(literal, 8) => {
                 let is_destination = machine.are_old(&low(&value))?;

@@ -5,7 +5,7 @@ use crate::machine::Machine;
 use crate::step::{Subscripts, Test};
 use crate::value::{Byte, Bytes, Form, Index, Side, Stage, Value, bytes_of};
 use analysis::layout::WINDOW_BITS;
-use emitter::descriptors::MAX_POOLS;
+use emitter::descriptors::{MAX_POOLS, PALETTE_PLACES};
 
 /// Takes `condition` to be true or false, and says whether it can be.
 pub fn assume(machine: &mut Machine, condition: &str, holds: bool) -> bool {
@@ -73,6 +73,11 @@ pub fn assume(machine: &mut Machine, condition: &str, holds: bool) -> bool {
             };
             state.has_told = !holds;
         }
+        (Test::IsInPalette(place, value, palette), "e", true) => {
+            if let Some(names) = machine.plain(value) {
+                machine.state.regs[place] = Value::new(Form::Palette(palette), names);
+            }
+        }
         (Test::IsAllocator, "e", true) => state.step.is_allocator = true,
         (Test::IsDestination(address), "e", true) => state.step.destination = Some(address),
         _ => {}
@@ -118,8 +123,13 @@ fn below(machine: &mut Machine, reg: Reg, bound: i64, holds: bool) {
         ) => match bound {
             ..=0xff => *bytes = 1,
             0x100..=0xffff => *bytes = (*bytes).min(2),
+            0x1_0000..=0xff_ffff => *bytes = (*bytes).min(3),
             _ => {}
         },
+        (Form::Index(index), _) if bound <= 1 << 24 => {
+            (index.bytes, index.outliers) = (index.bytes.min(3), false);
+        }
+        (form @ Form::Unknown, _) if bound <= PALETTE_PLACES as i64 => *form = Form::Place,
         (Form::SlotInArena, _) => step.is_in_arena |= bound <= MAX_POOLS as i64,
         (Form::Case, _) => step.switch.len = Some(bound as u64),
         (form @ (Form::Plain | Form::Element(_)), _) => {

@@ -115,6 +115,32 @@ impl Instruction {
                 .any(|it| matches!(it, Operand::Other(_)))
     }
 
+    /// The register whose lowest byte is all that it sets, from the flags.
+    pub fn sets_low_byte(&self) -> Option<Reg> {
+        match self.operands[..] {
+            [Operand::Gpr(reg, 1)] if self.name.starts_with("set") => Some(reg),
+            _ => None,
+        }
+    }
+
+    /// The registers that it names by their lowest byte, and uses in no other way but to replace them whole.
+    pub fn low_bytes(&self) -> Regs {
+        let is_explicit = matches!(
+            self.name,
+            "add" | "and" | "cmp" | "or" | "sbb" | "sub" | "test" | "xor"
+        ) || matches!(self.name, "movzx" | "movsx")
+            && self.operands[0].size() >= 4
+            || self.sets_low_byte().is_some();
+        let add = |all: Regs, operand: &Operand| match *operand {
+            Operand::Gpr(reg, size) => Some(all | Regs::from(size == 1) << reg),
+            Operand::Immediate(_) => Some(all),
+            _ => None,
+        };
+        (self.operands.iter().try_fold(0, add))
+            .filter(|_| is_explicit)
+            .unwrap_or(0)
+    }
+
     pub fn is_conditional_jump(&self) -> bool {
         self.name.starts_with('j') && !matches!(self.name, "jmp" | "jrcxz" | "jecxz")
     }

@@ -31,6 +31,7 @@ mod dumped;
 mod effects;
 mod faults;
 mod flaw;
+mod lanes;
 mod liveness;
 mod machine;
 mod memory;

@@ -35,6 +35,8 @@ pub struct Live {
     pub flags: Flags,
     /// Those of `regs` that are seen to be read, which is what makes one a clone's result.
     read: Regs,
+    /// Those of `regs` that are needed beyond their lowest byte.
+    upper: Regs,
 }
 
 impl Live {
@@ -43,6 +45,7 @@ impl Live {
             regs,
             flags,
             read: 0,
+            upper: regs,
         }
     }
 
@@ -51,6 +54,7 @@ impl Live {
             regs: self.regs | other.regs,
             flags: self.flags | other.flags,
             read: self.read | other.read,
+            upper: self.upper | other.upper,
         }
     }
 }
@@ -129,9 +133,16 @@ impl<'a> Liveness<'a> {
         };
         let effects = &original.effects;
         let before = |after: Regs| after & !effects.writes | effects.reads | effects.address;
+        let (instruction, inputs) = (&original.instruction, effects.reads | effects.address);
+        let low = instruction.low_bytes();
+        let is_extension = instruction.name.starts_with("mov");
+        let replaced = effects.writes & if is_extension { !0 } else { !low };
+        let upper = after.upper & !replaced | inputs & !low;
+        let set = instruction.sets_low_byte().map_or(0, |reg| 1 << reg) & !upper;
         Live {
-            regs: before(after.regs),
-            read: before(after.read),
+            regs: before(after.regs) & !set,
+            read: before(after.read) & !set,
+            upper,
             flags: after.flags & !effects.flags_killed | effects.flags_read,
         }
     }
@@ -154,6 +165,7 @@ impl<'a> Liveness<'a> {
         callee.join(Live {
             regs: after.regs & CALLEE_SAVED,
             read: after.read & CALLEE_SAVED,
+            upper: after.upper & CALLEE_SAVED,
             flags: 0,
         })
     }
@@ -164,6 +176,7 @@ impl<'a> Liveness<'a> {
             let flags = ALL_FLAGS & !(PF | AF);
             return Live {
                 regs: !0,
+                upper: !0,
                 read: 1 << RAX | 1 << RDX,
                 flags: if self.subject.returns_no_flags {
                     0
@@ -175,8 +188,10 @@ impl<'a> Liveness<'a> {
         let callers = self.returns.get(&function).into_iter().flatten();
         let live = callers.fold(Live::default(), |live, &next| live.join(at(next)));
         let written = self.written.get(&function).unwrap_or(&!0);
+        let regs = live.regs & !written | live.read | CALLEE_SAVED | 1 << RSP;
         Live {
-            regs: live.regs & !written | live.read | CALLEE_SAVED | 1 << RSP,
+            regs,
+            upper: regs,
             ..live
         }
     }

@@ -2,12 +2,13 @@
 
 use crate::decode::{Memory, RSP, Segment};
 use crate::flaw::{Rule, Verdict, breach, require};
+use crate::lanes;
 use crate::machine::Machine;
 use crate::original::Kind;
 use crate::record::{Held, Position, code_form, takes};
 use crate::shared::Shared;
 use crate::step::Lookup;
-use crate::value::{Byte, Form, Names, OPERAND, Side, Value, bytes_of, extend, number_in};
+use crate::value::{Byte, Form, Lane, Names, OPERAND, Side, Value, bytes_of, extend, number_in};
 use analysis::layout::{Encoding, WINDOW_BITS};
 use emitter::PoolId;
 
@@ -35,7 +36,11 @@ fn sum(machine: &Machine, memory: &Memory) -> Value {
         (None, None) => bytes_of(0).into(),
         (Some(base), None) => base,
         (None, Some(index)) => index.times(memory.scale),
-        (Some(base), _) if memory.base == memory.index => base.times(memory.scale + 1),
+        (Some(base), _) if memory.base == memory.index => match (base.form, memory.scale) {
+            (Form::Plain, 2) => base.with(Form::Tripled(0)),
+            (Form::Element(shift), 2) => base.with(Form::Tripled(shift)),
+            _ => base.times(memory.scale + 1),
+        },
         (Some(base), Some(index)) => match base.form {
             Form::PoolBase(pool) => to_record(machine, index.times(memory.scale), pool),
             _ => Value::default(),
@@ -210,15 +215,16 @@ fn elements(
 ) -> Verdict<Vec<Position>> {
     let find = || {
         let (operand, known) = (machine.original?.operand?, machine.state.step.subscripts?);
-        let shift = match element.form {
-            Form::Element(shift) => shift,
-            _ => element.is_plain().then_some(0)?,
+        let (shift, factor) = match element.form {
+            Form::Element(shift) => (shift, 1),
+            Form::Tripled(shift) => (shift, 3),
+            _ => element.is_plain().then_some((0, 1))?,
         };
         ((element.names.offset(operand.index?)?, shift) == (known.first, known.shift))
             .then_some(())?;
         let start = names.offset(operand.base?)? + operand.displacement;
         let position = |number| Position {
-            record: memory.displacement + memory.scale * number,
+            record: memory.displacement + memory.scale * factor * number,
             object: start + operand.scale * (known.first + (number << shift)),
         };
         Some((0..known.count).map(position).collect())
@@ -243,6 +249,12 @@ pub fn load(machine: &mut Machine, memory: &Memory) -> Verdict<Value> {
         Place::Shared(Shared::Flags) => Form::Flags(state.saved_flags).into(),
         Place::Shared(Shared::Cursors) => Form::Cursors.into(),
         Place::Shared(Shared::PoolBase(pool)) if size == 8 => Form::PoolBase(pool).into(),
+        Place::Shared(Shared::Palette(palette)) => match memory.index.map(|it| state.regs[it]) {
+            Some(code) if code.form == Form::Palette(palette) && size == 8 => {
+                code.with(Form::Plain)
+            }
+            _ => return breach(Rule::Address, "its subscript is unchecked"),
+        },
         Place::Shared(Shared::Buffer(at)) => match state.step.codes[at / 8] {
             Some((start, form)) if start == at => {
                 Value::new(form, Names::of_word(Side::New, at as i8))
@@ -285,6 +297,14 @@ pub fn load(machine: &mut Machine, memory: &Memory) -> Verdict<Value> {
                     _ => Byte::Unknown,
                 };
                 match layout.held(position, 0) {
+                    _ if size == 4
+                        && let Some((at, pool, first)) = layout.triple_in(position)
+                        && let Some(at) = near(at) =>
+                    {
+                        let mut lanes = [Lane::Other; 4];
+                        lanes[first..][..3].copy_from_slice(&[0, 1, 2].map(Lane::Code));
+                        Value::new(Form::Lanes(pool, lanes), Names::of_word(Side::Old, at))
+                    }
                     Held::Code(at, encoding)
                         if let Some(at) = near(at)
                             && code_form(encoding).1 == size =>
@@ -369,7 +389,27 @@ fn store_in_record(
     let operand = 0..original.operand_size() as i64;
     for &position in positions {
         let mut stored = 0;
-        if let Held::Code(at, encoding) = layout.held(position, 0) {
+        if let Held::Lane(at, target, first) = layout.held(position, 0) {
+            let is_whole = operand.contains(&at) && operand.contains(&(at + 7));
+            let is_null = value.form == Form::Null
+                || value.number() == Some(0) && original.kind == Kind::StoreNumber(0);
+            let has_lanes = lanes::of(value).is_some_and(|(pool, lanes)| {
+                pool == target
+                    && (first..)
+                        .zip(&lanes[..size.min(4)])
+                        .all(|it| Lane::Code(it.0) == *it.1)
+            });
+            let is_new =
+                value.number().is_some() || machine.word(value) == Some((Side::New, at as i8));
+            require(
+                is_whole && usize::from(first) + size <= 3 && is_new && (is_null || has_lanes),
+                Rule::Value,
+                "a field of 3 bytes gets something other than its index",
+            )?;
+            // Each byte of the code stands for some of the pointer's.
+            let shares = [0x07, 0x38, 0xc0];
+            stored = shares[first.into()..][..size].iter().sum::<u64>() << at;
+        } else if let Held::Code(at, encoding) = layout.held(position, 0) {
             let is_whole = operand.contains(&at) && operand.contains(&(at + 7));
             let fits = match (value.number(), original.kind, encoding) {
                 (Some(code), Kind::StoreNumber(it), Encoding::Window) => {

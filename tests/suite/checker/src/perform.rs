@@ -44,6 +44,9 @@ pub fn is_copy(machine: &Machine, emitted: &Instruction) -> bool {
 
 /// Says whether `emitted` does the current instruction, and accounts for it if so.
 pub fn attempt(machine: &mut Machine, emitted: &Instruction) -> Verdict<bool> {
+    if tests_triple(machine, emitted)? {
+        return Ok(true);
+    }
     let Some(original) = machine
         .original
         .filter(|it| it.kind != Kind::Nothing && resembles(emitted, &it.instruction))
@@ -103,6 +106,33 @@ pub fn attempt(machine: &mut Machine, emitted: &Instruction) -> Verdict<bool> {
         _ => false,
     };
     Ok(done)
+}
+
+fn is_null_test(original: &Original) -> bool {
+    let operands: &[Operand] = &original.instruction.operands;
+    matches!((original.instruction.name, operands), ("cmp", [Memory(it), Immediate(0)]) if it.size == 8)
+}
+
+/// A test of just those bits of a record that are the operand's index.
+fn tests_triple(machine: &mut Machine, emitted: &Instruction) -> Verdict<bool> {
+    let (Some(original), "test", &[Memory(around), Immediate(bits)]) = (
+        machine.original.filter(|it| is_null_test(it)),
+        emitted.name,
+        &emitted.operands[..],
+    ) else {
+        return Ok(false);
+    };
+    let Place::Record(pool, positions) = memory::locate(machine, &around)? else {
+        return Ok(false);
+    };
+    let layout = machine.layout(pool)?;
+    let is_covered = |&position: &Position| matches!(layout.triple_in(position), Some((0, _, first)) if bits as u32 == 0xff_ffff << (8 * first));
+    if around.size != 4 || positions.is_empty() || !positions.iter().all(is_covered) {
+        return Ok(false);
+    }
+    run(machine, original)?;
+    machine.state.flags &= !(PF | SF | AF);
+    Ok(true)
 }
 
 /// The machine has run `original`, and has its results in the program's registers.
@@ -227,9 +257,7 @@ fn on_record(
         return Ok(false);
     }
     if size != original.operand_size() || !positions.iter().all(is_as_it_is) {
-        let operands: &[Operand] = &original.instruction.operands;
-        if !matches!((original.instruction.name, operands), ("cmp", [Memory(it), Immediate(0)]) if it.size == 8)
-        {
+        if !is_null_test(original) {
             return Ok(false);
         }
         // A code is zero just if its pointer is null.

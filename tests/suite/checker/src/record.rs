@@ -3,6 +3,7 @@
 use crate::flaw::{Rule, Verdict, breach, require};
 use crate::value::{Byte, Form, Index, Side, ZERO};
 use analysis::layout::{Encoding, Field};
+use emitter::PoolId;
 use serde::Deserialize;
 
 #[derive(Clone, Deserialize)]
@@ -26,6 +27,8 @@ pub enum Held {
     Byte(i64),
     /// The first byte of the code for the pointer at that distance.
     Code(i64, Encoding),
+    /// This byte of the 3 that the pointer at that distance has for its index into a pool.
+    Lane(i64, PoolId, u8),
     /// Padding, or the rest of a code.
     Other,
 }
@@ -34,6 +37,7 @@ fn stored_bytes(field: &Field) -> i64 {
     i64::from(match field.encoding {
         Encoding::Constant { .. } => 0,
         Encoding::Narrow { bytes, .. } | Encoding::Index { bytes, .. } => bytes,
+        Encoding::Palette { .. } => 1,
         Encoding::Window => 4,
         Encoding::Raw => field.size,
     })
@@ -58,6 +62,7 @@ pub fn code_form(encoding: Encoding) -> (Form, usize) {
                 bytes.into(),
             )
         }
+        Encoding::Palette { palette } => (Form::Palette(palette), 1),
         _ => (Form::Window, 4),
     }
 }
@@ -66,6 +71,7 @@ pub fn code_form(encoding: Encoding) -> (Form, usize) {
 pub fn takes(encoding: Encoding, form: Form) -> bool {
     match (encoding, form) {
         (_, Form::Null) | (Encoding::Window, Form::Window) => true,
+        (Encoding::Palette { palette }, Form::Palette(it)) => it == palette,
         (Encoding::Index { outliers, .. }, Form::Outlier) => outliers,
         (
             Encoding::Index {
@@ -102,10 +108,23 @@ impl Layout {
         };
         let at = cells * self.stride() + i64::from(field.offset) - position.object;
         match field.encoding {
+            Encoding::Index {
+                target, bytes: 3, ..
+            } => Held::Lane(at, target, within as u8),
             Encoding::Index { .. } | Encoding::Window if within > 0 => Held::Other,
-            Encoding::Index { .. } | Encoding::Window => Held::Code(at, field.encoding),
+            Encoding::Index { .. } | Encoding::Window | Encoding::Palette { .. } => {
+                Held::Code(at, field.encoding)
+            }
             _ => Held::Byte(at + within),
         }
+    }
+
+    /// If the 4 bytes at `position` have all of an index of 3: its pointer's distance, its pool and its first byte.
+    pub fn triple_in(&self, position: Position) -> Option<(i64, PoolId, usize)> {
+        (0..2).find_map(|first| match self.held(position, first) {
+            Held::Lane(at, pool, 0) => Some((at, pool, first)),
+            _ => None,
+        })
     }
 
     /// What byte `at` of an operand at `object` must be, if the record has no room for it.

@@ -4,7 +4,8 @@ use crate::decode::{Memory, Reg, Segment};
 use crate::subject::Subject;
 use emitter::PoolId;
 use emitter::descriptors::{
-    GenerationDescriptor, Local, PoolDescriptor, Scratch, TABLE_ADDRESS, Table, WindowEntry,
+    GenerationDescriptor, Local, PALETTE_PLACES, PALETTES, PoolDescriptor, Scratch, TABLE_ADDRESS,
+    Table, WindowEntry,
 };
 use std::mem::offset_of;
 
@@ -38,6 +39,7 @@ pub enum Shared {
     WindowDeltas,
     WindowStarts,
     WindowCodes,
+    Palette(u8),
     /// Of the generation that the region was emitted for.
     Limit(PoolId),
     PoolBase(PoolId),
@@ -54,7 +56,12 @@ impl Shared {
                     found,
                     Self::Hidden | Self::WindowDeltas | Self::WindowStarts | Self::WindowCodes
                 );
-                (is_array == (memory.registers() != 0)).then_some(found)
+                match found {
+                    Self::Palette(_) => {
+                        (memory.base.is_none() && memory.scale == 8).then_some(found)
+                    }
+                    _ => (is_array == (memory.registers() != 0)).then_some(found),
+                }
             }
             _ => None,
         }
@@ -86,6 +93,9 @@ impl Shared {
             let distance = offset.checked_sub(start)?;
             Some((distance / size, distance % size))
         };
+        if let Some((palette, place)) = element(offset_of!(Table, palettes), 8 * PALETTE_PLACES) {
+            return (palette < PALETTES && place == 0).then_some(Self::Palette(palette as u8));
+        }
         let generation = element(
             offset_of!(Table, generations),
             size_of::<GenerationDescriptor>(),

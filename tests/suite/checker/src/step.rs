@@ -18,6 +18,8 @@ pub enum Test {
     BelowReach(Reg, PoolId),
     IsBase(Reg, PoolId),
     IsOutlier(Reg),
+    /// Whether the place in the first register has the second's value, in this palette.
+    IsInPalette(Reg, Reg, u8),
     WasMarked(Reg),
     /// Whether a clone has returned a plain value.
     IsResultPlain,
@@ -36,6 +38,7 @@ impl Test {
             | Self::IsBase(it, _)
             | Self::IsOutlier(it)
             | Self::WasMarked(it) => it == reg,
+            Self::IsInPalette(place, value, _) => place == reg || value == reg,
             _ => false,
         }
     }

@@ -175,6 +175,14 @@ impl Index {
     }
 }
 
+/// A byte of a register that has parts of an index of 3 bytes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Lane {
+    Code(u8),
+    Zero,
+    Other,
+}
+
 /// How far an address has got on its way to being an index.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Stage {
@@ -204,6 +212,8 @@ pub enum Form {
     Bytes(Bytes),
 
     Index(Index),
+    /// Some bytes of an index, in the low half.
+    Lanes(PoolId, [Lane; 4]),
     /// A clone's result, which is that index if the scratch area says so, and plain otherwise.
     Returned(Index),
     /// An index that is no outlier, times a factor.
@@ -227,6 +237,8 @@ pub enum Form {
     SlotInArena,
     /// A subscript, rotated right by this much.
     Element(i64),
+    /// Three times that.
+    Tripled(i64),
     PoolBase(PoolId),
     Record {
         pool: PoolId,
@@ -242,6 +254,9 @@ pub enum Form {
     /// A window code with its top bit set, which may have been so already.
     Marked,
     Outlier,
+    /// Some place in a palette, and the place that has the value in this one.
+    Place,
+    Palette(u8),
 
     /// These of the program's flags, as `lahf` and `seto al` leave them.
     Flags(u8),

@@ -11,7 +11,7 @@ use crate::original::Program;
 use crate::shared::Shared;
 use crate::state::{AS_THEY_ARE, State};
 use crate::subject::Subject;
-use crate::value::{Form, Index};
+use crate::value::{Form, Index, Value};
 use crate::{arithmetic, perform, requests, routines};
 use emitter::Recovery;
 use rustc_hash::FxHashMap;
@@ -288,6 +288,24 @@ impl<'a> Walk<'a> {
                 "the instruction may start again after its store",
             )?;
             self.note(Rule::Snapshot, at, state, snapshot.recovery, 0);
+        }
+        if let Some(reg) = self.stops[position].instruction.sets_low_byte()
+            && let Some(original) = self.machine(state, position).original
+            && original.instruction.name == self.stops[position].instruction.name
+            && original.instruction.sets_low_byte() == Some(reg)
+            && snapshot.is_some()
+            && !state.has(1 << reg)
+        {
+            // The rest of the register is as good as the program's, if it is dead.
+            let (rule, point, regs) = (Rule::Value, state.point, 1 << reg);
+            self.losses.push(Loss {
+                rule,
+                at,
+                point,
+                regs,
+                flags: 0,
+            });
+            state.regs[reg] = Value::of(reg);
         }
         let instruction = &self.stops[position].instruction;
         let callee = (instruction.name == "call")
