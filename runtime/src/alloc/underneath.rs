@@ -2,6 +2,7 @@
 
 use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
 use std::ffi::{c_int, c_void};
+use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicPtr};
 
@@ -81,6 +82,16 @@ fn bytes_of(block: *mut c_void) -> i64 {
     }
     // SAFETY: callers pass a block of glibc's, which has its size, and three flags, in the word before it.
     unsafe { block.cast::<i64>().sub(1).read() & !7 }
+}
+
+/// The addresses of a block of glibc's that has a mapping to itself.
+pub fn mapping_of(block: *mut c_void) -> Option<Range<u64>> {
+    const IS_MMAPPED: u64 = 2;
+    const HEADER_BYTES: u64 = 16;
+    let bytes = Some(bytes_of(block) as u64).filter(|&it| it > 0)?;
+    // SAFETY: as in `bytes_of`.
+    let flags = unsafe { block.cast::<u64>().sub(1).read() };
+    (flags & IS_MMAPPED != 0).then(|| block as u64..block as u64 + bytes - HEADER_BYTES)
 }
 
 #[inline(always)]

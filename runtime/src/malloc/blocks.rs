@@ -9,9 +9,10 @@ use crate::alloc::blocks::{Request, are_planned, carving, sizes};
 use crate::alloc::cursor::bad_free;
 use crate::alloc::table::{self, Frame, kind};
 use crate::alloc::underneath;
-use crate::engine::blocks::{self, Resized, bulk, sites, supply};
+use crate::engine::blocks::{self, Resized, bulk, huge_pages, sites, supply};
 use crate::engine::{self, Engine, locked, memory};
 use crate::os::phase::{POOLING, SEALED};
+use crate::policy::blocks::{SUCCEEDED_FROM, is_successor};
 use crate::store::{self, Handle};
 
 #[inline(always)]
@@ -26,6 +27,10 @@ pub fn allocate(
     frame: Frame,
     otherwise: impl FnOnce() -> *mut c_void,
 ) -> *mut c_void {
+    let otherwise = || match request.bytes >= SUCCEEDED_FROM {
+        true => followed(otherwise(), frame),
+        false => otherwise(),
+    };
     if !are_pooled() {
         return otherwise();
     }
@@ -52,6 +57,28 @@ fn allocate_in_pool(request: Request, frame: Frame, known: Option<emitter::PoolI
     let block = locked(|engine| blocks::allocate(engine, request, frame, known));
     engine::stress::moment(known);
     block
+}
+
+#[cold]
+fn followed(block: *mut c_void, frame: Frame) -> *mut c_void {
+    if let Some(mapping) = underneath::mapping_of(block).filter(|_| POOLING.load(Relaxed)) {
+        locked(|engine| huge_pages::follow(engine, frame, mapping));
+    }
+    block
+}
+
+/// For a large `realloc` of a block of the allocator underneath, which `resize` does.
+#[cold]
+pub fn resize_followed(block: *mut c_void, resize: impl FnOnce() -> *mut c_void) -> *mut c_void {
+    let (earlier, resized) = (underneath::mapping_of(block), resize());
+    if let Some((earlier, new)) = earlier.zip(underneath::mapping_of(resized))
+        && let kept = earlier.end - earlier.start
+        && is_successor(kept, new.end - new.start)
+        && POOLING.load(Relaxed)
+    {
+        locked(|_| huge_pages::advise(new.start..new.start + kept, new));
+    }
+    resized
 }
 
 #[cold]

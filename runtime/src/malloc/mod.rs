@@ -20,6 +20,7 @@ use crate::alloc::table::{self, Frame};
 use crate::alloc::{Supply, leftovers, shrinking, sweep, underneath};
 use crate::engine::{self, memory};
 use crate::os::phase::THREADED;
+use crate::policy::blocks::SUCCEEDED_FROM;
 use crate::policy::memory::is_creeping;
 use crate::store::{self, Handle, Wide};
 use libraries::stand_in::{self, Resizing};
@@ -226,7 +227,16 @@ pub unsafe extern "C" fn realloc(block: *mut c_void, size: usize, frame: Frame) 
 #[inline(never)]
 unsafe extern "C" fn resize_large(block: *mut c_void, size: usize, frame: Frame) -> *mut c_void {
     // SAFETY: the caller's.
-    unsafe { blocks::adopt(block, size, frame).unwrap_or_else(|| resize_underneath(block, size)) }
+    let (adopted, resize) = unsafe {
+        (blocks::adopt(block, size, frame), || {
+            resize_underneath(block, size)
+        })
+    };
+    match adopted {
+        Some(moved) => moved,
+        None if size as u64 >= SUCCEEDED_FROM => blocks::resize_followed(block, resize),
+        None => resize(),
+    }
 }
 
 /// Apart from [`resize`], so that it saves few registers: growing arrays call nothing else.

@@ -82,6 +82,20 @@ pub fn is_dense(touched_bytes: u64, spanned_bytes: u64) -> bool {
     4 * touched_bytes >= 3 * spanned_bytes
 }
 
+/// A block of glibc's is followed by one with huge pages only from this size on, so that the last of them, which
+/// is half empty on average, is a small part.
+pub const SUCCEEDED_FROM: u64 = 12 << 20;
+
+/// Whether a block is the next in a series that grows by a factor, as those of arrays, buffers and arenas do.
+pub fn is_successor(earlier_bytes: u64, bytes: u64) -> bool {
+    earlier_bytes >= SUCCEEDED_FROM
+        && (5 * earlier_bytes / 4..=5 * earlier_bytes / 2).contains(&bytes)
+}
+
+pub fn is_full(touched_bytes: u64, bytes: u64) -> bool {
+    16 * touched_bytes >= 15 * bytes
+}
+
 /// Whether a block is so much larger than all that were `used` before that they say nothing of how it will be.
 pub fn is_outsized(bytes: u64, used: u64) -> bool {
     used > 0 && bytes > 8 * used.max(1 << 20)

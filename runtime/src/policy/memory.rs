@@ -94,10 +94,10 @@ pub fn ration(nth: u8) -> u8 {
     nth.div_ceil(4)
 }
 
-/// Whether a view may take a whole huge page while other views have `unused` bytes left in theirs, and
+/// Whether a view besides the largest may take a whole huge page while others have `unused` bytes left in theirs, and
 /// all come to `mapped`. Many pools that grow side by side would each waste half of one.
 pub fn affords_huge_page(unused: u64, mapped: u64) -> bool {
-    unused <= (mapped / 128).max(1 << 20)
+    unused <= (mapped / 64).max(1 << 20)
 }
 
 /// A block that grows by less than a quarter will soon grow again. glibc can often do that in place,

@@ -158,7 +158,7 @@ impl Kinds {
         let is_faint = none.bits - best.bits < none.bits / 8.0;
         let is_enough = |it: &Fit| {
             best.period.is_multiple_of(it.period)
-                && (2.0 * (none.bits - it.bits) >= none.bits - best.bits || is_faint)
+                && (none.bits - it.bits >= 0.75 * (none.bits - best.bits) || is_faint)
                 && it.share <= best.share + (best.share / 3.0).min(0.1)
         };
         fits.into_iter().find(is_enough).unwrap_or(best)

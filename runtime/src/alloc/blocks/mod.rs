@@ -93,6 +93,8 @@ pub struct Candidate {
     pub trials: u32,
     /// About what it has added to the heap underneath.
     pub bytes: u64,
+    /// The last of its blocks there that was large enough for huge pages.
+    pub latest: Range<u64>,
     /// Why its blocks are left there.
     pub refusal: Option<Reason>,
 }
@@ -106,6 +108,7 @@ impl Candidate {
             looks: 0,
             trials: 0,
             bytes: 0,
+            latest: 0..0,
             refusal: None,
         }
     }

@@ -1,6 +1,7 @@
 //! Allocates, resizes and frees the blocks of pools.
 
 pub mod bulk;
+pub mod huge_pages;
 pub mod sites;
 mod sorting;
 pub mod stacks;
