@@ -34,7 +34,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         package = {{ name = "ptrpress-preload", version = "0.0.0", edition = "2024" }}
         lib = {{ path = "lib.rs", crate-type = ["cdylib"] }}
         dependencies.ptrpress-runtime.path = {source:?}
-        profile.release = {{ panic = "abort", lto = true, codegen-units = 1, strip = "debuginfo" }}
+        profile.release = {{ panic = "abort", lto = true, codegen-units = 1, strip = true }}
         workspace = {{}}
         "#
     );

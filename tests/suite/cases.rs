@@ -71,6 +71,8 @@ struct Case {
     reason: Option<String>,
     /// The sizes of cells that must have been compressed.
     cells: Vec<u64>,
+    /// Fields that the largest pool must end with.
+    fields: Vec<String>,
     /// The reasons for which blocks must have been left alone.
     left: Vec<String>,
     /// Why nothing is compressed if system calls have to be scanned for.
@@ -110,6 +112,7 @@ impl Case {
             ("edit", _) => self.edit = Some(value.into()),
             ("reason", _) => self.reason = Some(value.into()),
             ("cells", _) => self.cells.push(value.parse()?),
+            ("fields", _) => self.fields.extend(words(value)),
             ("left", _) => self.left.extend(words(value)),
             ("if-scanned", _) => self.reason_if_scanned = Some(value.into()),
             ("address-space", _) => self.job.address_space = Some(value.parse()?),
@@ -198,6 +201,10 @@ impl Case {
         }
         if !(self.cells.is_empty() && self.left.is_empty() || is_stressed) {
             self.check_blocks(&stats_of(&outcome)?)
+                .with_context(|| format!("replay: {}", outcome.replay))?;
+        }
+        if !(self.fields.is_empty() || self.job.rewritten || is_stressed) {
+            (stats_of(&outcome)?.pools[0].ensure_fields(&self.fields))
                 .with_context(|| format!("replay: {}", outcome.replay))?;
         }
         if !is_listed {

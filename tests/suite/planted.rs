@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 /// Between them, their code has a place for every kind of fault.
-const PROGRAMS: [&str; 10] = [
+const PROGRAMS: [&str; 12] = [
     "cases/access/clearing.c",
     "cases/access/field_pointers.c",
     "cases/access/live_registers.c",
@@ -19,6 +19,8 @@ const PROGRAMS: [&str; 10] = [
     "cases/allocator/in_line.c",
     "cases/control/returned_index.c",
     "cases/layout/outliers.c",
+    "cases/layout/triples.c",
+    "cases/values/few_pointers.c",
     "cases/values/growing_integers.c",
     "suite/checker/walk_and_call.c",
 ];

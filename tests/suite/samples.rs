@@ -1,6 +1,6 @@
 //! Every program in `samples/`, at a small size, from each compiler at each level.
 
-use crate::harness::check::{Differs, Expectation, Fate, check_tiered, stats_of};
+use crate::harness::check::{Differs, Expectation, Fate, check, check_tiered, stats_of};
 use crate::harness::compile::{Build, Family, is_rust, sources_in, stem};
 use crate::harness::launch::Job;
 use crate::harness::{forced_tier, repository, seed, test, words};
@@ -16,6 +16,10 @@ pub fn tests() -> Vec<Trial> {
         "samples::wrong_offset_is_noticed".into(),
         wrong_offset_is_noticed,
     )];
+    tests.push(test(
+        "samples::indices_outgrow_three_bytes".into(),
+        indices_outgrow_three_bytes,
+    ));
     for source in sources_in(&repository().join("samples")) {
         let name = stem(&source);
         for build in builds(&source) {
@@ -92,6 +96,29 @@ fn compresses(directory: &Path, job: &Job, options: &str) -> Result<u64> {
         ..Fate::Compressed.into()
     };
     Ok(stats_of(&check_tiered(directory, job, &words(options), &expected)?)?.faults)
+}
+
+fn indices_outgrow_three_bytes(directory: &Path) -> Result<()> {
+    let source = repository().join("samples/lists.c");
+    for (size, options, bytes) in [
+        (SIZE, "", 3),
+        (SIZE, "--index-bits 32", 4),
+        (17_000_000, "", 4),
+    ] {
+        let (job, options) = (
+            job(&source, Build::USUAL, size)?,
+            words(&format!("{OPTIONS} {options}")),
+        );
+        let directory = directory.join(format!("{size}-{bytes}"));
+        let stats = stats_of(&check(
+            &directory,
+            &job,
+            &options,
+            &Fate::Compressed.into(),
+        )?)?;
+        stats.pools[0].ensure_fields(&[format!("0:index:{bytes}")])?;
+    }
+    Ok(())
 }
 
 fn faults_do_not_grow(directory: &Path, source: &Path) -> Result<()> {

@@ -569,6 +569,21 @@ mod tests {
     }
 
     #[test]
+    fn pointers_get_a_palette_if_few_come_up_often() {
+        let hints = Hints {
+            palette: Some(5),
+            ..Hints::default()
+        };
+        let has_palette = |pool: u64, values: u64, count: u64| {
+            let mut census = Census::default();
+            (0..count).for_each(|n| census.add((pool << 40) + 16 * (n % values), &Model));
+            census.choose(0, hints, &Model) == whole(Encoding::Palette { palette: 5 })
+        };
+        assert!(has_palette(1, 32, 1000) && has_palette(9, 2, 1000));
+        assert!(!has_palette(1, 33, 1000) && !has_palette(1, 20, 40) && !has_palette(9, 3, 1000));
+    }
+
+    #[test]
     fn demands_are_met() {
         let mut census = Census::default();
         (0..200).for_each(|n| census.add(n << 32 | n, &Model));

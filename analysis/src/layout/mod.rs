@@ -360,6 +360,29 @@ mod tests {
     }
 
     #[test]
+    fn triples_are_kept_only_where_they_pay_and_cannot_tear() {
+        let triple = Field::new(
+            0,
+            8,
+            Encoding::Narrow {
+                bytes: 3,
+                signed: false,
+            },
+        );
+        let record_bytes = |words: usize, packing| {
+            let raw = (1..=words).map(|word| Field::new(8 * word, 8, Encoding::Raw));
+            let fields: Vec<Field> = raw.chain([triple]).collect();
+            Layout::new(64, &fields, packing).unwrap().record_bytes()
+        };
+        assert_eq!(
+            [0, 1, 2].map(|it| record_bytes(it, Packing::Tight)),
+            [4, 11, 20]
+        );
+        let aligned = Layout::new(16, &[triple], Packing::Aligned).unwrap();
+        assert_eq!(aligned.fields()[0].bytes(), 4);
+    }
+
+    #[test]
     fn pairs_come_first_and_align_the_record() {
         let fields = [8, 16, 24].map(|offset| Field::new(offset, 8, Encoding::Raw));
         let plain = Layout::new(64, &fields, Packing::Aligned).unwrap();

@@ -15,7 +15,7 @@ use gimli::{
     RegisterRule, UnwindContext, UnwindSection, X86_64,
 };
 use goblin::container::{Container, Ctx, Endian};
-use goblin::elf::program_header::{PT_DYNAMIC, PT_GNU_EH_FRAME, PT_LOAD};
+use goblin::elf::program_header::{PT_DYNAMIC, PT_GNU_EH_FRAME, PT_GNU_RELRO, PT_LOAD};
 use goblin::elf::{Elf, ProgramHeader};
 use goblin::elf64::header::{ELFMAG, SIZEOF_EHDR};
 use goblin::elf64::program_header::SIZEOF_PHDR;
@@ -45,6 +45,8 @@ pub struct Module {
     pub dynamic: Option<u64>,
     /// `.eh_frame_hdr`, and the segment that it shares with `.eh_frame`.
     unwind_tables: Option<(u64, Range<u64>)>,
+    /// `PT_GNU_RELRO`, which has the tables of computed gotos in position-independent code.
+    relocated: Option<Range<u64>>,
     visits: Rc<Visits>,
 }
 
@@ -61,10 +63,13 @@ impl Module {
     }
 
     /// The bytes from `start` to the end of the read-only segment with the unwind tables, where
-    /// linkers also put `.rodata`.
+    /// linkers also put `.rodata`, or to the end of the constants that the loader has relocated.
     pub fn constants(&self, start: u64) -> Option<&'static [u8]> {
-        let segment = Some(&self.unwind_tables.as_ref()?.1).filter(|it| it.contains(&start))?;
-        self.visits.announce(start..start + 1, segment);
+        let unchanged =
+            (self.unwind_tables.as_ref().map(|it| &it.1)).filter(|it| it.contains(&start));
+        // Only pages that are as the file has them can be given back.
+        unchanged.inspect(|segment| self.visits.announce(start..start + 1, segment));
+        let segment = unchanged.or(self.relocated.as_ref().filter(|it| it.contains(&start)))?;
         // SAFETY: as above.
         Some(unsafe { sys::memory(start..segment.end) })
     }
@@ -316,6 +321,8 @@ fn module(file: &MappedFile, mapping: &Mapping, visits: &Rc<Visits>) -> Option<M
         is_runtime: text.contains(&(suspect_change as *const () as u64)),
         text,
         dynamic: start_of(PT_DYNAMIC),
+        relocated: (of_type(PT_GNU_RELRO).find(|segment| is_loaded(bias, segment)))
+            .map(|segment| range(bias, segment)),
         unwind_tables: start_of(PT_GNU_EH_FRAME).and_then(|header| {
             let loads = of_type(PT_LOAD).filter(|segment| !segment.is_write());
             let mut loads = loads.map(|segment| range(bias, segment));

@@ -227,12 +227,9 @@ pub unsafe extern "C" fn realloc(block: *mut c_void, size: usize, frame: Frame) 
 #[inline(never)]
 unsafe extern "C" fn resize_large(block: *mut c_void, size: usize, frame: Frame) -> *mut c_void {
     // SAFETY: the caller's.
-    let (adopted, resize) = unsafe {
-        (blocks::adopt(block, size, frame), || {
-            resize_underneath(block, size)
-        })
-    };
-    match adopted {
+    let resize = || unsafe { resize_underneath(block, size) };
+    // SAFETY: the caller's.
+    match unsafe { blocks::adopt(block, size, frame) } {
         Some(moved) => moved,
         None if size as u64 >= SUCCEEDED_FROM => blocks::resize_followed(block, resize),
         None => resize(),

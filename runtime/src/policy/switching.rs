@@ -29,6 +29,8 @@ const LONE_MISFITS: u8 = 8;
 const LONE_AMONG: u64 = 16 << 20;
 /// Converting this many bytes takes as long as one fault on a chunk that is held wide.
 const BYTES_FOR_A_TOUCH: u64 = 4 << 10;
+/// Links are near if less than one in so many leads further than this in the wide view.
+const FAR_SHARE: u64 = 8;
 const NEAR_BYTES: u64 = 2 << 10;
 /// A planned layout may cost one part in this many of all pools' memory.
 const PLAN_TOLERANCE: u64 = 12;
@@ -164,12 +166,12 @@ impl Policy {
         numbers <= MAX_CONSTANTS
     }
 
-    /// Whether links of these `lengths` nearly all stay within what the processor fetches by itself.
+    /// Whether links of these `lengths` stay within what the processor fetches by itself.
     pub fn are_near(lengths: impl Iterator<Item = u64>) -> bool {
-        lengths
-            .map(|it| if it <= NEAR_BYTES { 1 } else { -7 })
-            .sum::<i64>()
-            > 0
+        let (far, all) = lengths.fold((0, 0), |(far, all), it| {
+            (far + u64::from(it > NEAR_BYTES), all + 1)
+        });
+        far * FAR_SHARE < all
     }
 
     pub fn affords_strays(windows: u8) -> bool {

@@ -102,3 +102,10 @@ fn small_pools_wait_to_grow_once_a_low_threshold_has_had_its_widenings() {
     assert!(!policy.is_ripe(0, 4096) && policy.is_ripe(0, 128 << 10));
     assert_eq!(policy.count_widening(0, 0, 128 << 10), Ok(()));
 }
+
+#[test]
+fn links_are_near_only_if_nearly_all_are() {
+    let lengths = |far: u64| (0..100).map(move |it| if it < far { 1 << 20 } else { 64 });
+    assert!(Policy::are_near(lengths(10)));
+    assert!(!Policy::are_near(lengths(20)) && !Policy::are_near(std::iter::empty()));
+}

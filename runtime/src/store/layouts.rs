@@ -2,7 +2,9 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use analysis::layout::{Census, Demand, Encoding, Field, Heap, Layout, WINDOW_BITS, low_bytes};
+use analysis::layout::{
+    Census, Demand, Encoding, Field, Heap, Layout, Packing, WINDOW_BITS, low_bytes,
+};
 use emitter::PoolId;
 use emitter::descriptors::{GROUP, OUTLIER_BIT, PALETTES};
 
@@ -137,7 +139,6 @@ impl Store {
     fn word(&mut self, pool: Handle, offset: usize) -> &mut Word {
         let mut unknown = Word::default();
         unknown.hints.in_cell = pool.has_blocks();
-        unknown.hints.triples = self.index_bytes < 4;
         unknown.hints.palette = Some((usize::from(pool.id) % PALETTES) as u8);
         let words = &mut self.state(pool).words;
         words.resize(pool.stride() / 8, unknown);
@@ -200,7 +201,7 @@ impl Store {
         (self.take_census(sample))
             .map(|(offset, census)| {
                 let mut hints = self.word(sample.pool, offset).hints;
-                (hints.triples, hints.palette) = (false, None);
+                hints.palette = None;
                 census.choose(offset, hints, &heap)
             })
             .collect()
@@ -239,7 +240,9 @@ impl Store {
         indexed: Option<PoolId>,
     ) -> Vec<Field> {
         loop {
-            let fields = census.choose(offset, self.word(pool, offset).hints, &self.heap());
+            let mut hints = self.word(pool, offset).hints;
+            hints.triples = self.index_bytes < 4 && super::packing() == Packing::Tight;
+            let fields = census.choose(offset, hints, &self.heap());
             let mut values = census.window_examples().to_vec();
             let reach = match fields[0].encoding {
                 Encoding::Index { outliers: true, .. } => 1 << OUTLIER_BIT,

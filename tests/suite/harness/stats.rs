@@ -36,6 +36,27 @@ pub struct Pool {
     pub expansions: u64,
     pub widenings: u64,
     pub reason: Option<String>,
+    pub fields: Vec<Field>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Field {
+    offset: u64,
+    encoding: String,
+    bytes: u64,
+}
+
+impl Pool {
+    /// Each of `wanted` is an offset, an encoding and its bytes: `8:index:3`.
+    pub fn ensure_fields(&self, wanted: &[String]) -> Result<()> {
+        let describe = |it: &Field| format!("{}:{}:{}", it.offset, it.encoding, it.bytes);
+        let found: Vec<String> = self.fields.iter().map(describe).collect();
+        ensure!(
+            wanted.iter().all(|it| found.contains(it)),
+            "the fields are {found:?}"
+        );
+        Ok(())
+    }
 }
 
 #[derive(Debug, Deserialize)]

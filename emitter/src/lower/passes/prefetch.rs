@@ -25,7 +25,6 @@ const MAX_LINKS: usize = 16;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Link {
     pub offset: usize,
-    record_offset: usize,
     piece: Piece,
     target: PoolId,
     outliers: bool,
@@ -37,7 +36,6 @@ fn links(inputs: &Inputs, pool: PoolId) -> Vec<Link> {
             target, outliers, ..
         } if field.bytes() >= 3 => inputs.program.compressed(target).map(|_| Link {
             offset: field.start(),
-            record_offset: field.record_offset.into(),
             piece: Piece::whole(field, inputs.layout(pool)),
             target,
             outliers,
@@ -100,12 +98,8 @@ pub fn array(m: &mut Machine, links: &[Link], [record, position, spare]: [Reg; 3
 
 fn prefetch(m: &mut Machine, child: Reg, links: &[Link], record: Record) {
     for link in links {
-        load::code(
-            m,
-            child,
-            &link.piece,
-            record.plus(link.record_offset as i64),
-        );
+        let start = record.plus(link.piece.record_offset() as i64);
+        load::code(m, child, &link.piece, start);
         // A prefetch never faults, but one of an unmapped page walks the page tables each time.
         asm!(m.out; cmp Rd(child), 1; adc Rd(child), 0);
         m.index_to_record(child, child, link.target);

@@ -157,9 +157,14 @@ impl Kinds {
         // Such as in a hash table whose function favours every third slot.
         let is_faint = none.bits - best.bits < none.bits / 8.0;
         let is_enough = |it: &Fit| {
+            // An order in which cells are used may repeat only after many, and each would need code of its own.
+            let (explained, larger) = match it.period > 1 && best.period >= 8 * it.period {
+                true => (0.5, 0.2),
+                false => (0.75, (best.share / 3.0).min(0.1)),
+            };
             best.period.is_multiple_of(it.period)
-                && (none.bits - it.bits >= 0.75 * (none.bits - best.bits) || is_faint)
-                && it.share <= best.share + (best.share / 3.0).min(0.1)
+                && (none.bits - it.bits >= explained * (none.bits - best.bits) || is_faint)
+                && it.share <= best.share + larger
         };
         fits.into_iter().find(is_enough).unwrap_or(best)
     }
@@ -301,6 +306,28 @@ mod tests {
             cell
         };
         assert_eq!(find(&block(&[], cell), None), grid(112, 0));
+    }
+
+    #[test]
+    fn a_cell_whose_halves_are_much_alike_is_not_taken_for_two() {
+        let cell = |_, random: &mut fastrand::Rng| {
+            let pointer = FOREIGN + 16 * random.u64(..9999);
+            vec![pointer, 0, 0, 0, 7, 0, 0, pointer, 0, 0, 9, 0, 3, 0]
+        };
+        assert_eq!(find(&block(&[], cell), None), grid(112, 0));
+    }
+
+    #[test]
+    fn cells_that_are_used_in_a_long_order_keep_their_own_size() {
+        let cell = |number: u64, random: &mut fastrand::Rng| {
+            let last = if number % 13 < 4 {
+                random.u64(1..100)
+            } else {
+                FOREIGN
+            };
+            vec![FOREIGN + 16 * random.u64(..9999), random.u64(1..100), last]
+        };
+        assert_eq!(find(&block(&[], cell), None), grid(24, 0));
     }
 
     #[test]

@@ -123,6 +123,21 @@ const KINDS: &[Kind] = &[
             && it.ending == Some(Ending::Misfit))
         .then_some(Change::Erase)
     }),
+    ("a triple keeps its neighbour's byte", |it| {
+        let is_ours = it.snapshot.is_none() && it.before?.is("mov");
+        (is_ours && it.is("and") && it.instruction.operands[1] == Immediate(0xff_ffff))
+            .then_some(Change::Erase)
+    }),
+    ("a triple gets its lowest byte for its highest", |it| {
+        let is_ours =
+            it.snapshot.is_none() && it.before?.snapshot.is_none() && it.before?.is("mov");
+        (is_ours && it.is("shr") && it.instruction.operands[1] == Immediate(16))
+            .then_some(Change::Erase)
+    }),
+    ("a value is not found in its palette", |it| {
+        (it.is("jne") && matches!(it.before?.shared, Some(Shared::Palette(_))))
+            .then_some(Change::Erase)
+    }),
     ("a trap follows a store", |it| {
         (it.stores() && it.before?.stores() && !it.snapshot?.1.boundary).then_some(Change::Trap)
     }),
