@@ -95,7 +95,7 @@ impl Heap for LiveHeap {
             // Such as the document that every node belongs to. It would have grown by now.
             ..=0x100 if self.mature && pool.groups_used() <= 1 => 1,
             ..=0x1_0000 => self.index_bytes,
-            ..=0x100_0000 => self.index_bytes.max(3),
+            0x1_0001..=0x100_0000 => self.index_bytes.max(3),
             _ => 4,
         }
     }
