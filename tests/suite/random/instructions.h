@@ -78,9 +78,9 @@ static NOINLINE const uint64_t *choose_contents(int object)
         const uint64_t choices[] = {
             earlier, noise % 100, 0, noise % 3 ? earlier : 0, noise, -(noise % 100), (uint64_t)&machine + noise % 64,
             noise % 30000, 0x1122334455667788, noise % 2000000000, earlier + 8, (noise % 100) << 32 | noise >> 57,
-            0x4000000000000000 + (noise >> 12),
+            0x4000000000000000 + (noise >> 12), noise >> 40, noise & 0xffffff00ffffff, (uint64_t)&machine + noise % 5, earlier,
         };
-        contents[object][word] = choices[(word + rotation) % 13];
+        contents[object][word] = choices[(word + rotation) % 17];
     }
     return contents[object];
 }
@@ -195,7 +195,7 @@ static void test_pool(const struct instruction *group)
 {
     static struct machine before[PER_POOL][TRIALS], after[PER_POOL][TRIALS], wanted;
     static uint64_t results[OBJECTS][WORDS];
-    rotation = random_word() % 13;
+    rotation = random_word() % 17;
     group->make_pool();
     witness(objects[OBJECTS - 1], "before its instructions");
     for (int i = 0, may_be_wide = 0; i < PER_POOL; i++) {

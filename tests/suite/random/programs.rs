@@ -255,6 +255,7 @@ impl Generator<'_> {
                     "below(100)",
                     "-below(100)",
                     "below(60000)",
+                    "below(1 << 24)",
                     "ids",
                     "state",
                 ],

@@ -314,7 +314,14 @@ pub fn load(machine: &mut Machine, memory: &Memory) -> Verdict<Value> {
                     _ => extend(&Vec::from_iter((0..size).map(byte)), size, false).into(),
                 }
             });
-            at_each.reduce(|all, it| all.join(&it)).unwrap_or(unknown)
+            // A triple comes with a neighbour's byte, which need not be the same at each position.
+            let join = |all: Value, it: Value| match (all.form, it.form) {
+                (Form::Bytes(ours), Form::Bytes(theirs)) => {
+                    std::array::from_fn(|at| ours[at].join(theirs[at])).into()
+                }
+                _ => all.join(&it),
+            };
+            at_each.reduce(join).unwrap_or(unknown)
         }
         _ => unknown,
     })
