@@ -8,18 +8,14 @@ use std::collections::BTreeSet;
 use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
 
-use analysis::graph::{Allocation, Extent, Field, Flags, Graph, Kind, Node};
+use analysis::graph::{Address, Allocation, Extent, Field, Flags, Graph, Kind, Node};
 use analysis::layout::Layout;
-use analysis::plan::{self, Module, Plan};
-use analysis::site::Site;
+use analysis::plan;
 use anyhow::Context;
-use indicatif::{ProgressBar, ProgressStyle};
-use lifter::Program;
+use lifter::Image;
 
-use crate::{atomic, binary};
-
-/// A file with fewer functions is done before a progress bar could be read.
-const QUIET_FUNCTIONS: usize = 1000;
+use crate::atomic;
+use crate::modules::{Module, Modules};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -28,6 +24,9 @@ pub struct Args {
     /// How to print the graph
     #[arg(long, value_enum, ignore_case = true, default_value = "text")]
     format: Format,
+    /// Analyse only the file itself, and not the libraries that it would load
+    #[arg(long)]
+    no_libraries: bool,
     /// Also write a plan, for `run --plan`
     #[arg(long, value_name = "FILE")]
     save_plan: Option<PathBuf>,
@@ -42,27 +41,30 @@ enum Format {
 
 /// A graph, with what it takes to name the places in it.
 struct Report<'r> {
-    module: &'r str,
-    program: &'r Program<'r>,
+    modules: &'r Modules,
+    images: Vec<Image<'r>>,
     graph: &'r Graph,
 }
 
 pub fn main(args: Args) -> anyhow::Result<()> {
-    let bytes = binary::read(&args.file)?;
-    let module = binary::module_name(&args.file)?;
-    let file = args.file.display();
-    let program = Program::parse(&bytes).with_context(|| format!("cannot analyze {file}"))?;
-    let graph = analyze_with_progress(&program)?;
-    if let Some(plan_path) = &args.save_plan {
-        let path = args.file.canonicalize()?;
-        let is_input = plan_path.canonicalize().is_ok_and(|it| it == path);
-        anyhow::ensure!(!is_input, "the plan would overwrite {file}");
-        let plan = Plan::from_graph(Module::of(&module, &bytes), &graph);
-        atomic::write(plan_path, plan.to_json().as_bytes(), None)?;
+    let cannot = || format!("cannot analyze {}", args.file.display());
+    let open = match args.no_libraries {
+        true => Modules::alone,
+        false => Modules::with_libraries,
+    };
+    let mut modules = open(&args.file).with_context(cannot)?;
+    let graph = modules.graph().with_context(cannot)?;
+    if let Some(path) = &args.save_plan {
+        let target = path.canonicalize().ok();
+        let is_target = |it: &&Module| target.is_some() && it.path.canonicalize().ok() == target;
+        if let Some(input) = modules.all().iter().find(is_target) {
+            anyhow::bail!("the plan would overwrite {}", input.path.display());
+        }
+        atomic::write(path, modules.plan(&graph).to_json().as_bytes(), None)?;
     }
     let report = Report {
-        module: &module,
-        program: &program,
+        modules: &modules,
+        images: (modules.all().iter().map(Module::image)).collect::<Result<_, _>>()?,
         graph: &graph,
     };
     let mut out = BufWriter::new(io::stdout().lock());
@@ -74,34 +76,24 @@ pub fn main(args: Args) -> anyhow::Result<()> {
     Ok(out.flush()?)
 }
 
-/// The bar is drawn on standard error, and only if that is a terminal.
-pub fn analyze_with_progress(program: &Program) -> anyhow::Result<Graph> {
-    let bar = match program.functions().len() {
-        ..QUIET_FUNCTIONS => ProgressBar::hidden(),
-        functions => ProgressBar::new(functions as u64),
-    };
-    bar.set_style(ProgressStyle::with_template(
-        "{msg:9} {wide_bar} {pos}/{len} functions",
-    )?);
-    let mut phase = "";
-    let graph = analysis::dsa::analyze(program, &mut |progress| {
-        if std::mem::replace(&mut phase, progress.phase) != progress.phase {
-            bar.set_message(progress.phase);
-        }
-        bar.set_position(progress.done as u64);
-    });
-    bar.finish_and_clear();
-    Ok(graph)
-}
-
 impl Report<'_> {
     fn site(&self, address: u64) -> String {
-        let module = self.module.to_owned();
-        Site { module, address }.to_string()
+        self.modules.site(address).to_string()
     }
 
+    /// Its symbol, or else its address, with its module unless that is the analysed file.
     fn function_name(&self, entry: u64) -> String {
-        (self.program.image().symbol(entry)).map_or_else(|| format!("{entry:#x}"), str::to_owned)
+        let Address { module, file } = Address::split(entry);
+        match self.images[module].symbol(file) {
+            Some(symbol) => symbol.to_owned(),
+            None if module == 0 => format!("{file:#x}"),
+            None => self.site(entry),
+        }
+    }
+
+    fn disassemble(&self, address: u64) -> String {
+        let Address { module, file } = Address::split(address);
+        lifter::disassemble(&self.images[module], file)
     }
 
     /// The sites of each node.

@@ -7,6 +7,7 @@ use std::{fs, io};
 
 use anyhow::{Context, ensure};
 use nix::unistd::{self, AccessFlags};
+use runtime::program::Mapped;
 
 /// Several times the largest programs in use, such as browsers.
 const MAX_FILE_BYTES: u64 = 4 << 30;
@@ -28,15 +29,15 @@ pub fn find(name: &OsStr) -> Option<PathBuf> {
         .find(runnable)
 }
 
-/// Reads a whole file, refusing the devices and pipes that might never end.
-pub fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
-    let read = || {
-        let metadata = fs::metadata(path)?;
-        ensure!(metadata.is_file(), "not a regular file");
-        ensure!(metadata.len() <= MAX_FILE_BYTES, "larger than 4 GiB");
-        Ok(fs::read(path)?)
-    };
-    read().with_context(|| format!("cannot read {}", path.display()))
+/// A whole file. The devices and pipes that might never end are refused.
+pub fn map(path: &Path) -> anyhow::Result<Mapped> {
+    let metadata = fs::metadata(path)?;
+    ensure!(metadata.is_file(), "not a regular file");
+    ensure!(metadata.len() <= MAX_FILE_BYTES, "larger than 4 GiB");
+    ensure!(metadata.len() > 0, lifter::Error::NotElf);
+    // For the cause of a refusal.
+    fs::File::open(path)?;
+    Mapped::open(&c_string(path)).context("it cannot be mapped")
 }
 
 /// The name that the file has in sites. The runtime gets it from the kernel, so it is after links.

@@ -16,9 +16,9 @@ pub struct Args {
 }
 
 pub fn main(args: Args) -> anyhow::Result<()> {
-    let bytes = crate::binary::read(&args.file)?;
     let in_file = || format!("cannot lift {}", args.file.display());
-    let program = Program::parse(&bytes).with_context(in_file)?;
+    let file = crate::binary::map(&args.file).with_context(in_file)?;
+    let program = Program::parse(file.bytes()).with_context(in_file)?;
     let entries = match &args.function {
         Some(wanted) => select(&program, wanted.trim()).with_context(in_file)?,
         None => program.functions().collect(),

@@ -8,11 +8,13 @@
 mod analyze;
 mod atomic;
 mod binary;
+mod cache;
 mod compare;
 mod exit;
 mod lift;
 mod live;
 mod manual;
+mod modules;
 mod process;
 mod rewrite;
 mod run;
@@ -63,14 +65,14 @@ enum Command {
     /// Print a file's functions in SSA form
     #[command(after_help = "Example:\n  ptrpress lift --function main ./a.out")]
     Lift(lift::Args),
+    /// Analyse a program now, so that `run --mode static` need not wait for that
+    Cache(run::planning::CacheArgs),
     /// Print a completion script for a shell
     Completions(manual::CompletionsArgs),
     /// Print the manual page, or write a page for each command
     Man(manual::ManArgs),
     #[command(hide = true)]
     Monitor(compare::monitor::Args),
-    #[command(hide = true)]
-    Cache(run::cache::Args),
 }
 
 fn dispatch(command: Command) -> anyhow::Result<()> {
@@ -83,8 +85,8 @@ fn dispatch(command: Command) -> anyhow::Result<()> {
         Command::Lift(args) => lift::main(args),
         Command::Completions(args) => manual::completions(args, Cli::command()),
         Command::Man(args) => manual::man(args, Cli::command()),
+        Command::Cache(args) => run::planning::fill_cache(args),
         Command::Monitor(args) => compare::monitor::main(args),
-        Command::Cache(args) => run::cache::main(args),
     }
 }
 

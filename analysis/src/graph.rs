@@ -2,13 +2,39 @@
 //!
 //! A node is a set of objects, and a pointer field has one outgoing edge. Heap nodes come first.
 //! What lies outside the heap is drawn as one node for each mix of stack, global and unknown memory
-//! that some field points to. Addresses are link-time addresses in the analysed file.
+//! that some field points to. An address is a link-time one in the analysed file, or an [`Address`]
+//! in one of its libraries.
 
 use std::fmt;
 
 use serde::Serialize;
 
 use crate::layout::MAX_OBJECT_BYTES;
+
+/// User addresses end here, unless a process asks for five-level paging.
+const MODULE_SHIFT: u32 = 47;
+/// The analysed file and its libraries. The largest programs load a few hundred.
+pub const MAX_MODULES: usize = 2048;
+
+/// A link-time address in one of the modules, of which the analysed file is the first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Address {
+    pub module: usize,
+    pub file: u64,
+}
+
+impl Address {
+    pub fn split(address: u64) -> Address {
+        Address {
+            module: (address >> MODULE_SHIFT) as usize,
+            file: address % (1 << MODULE_SHIFT),
+        }
+    }
+
+    pub fn join(self) -> u64 {
+        ((self.module as u64) << MODULE_SHIFT).wrapping_add(self.file)
+    }
+}
 
 #[derive(Clone, Debug, Default)]
 pub struct Graph {
@@ -36,7 +62,7 @@ pub struct Node {
     pub fields: Vec<Field>,
     /// What keeps the node wide, and the instruction that shows it.
     pub obstacle: Option<(Obstacle, u64)>,
-    /// The instructions of this file that touch the node, in address order.
+    /// The instructions that touch the node, in address order.
     pub accesses: Vec<Access>,
 }
 
@@ -126,7 +152,7 @@ impl Obstacle {
             Self::UnknownCode => "an address in it is handed to code that the analysis cannot see",
             Self::VariableSize => "its size is not a constant",
             Self::TooLarge => "its objects are too large for a pool",
-            Self::NoFields => "no code in this file uses its contents",
+            Self::NoFields => "no code that was analysed uses its contents",
             Self::LittleSaved => "its fields need nearly all of their bytes",
         }
     }

@@ -7,7 +7,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use object::Object;
-use support::dwarf::{Score, node_types};
+use support::dwarf::node_types;
+use support::score::Score;
 use support::{LEVELS, analyze, build, compilers, have};
 
 fn score(sources: &[PathBuf]) -> Score {
@@ -17,9 +18,12 @@ fn score(sources: &[PathBuf]) -> Score {
             for level in LEVELS {
                 let build = build(source, compiler, level);
                 let label = format!("{compiler} {level} {}", source.display());
-                let types = node_types(&build.with_dwarf);
+                let mut types = node_types(&build.with_dwarf, None);
+                types.retain(|it| !it.is_inside);
                 assert!(!types.is_empty(), "{label} has no node type");
-                score.add(&label, &types, &analyze(&build.stripped));
+                for miss in score.add(&types, &analyze(&build.stripped)) {
+                    println!("{label}: {miss}");
+                }
             }
         }
     }
@@ -84,11 +88,19 @@ fn elf_files(folder: &Path, found: &mut Vec<PathBuf>) {
     }
 }
 
+fn decompressed(debug: &Path) -> Vec<u8> {
+    let plain = tempfile::NamedTempFile::new().unwrap();
+    let mut objcopy = std::process::Command::new("objcopy");
+    objcopy.arg("--decompress-debug-sections").args([debug, plain.path()]);
+    assert!(objcopy.status().unwrap().success());
+    fs::read(plain).unwrap()
+}
+
 #[test]
 #[ignore = "needs Debian packages and their debug packages unpacked in the folder PTRPRESS_SCORE"]
 fn debian_packages() {
     let root = PathBuf::from(std::env::var_os("PTRPRESS_SCORE").unwrap());
-    let debug_root = root.join("usr/lib/debug/.build-id");
+    let debug_root = root.join("usr/lib/debug");
     let mut paths = Vec::new();
     elf_files(&root, &mut paths);
     paths.retain(|path| !path.starts_with(&debug_root));
@@ -100,19 +112,22 @@ fn debian_packages() {
             continue;
         };
         let id: String = id.iter().map(|byte| format!("{byte:02x}")).collect();
-        let debug = debug_root.join(format!("{}/{}.debug", &id[..2], &id[2..]));
-        if !debug.exists() {
+        let by_id = format!(".build-id/{}/{}.debug", &id[..2], &id[2..]);
+        let places = [by_id.as_ref(), path.strip_prefix(&root).unwrap()].map(|it| debug_root.join(it));
+        let Some(debug) = places.iter().find(|it| it.exists()).map(|it| decompressed(it)) else {
+            continue;
+        };
+        let link = object::File::parse(&*debug).unwrap().gnu_debugaltlink().unwrap();
+        let supplement = link.map(|it| decompressed(&root.join(&str::from_utf8(it.0).unwrap()[1..])));
+        let mut types = node_types(&debug, supplement.as_deref());
+        types.retain(|it| it.is_allocated);
+        if types.is_empty() {
             continue;
         }
-        let plain = tempfile::NamedTempFile::new().unwrap();
-        let mut objcopy = std::process::Command::new("objcopy");
-        objcopy
-            .arg("--decompress-debug-sections")
-            .args([&debug, plain.path()]);
-        assert!(objcopy.status().unwrap().success());
-        let types = node_types(&fs::read(plain).unwrap());
         let (name, before) = (path.file_name().unwrap().to_string_lossy(), total.exact);
-        total.add(&name, &types, &analyze(&file));
+        for miss in total.add(&types, &analyze(&file)) {
+            println!("  missed {miss}");
+        }
         println!("{name}: {} of {}", total.exact - before, types.len());
     }
     total.percent("Debian's packages");

@@ -21,7 +21,9 @@ pub mod ssa;
 pub mod x86;
 
 pub use elf::image::{Image, Pointer};
+pub use elf::linkage::Linkage;
 pub use error::Error;
+pub use functions::callee::disassemble;
 pub use functions::{Program, cfg};
 pub use ssa::text::Listing;
 pub use ssa::verify::{Broken, verify};

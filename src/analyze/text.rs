@@ -20,7 +20,7 @@ pub fn write(out: &mut impl Write, report: &Report) -> io::Result<()> {
         compressible.len(),
         compressible.len() + wide.len()
     );
-    let module = report.module.escape_debug();
+    let module = report.modules.all()[0].name.escape_debug();
     writeln!(out, "{module}: {share} heap nodes can be compressed")?;
     for (id, node) in compressible.into_iter().chain(wide) {
         let extent = describe(node.extent);
@@ -71,7 +71,7 @@ fn write_node(
     }
     if let Some((obstacle, at)) = node.obstacle {
         writeln!(out, "  stays wide ({obstacle}): {}", obstacle.explanation())?;
-        let (site, instruction) = (report.site(at), report.program.disassemble(at));
+        let (site, instruction) = (report.site(at), report.disassemble(at));
         writeln!(out, "    at {}: {instruction}", site.escape_debug())?;
     }
     Ok(())

@@ -13,6 +13,7 @@ use runtime::standalone::{RESERVED_POOLS, shorten_index};
 
 use super::Args;
 use super::input::Input;
+use crate::modules::Modules;
 
 pub struct Planned {
     pub plan: Plan,
@@ -24,13 +25,14 @@ pub fn plan(args: &Args, config: &Config, input: &Input) -> anyhow::Result<Plann
     let module = Module::of(&input.name, input.bytes);
     let mut unplanned = Vec::new();
     let mut plan = if args.tuning.plan.is_some() {
-        crate::run::planning::plan(&args.tuning, &args.input, None)?.expect("a plan was named")
+        crate::run::planning::plan(&args.tuning, &args.input)?.expect("a plan was named")
     } else if config.mode == Mode::Pool {
         Plan::new(vec![module], Vec::new(), Vec::new())
     } else {
-        let graph = crate::analyze::analyze_with_progress(&lifter::Program::parse(input.bytes)?)?;
-        unplanned = obstacles(&graph, &input.name);
-        crate::run::planning::with_indices_of(Plan::from_graph(module, &graph), config)
+        let mut modules = Modules::with_libraries(&args.input)?;
+        let graph = modules.graph()?;
+        unplanned = obstacles(&graph, &modules);
+        crate::run::planning::with_indices_of(modules.plan(&graph), config)
     };
     for pool in &mut plan.pools {
         pool.exclude |= (pool.sites.iter()).any(|path| config.exclude.contains(&path[0]));
@@ -57,13 +59,10 @@ pub fn plan(args: &Args, config: &Config, input: &Input) -> anyhow::Result<Plann
     Ok(Planned { plan, unplanned })
 }
 
-fn obstacles(graph: &Graph, name: &str) -> Vec<(String, Site)> {
+fn obstacles(graph: &Graph, modules: &Modules) -> Vec<(String, Site)> {
     let obstructed = graph.sites.iter().filter_map(|allocation| {
         let (obstacle, _) = graph.nodes[allocation.node].obstacle?;
-        let site = Site {
-            module: name.to_owned(),
-            address: allocation.path[0],
-        };
+        let site = modules.site(allocation.path[0]);
         Some((format!("{obstacle}: {}", obstacle.explanation()), site))
     });
     obstructed.collect()

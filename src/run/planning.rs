@@ -2,36 +2,40 @@
 
 use std::fs;
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use analysis::layout::Encoding;
 use analysis::plan::{MAX_PLAN_BYTES, Plan};
 use anyhow::Context;
 use runtime::config::Config;
 
-use super::cache;
-use super::detach::Starter;
 use super::tuning::{Mode, Tuning};
+use crate::binary;
+use crate::modules::{Modules, warn};
 
-pub fn plan(
-    tuning: &Tuning,
-    elf: &Path,
-    starter: Option<&mut Option<Starter>>,
-) -> anyhow::Result<Option<Plan>> {
-    let name = crate::binary::module_name(elf)?;
-    let file = || fs::read(elf).with_context(|| format!("cannot read {}", elf.display()));
+pub fn plan(tuning: &Tuning, elf: &Path) -> anyhow::Result<Option<Plan>> {
     Ok(match (&tuning.plan, tuning.mode) {
-        (Some(path), _) => Some(
-            read(path, &name, &file()?)
-                .with_context(|| format!("cannot use the plan {}", path.display()))?,
-        ),
-        (None, Some(Mode::Static)) => Some(
-            cache::plan(&name, &file()?)
-                .map(|plan| with_indices_of(plan, &tuning.config()))
-                .with_context(|| format!("cannot analyze {}", elf.display()))?,
-        ),
-        (None, _) => cache::plan_without_waiting(&name, elf, starter).map(groups_of),
+        (Some(path), _) => {
+            Some(read(path, elf).with_context(|| format!("cannot use the plan {}", path.display()))?)
+        }
+        (None, Some(Mode::Static)) => Some(with_indices_of(from_graph(elf)?, &tuning.config())),
+        (None, _) => None,
     })
+}
+
+fn from_graph(elf: &Path) -> anyhow::Result<Plan> {
+    (Modules::with_libraries(elf).and_then(|mut it| it.cached_plan()))
+        .with_context(|| format!("cannot analyze {}", elf.display()))
+}
+
+#[derive(clap::Args)]
+pub struct CacheArgs {
+    /// An x86-64 executable
+    file: PathBuf,
+}
+
+pub fn fill_cache(args: CacheArgs) -> anyhow::Result<()> {
+    from_graph(&args.file).map(drop)
 }
 
 /// For a plan from a DS Graph, whose indices have 4 bytes. One that the user names is taken as it is written.
@@ -49,24 +53,28 @@ pub fn with_indices_of(mut plan: Plan, config: &Config) -> Plan {
     plan
 }
 
-/// Only which sites share a pool and how large their cells are, and only where the graph has made sense of their objects.
-fn groups_of(mut plan: Plan) -> Plan {
-    plan.accesses.clear();
-    let kept = (0..plan.pools.len()).filter(|&it| plan.pools[it].is_compressed());
-    plan.keep_only(&kept.collect::<Vec<_>>());
-    plan.pools.iter_mut().for_each(|pool| pool.fields.clear());
-    plan
-}
-
-fn read(path: &Path, name: &str, file: &[u8]) -> anyhow::Result<Plan> {
+fn read(path: &Path, elf: &Path) -> anyhow::Result<Plan> {
     let mut text = Vec::new();
     fs::File::open(path)?
         .take(MAX_PLAN_BYTES as u64 + 1)
         .read_to_end(&mut text)?;
-    let plan = Plan::parse(&text)?;
+    let mut plan = Plan::parse(&text)?;
+    let name = binary::module_name(elf)?;
     let module = plan.modules.iter().find(|module| module.name == name);
     module
         .with_context(|| format!("it was made for another program than {name:?}"))?
-        .check(file)?;
+        .check(binary::map(elf)?.bytes())?;
+    if plan.modules.len() > 1 {
+        for library in &Modules::with_libraries(elf)?.all()[1..] {
+            let planned = plan.modules.iter().find(|it| it.name == library.name);
+            if planned.is_some_and(|it| it.check(library.bytes()).is_err()) {
+                warn(format!(
+                    "the library {} has changed since the plan was made, so its part of the plan is left out",
+                    library.name
+                ));
+                plan.forget(&library.name);
+            }
+        }
+    }
     Ok(plan)
 }

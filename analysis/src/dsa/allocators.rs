@@ -63,7 +63,7 @@ impl Wrappers {
         if summary.calls.len() > MAX_CALLS || summary.accesses.len() > MAX_ACCESSES {
             return false;
         }
-        let code = unit.program.image().bytes_at(summary.entry);
+        let code = unit.bytes_at(summary.entry);
         // After a tail call, the allocator sees the return address of this function's caller.
         call.returns_to.is_none_or(|returns_to| {
             let offset = returns_to.wrapping_sub(summary.entry) as usize;
@@ -72,7 +72,7 @@ impl Wrappers {
     }
 
     fn classify(&self, unit: &Unit, function: usize) -> Option<Allocator> {
-        let summary = &unit.functions[function];
+        let summary = Some(&unit.functions[function]).filter(|_| unit.is_live[function])?;
         let passed_on = summary.calls.iter().filter_map(|call| {
             let mut allocator = self
                 .at(call)

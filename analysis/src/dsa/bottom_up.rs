@@ -53,7 +53,7 @@ pub struct IndirectCall {
 }
 
 pub struct Built<'u> {
-    pub unit: &'u Unit<'u, 'u>,
+    pub unit: &'u Unit<'u>,
     pub solver: Solver<'u>,
     pub clonings: Vec<Cloning>,
     pub sites: Vec<Site>,
@@ -116,7 +116,7 @@ struct Builder<'u, 'w> {
 }
 
 pub fn build<'u>(
-    unit: &'u Unit<'u, 'u>,
+    unit: &'u Unit<'u>,
     wrappers: &Wrappers,
     progress: &mut dyn FnMut(usize),
 ) -> Built<'u> {
@@ -146,6 +146,10 @@ pub fn build<'u>(
     let mut done = 0;
     // Callees come before their callers.
     for (component, members) in petgraph::algo::kosaraju_scc(&calls).iter().enumerate() {
+        // What calls a live function need not be live, but a component is so as a whole.
+        if !unit.is_live[members[0].index()] {
+            continue;
+        }
         let is_recursive = members.len() > 1 || calls.contains_edge(members[0], members[0]);
         for member in members {
             builder.declare(member.index(), component, is_recursive);

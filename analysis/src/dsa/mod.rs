@@ -3,6 +3,7 @@
 //! | Phase | Module | Result |
 //! |---|---|---|
 //! | local | [`local`] | each function's [`summary`]: its accesses, calls and pointer flow |
+//! | link | [`unit`] | the summaries of all modules, and which functions the first can get to |
 //! | sites | [`allocators`] | which functions are wrappers, and so which calls are sites |
 //! | bottom-up | [`bottom_up`] | one graph, with each callee's part cloned into its callers |
 //! | top-down | [`top_down`] | which of the final heap nodes each function's pointers stand for |
@@ -14,6 +15,7 @@
 
 mod allocators;
 mod bottom_up;
+mod imports;
 mod local;
 mod paths;
 mod report;
@@ -33,6 +35,9 @@ use bottom_up::Built;
 use top_down::{Need, Reach};
 use unit::Unit;
 
+pub use local::Summaries;
+pub use unit::Part;
+
 /// Each round of the bottom-up phase follows the indirect calls that the last one resolved.
 const CALL_ROUNDS: usize = 8;
 /// No more rounds are begun once this many nodes have been made, and there have been two.
@@ -45,24 +50,28 @@ const MERGE_ROUNDS: usize = 4;
 pub struct Progress {
     pub phase: &'static str,
     pub done: usize,
+    pub total: usize,
 }
 
+/// The graph of one file, without its libraries.
 pub fn analyze(program: &Program, progress: &mut dyn FnMut(Progress)) -> Graph {
-    let mut progress = |phase, done| progress(Progress { phase, done });
-    let mut unit = Unit::new(program);
-    for (done, entry) in program.functions().enumerate() {
-        progress("local", done);
-        let function = program
-            .lift(entry)
-            .expect("the program listed this function");
-        unit.functions.push(local::summarize(&unit, &function));
-    }
+    let (phase, total) = ("local", program.functions().len());
+    let summaries = Summaries::of(program, &mut |done| progress(Progress { phase, done, total }));
+    let image = program.image();
+    analyze_together(vec![Part { image, summaries }], progress)
+}
 
+/// The graph of the first part, and of as much of its libraries as it uses. They come in the order in which they
+/// are searched for symbols, and are at most [`crate::graph::MAX_MODULES`].
+pub fn analyze_together(parts: Vec<Part>, progress: &mut dyn FnMut(Progress)) -> Graph {
+    let mut unit = Unit::link(parts);
     let (mut rounds, mut nodes) = (0, 0);
     loop {
+        let total = unit.is_live.iter().filter(|&&it| it).count();
+        let mut progress = |phase, done| progress(Progress { phase, done, total });
         let wrappers = allocators::wrappers(&unit);
         let built = bottom_up::build(&unit, &wrappers, &mut |done| progress("bottom-up", done));
-        progress("top-down", unit.functions.len());
+        progress("top-down", total);
         let targets = top_down::new_targets(&unit, &built, &Reach::of(&built, Need::Calls));
         rounds += 1;
         nodes += built.solver.len();
@@ -70,7 +79,7 @@ pub fn analyze(program: &Program, progress: &mut dyn FnMut(Progress)) -> Graph {
             return finish(built);
         }
         for (function, call, target) in targets {
-            unit.functions[function].calls[call].targets.push(target);
+            unit.add_target(function, call, target);
         }
     }
 }

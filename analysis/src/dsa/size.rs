@@ -2,6 +2,7 @@
 
 use lifter::model::pointers::Factor;
 use lifter::ssa::{Function, Op, Value};
+use serde::{Deserialize, Serialize};
 
 use super::gcd;
 use super::term::multiple;
@@ -10,11 +11,20 @@ use super::term::multiple;
 const DEPTH: u32 = 8;
 
 /// `constant + scale * factor`. It is fixed when `scale` is 0.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Size {
     pub constant: i32,
     pub scale: u32,
+    #[serde(with = "StoredFactor")]
     factor: Factor,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Factor")]
+enum StoredFactor {
+    Unknown,
+    Argument(u8),
+    Product(u8, u8),
 }
 
 impl Size {

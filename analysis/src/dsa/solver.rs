@@ -133,7 +133,7 @@ enum Work {
 }
 
 pub struct Solver<'u> {
-    unit: &'u Unit<'u, 'u>,
+    unit: &'u Unit<'u>,
     parents: Vec<Id>,
     nodes: Vec<Node>,
     /// The targets of the writable words of the file's data, by address.
@@ -144,7 +144,7 @@ pub struct Solver<'u> {
 }
 
 impl<'u> Solver<'u> {
-    pub fn new(unit: &'u Unit<'u, 'u>) -> Self {
+    pub fn new(unit: &'u Unit<'u>) -> Self {
         let mut solver = Solver {
             unit,
             parents: Vec::new(),
@@ -418,9 +418,8 @@ impl<'u> Solver<'u> {
 
     fn add_global(&mut self, field: Field) {
         let Some(target) = field.target else { return };
-        let image = self.unit.program.image();
         // Those who read constant data learn nothing about each other.
-        if image.is_writable(field.offset as u64) {
+        if self.unit.is_writable(field.offset) {
             if let Some(&known) = self.globals.get(&field.offset) {
                 return self.unify(known, target);
             }
@@ -430,10 +429,8 @@ impl<'u> Solver<'u> {
         let entries = if field.stride < 8 { 1 } else { MAX_TABLE };
         for entry in 0..entries {
             let slot = field.offset.wrapping_add(entry * i64::from(field.stride));
-            let offset = match image.pointer_at(slot as u64) {
-                Some(lifter::Pointer::Local(address)) => address as i64,
-                Some(lifter::Pointer::Import(name)) => self.unit.import_address(name),
-                None => break,
+            let Some(offset) = self.unit.pointer_at(slot) else {
+                break;
             };
             let start = Flow::from_start(DATA);
             self.flow(target, Flow { offset, ..start });

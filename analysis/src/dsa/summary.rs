@@ -1,6 +1,7 @@
 //! What one function does with pointers, whoever calls it: the result of the local phase.
 
 use lifter::ssa::ARGUMENTS;
+use serde::{Deserialize, Serialize};
 
 use super::size::Size;
 use super::term::Term;
@@ -16,7 +17,7 @@ pub type Local = u32;
 /// What is returned in `rax` and in `rdx`.
 pub type Results = [Option<Local>; 2];
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Root {
     Local(Local),
     Frame,
@@ -27,6 +28,7 @@ pub enum Root {
 
 pub type Pointer = Term<Root>;
 
+#[derive(Serialize, Deserialize)]
 pub struct Access {
     pub address: Pointer,
     /// 0 for a use of the address that touches no particular bytes.
@@ -40,6 +42,7 @@ pub struct Access {
 }
 
 /// The local can hold `source`.
+#[derive(Serialize, Deserialize)]
 pub struct Flow {
     pub local: Local,
     pub source: Pointer,
@@ -54,11 +57,15 @@ pub enum Target<'a> {
     Import(&'a str),
 }
 
+#[derive(Serialize, Deserialize)]
 pub struct Call<'a> {
     pub at: u64,
     /// `None` for a tail call.
     pub returns_to: Option<u64>,
-    /// For an indirect call, the targets found so far.
+    /// The address, real or made up, that a direct call goes to.
+    pub callee: Option<i64>,
+    /// What that comes to once the modules are linked, or an indirect call's targets so far.
+    #[serde(skip)]
     pub targets: Vec<Target<'a>>,
     pub through: Option<Pointer>,
     pub arguments: Vec<(u8, Pointer)>,
@@ -74,7 +81,7 @@ impl Call<'_> {
     }
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Summary<'a> {
     pub entry: u64,
     pub locals: u32,
@@ -83,6 +90,29 @@ pub struct Summary<'a> {
     pub flows: Vec<Flow>,
     pub accesses: Vec<Access>,
     pub calls: Vec<Call<'a>>,
+}
+
+impl Summary<'_> {
+    pub fn pointers(&mut self) -> impl Iterator<Item = &mut Pointer> {
+        let flows = self.flows.iter_mut().map(|it| &mut it.source);
+        let accesses = (self.accesses.iter_mut())
+            .flat_map(|it| it.value.iter_mut().chain([&mut it.address]));
+        let calls = self.calls.iter_mut().flat_map(|call| {
+            let arguments = call.arguments.iter_mut().map(|it| &mut it.1);
+            arguments.chain(&mut call.through)
+        });
+        flows.chain(accesses).chain(calls)
+    }
+
+    /// Moves the addresses of its own instructions.
+    pub fn rebase(&mut self, base: u64) {
+        self.entry += base;
+        self.accesses.iter_mut().for_each(|it| it.at += base);
+        for call in &mut self.calls {
+            call.at += base;
+            call.returns_to = call.returns_to.map(|it| it.saturating_add(base));
+        }
+    }
 }
 
 impl Pointer {

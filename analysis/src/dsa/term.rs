@@ -7,6 +7,7 @@
 use iced_x86::ConditionCode;
 use lifter::Image;
 use lifter::ssa::{Class, Function, Op, Value, Variable};
+use serde::{Deserialize, Serialize};
 
 use super::gcd;
 use super::uses::Uses;
@@ -29,7 +30,7 @@ pub enum Base {
 }
 
 /// `base + offset + n * stride`, for any `n` from 0.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Term<B = Base> {
     pub base: B,
     pub offset: i64,

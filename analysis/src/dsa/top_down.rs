@@ -220,7 +220,7 @@ impl Reach {
 /// The targets that indirect calls turn out to have and that the unit does not list yet, each with
 /// its call's function and position.
 pub fn new_targets<'a>(
-    unit: &Unit<'_, 'a>,
+    unit: &Unit<'a>,
     built: &Built,
     reach: &Reach,
 ) -> Vec<(usize, usize, Target<'a>)> {

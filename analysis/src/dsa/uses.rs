@@ -2,7 +2,9 @@
 
 use std::ops::{BitOr, BitOrAssign};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Uses(u16);
 
 impl Uses {

@@ -9,7 +9,7 @@ use lifter::Program;
 
 use super::{Access, Blocks, MAX_POOLS, Module, Plan, Pool};
 use crate::dsa;
-use crate::graph::{self, Extent, Graph, Kind, Node};
+use crate::graph::{self, Address, Extent, Graph, Kind, Node};
 use crate::layout::{Encoding, Field, Layout, MAX_OBJECT_BYTES, Packing, stride_of, tile};
 use crate::site::Site;
 
@@ -25,9 +25,17 @@ impl Plan {
 
     /// Makes a pool of each heap node for each of its `pool_sizes`.
     pub fn from_graph(module: Module, graph: &Graph) -> Plan {
-        let site = |address| Site {
-            module: module.name.clone(),
-            address,
+        Plan::from_whole_graph(vec![module], graph)
+    }
+
+    /// The same for the graph of several `modules`, in its order.
+    pub fn from_whole_graph(modules: Vec<Module>, graph: &Graph) -> Plan {
+        let site = |address| {
+            let Address { module, file } = Address::split(address);
+            Site {
+                module: modules[module].name.clone(),
+                address: file,
+            }
         };
         let sizes = |(id, node)| pool_sizes(node).map(move |bytes| (id, bytes));
         let nodes = graph.nodes.iter().enumerate();
@@ -86,7 +94,7 @@ impl Plan {
         accesses.sort();
         Plan {
             blocks,
-            ..Plan::new(vec![module], pools, accesses)
+            ..Plan::new(modules, pools, accesses)
         }
     }
 }

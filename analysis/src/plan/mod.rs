@@ -215,6 +215,15 @@ impl Plan {
         });
     }
 
+    /// Drops the call paths and accesses that are in a module.
+    pub fn forget(&mut self, module: &str) {
+        self.modules.retain(|it| it.name != module);
+        self.accesses.retain(|it| it.at.module != module);
+        for pool in &mut self.pools {
+            (pool.sites).retain(|path| path.iter().all(|it| it.module != module));
+        }
+    }
+
     /// Reads and validates a plan.
     pub fn parse(text: &[u8]) -> Result<Plan, BadPlan> {
         #[derive(Deserialize)]

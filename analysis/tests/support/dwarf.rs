@@ -1,22 +1,27 @@
-//! The node types of a program, as its DWARF has them, and how many a graph recovers.
+//! The node types of a program, as its DWARF has them.
 //!
-//! A node type is a structure from which pointers lead back to it or to one of its parts, and which
-//! is not itself inside another structure. Its parts are its bases, and in C its members too.
+//! A node type is a structure from which pointers lead back to it or to one of its parts.
+//! Its parts are its bases, and in C its members too.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use gimli::{AttributeValue, DwTag, EndianSlice, LittleEndian, constants as dw};
 use object::{Object, ObjectSection};
-use ptrpress_analysis::graph::{Extent, Graph, Node};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct NodeType {
     pub name: String,
     pub size: u64,
     /// The offsets of its pointers, with one element of a flexible array.
-    pub pointers: Vec<u64>,
+    pub pointers: BTreeSet<u64>,
+    /// Those that are not in an array's later elements.
+    pub pointer_fields: BTreeSet<u64>,
     /// The offset of a flexible array.
     pub tail: Option<u64>,
+    /// Some function that has a pointer to it asks an allocator for its size. Only optimised builds record that.
+    pub is_allocated: bool,
+    /// It is a member of another structure.
+    pub is_inside: bool,
 }
 
 /// A debugging information entry, named by its offset in the section.
@@ -27,6 +32,10 @@ struct Entry {
     of: Option<usize>,
     offset: Option<u64>,
     count: Option<u64>,
+    /// What an inlined copy is of, or what a call site calls.
+    origin: Option<usize>,
+    /// The constant that a call site passes.
+    value: Option<u64>,
     children: Vec<usize>,
     in_c: bool,
 }
@@ -37,20 +46,28 @@ struct Types {
     defined: BTreeMap<String, usize>,
 }
 
-fn read(file: &[u8]) -> gimli::Result<BTreeMap<usize, Entry>> {
+/// Added to the offsets in the file that `dwz` has moved common entries to.
+const IN_SUPPLEMENT: usize = 1 << 40;
+
+type Dwarf<'a> = gimli::Dwarf<EndianSlice<'a, LittleEndian>>;
+
+fn load(file: &[u8]) -> gimli::Result<Dwarf<'_>> {
     let elf = object::File::parse(file).unwrap();
-    let dwarf = gimli::Dwarf::load(|id| {
+    Dwarf::load(|id| {
         let data = elf
             .section_by_name(id.name())
             .map_or(&[][..], |it| it.data().unwrap());
-        gimli::Result::Ok(EndianSlice::new(data, LittleEndian))
-    })?;
+        Ok(EndianSlice::new(data, LittleEndian))
+    })
+}
+
+fn read(dwarf: &Dwarf, base: usize) -> gimli::Result<BTreeMap<usize, Entry>> {
     let mut entries: BTreeMap<usize, Entry> = BTreeMap::new();
     let mut headers = dwarf.units();
     while let Some(header) = headers.next()? {
         let unit = dwarf.unit(header)?;
         let global =
-            |offset: gimli::UnitOffset| offset.to_debug_info_offset(&unit.header).unwrap().0;
+            |offset: gimli::UnitOffset| base + offset.to_debug_info_offset(&unit.header).unwrap().0;
         let (mut cursor, mut parents, mut in_c) = (unit.entries(), Vec::new(), true);
         while let Some(entry) = cursor.next_dfs()? {
             let number = |name| entry.attr_value(name).and_then(|it| it.udata_value());
@@ -66,16 +83,26 @@ fn read(file: &[u8]) -> gimli::Result<BTreeMap<usize, Entry>> {
                 entries.get_mut(parent).unwrap().children.push(id);
             }
             parents.push(id);
-            let of = match entry.attr_value(dw::DW_AT_type) {
+            let reference = |name| match entry.attr_value(name) {
                 Some(AttributeValue::UnitRef(offset)) => Some(global(offset)),
-                Some(AttributeValue::DebugInfoRef(offset)) => Some(offset.0),
+                Some(AttributeValue::DebugInfoRef(offset)) => Some(base + offset.0),
+                Some(AttributeValue::DebugInfoRefSup(offset)) => Some(IN_SUPPLEMENT + offset.0),
                 _ => None,
+            };
+            let constant = |name| {
+                let mut expression = entry.attr_value(name)?.exprloc_value()?.0;
+                match gimli::Operation::parse(&mut expression, unit.encoding()) {
+                    Ok(gimli::Operation::UnsignedConstant { value }) => Some(value),
+                    _ => None,
+                }
             };
             let described = Entry {
                 tag: entry.tag(),
                 name: name.map(|it| it.to_string_lossy().into_owned()),
                 size: number(dw::DW_AT_byte_size),
-                of,
+                of: reference(dw::DW_AT_type),
+                origin: reference(dw::DW_AT_call_origin).or(reference(dw::DW_AT_abstract_origin)),
+                value: constant(dw::DW_AT_call_value).or(constant(dw::DW_AT_GNU_call_site_value)),
                 offset: number(dw::DW_AT_data_member_location),
                 count: number(dw::DW_AT_count)
                     .or(number(dw::DW_AT_upper_bound).and_then(|it| it.checked_add(1))),
@@ -148,19 +175,19 @@ impl Types {
         }
     }
 
-    /// Each pointer in a type at `offset`, with what it points to.
-    fn pointers(&self, id: usize, offset: u64, found: &mut Vec<(u64, Option<usize>)>) {
+    /// Each pointer in a type at `offset` with what it points to, in so many `elements` of each array.
+    fn pointers(&self, id: usize, offset: u64, elements: u64, found: &mut Vec<(u64, Option<usize>)>) {
         let entry = &self.entries[&id];
         match (entry.tag, self.plain(entry.of)) {
             (tag, target) if is_pointer(tag) => found.push((offset, target)),
             (dw::DW_TAG_array_type, Some(element)) => {
-                for index in 0..self.length(entry).unwrap_or(1).min(4096) {
-                    self.pointers(element, offset + index * self.size(element), found);
+                for index in 0..self.length(entry).unwrap_or(1).min(elements) {
+                    self.pointers(element, offset + index * self.size(element), elements, found);
                 }
             }
             (tag, _) if is_structure(tag) => {
                 for (member, of) in self.members(id) {
-                    self.pointers(of, offset + member.offset.unwrap_or(0), found);
+                    self.pointers(of, offset + member.offset.unwrap_or(0), elements, found);
                 }
             }
             _ => {}
@@ -194,7 +221,7 @@ impl Types {
         let (mut pending, mut seen) = (vec![id], BTreeSet::new());
         while let Some(next) = pending.pop() {
             let mut pointers = Vec::new();
-            self.pointers(next, 0, &mut pointers);
+            self.pointers(next, 0, 1, &mut pointers);
             let targets = pointers
                 .into_iter()
                 .filter_map(|it| self.innermost(it.1, is_pointer));
@@ -204,10 +231,59 @@ impl Types {
         }
         !parts.is_disjoint(&seen)
     }
+
+    /// The entry, and then those that it is a copy of.
+    fn origins<'t>(&'t self, entry: &'t Entry) -> impl Iterator<Item = &'t Entry> {
+        std::iter::successors(Some(entry), |it| self.entries.get(&it.origin?)).take(4)
+    }
+
+    /// The structures that a function has pointers to, and the constants that it passes to what may be allocators:
+    /// functions with `alloc` or `new` in their names, and function pointers.
+    fn allocations_in(&self, function: usize) -> (Vec<usize>, Vec<Vec<u64>>) {
+        let (mut pending, mut pointees, mut calls) = (vec![function], Vec::new(), Vec::new());
+        while let Some(entry) = pending.pop().map(|id| &self.entries[&id]) {
+            if ![dw::DW_TAG_call_site, dw::DW_TAG_GNU_call_site].contains(&entry.tag) {
+                let of = self.plain(self.origins(entry).find_map(|it| it.of));
+                pointees.extend(self.innermost(of, is_pointer).filter(|&it| Some(it) != of));
+                pending.extend(&entry.children);
+            } else if (self.origins(entry).find_map(|it| it.name.as_ref()))
+                .map(|name| name.to_lowercase())
+                .is_none_or(|name| name.contains("alloc") || name.contains("new"))
+            {
+                let passed = entry.children.iter().map(|it| self.entries[it].value);
+                calls.push(passed.flatten().collect());
+            }
+        }
+        (pointees, calls)
+    }
+
+    fn tail(&self, id: usize) -> Option<u64> {
+        let (member, of) = self.members(id).last()?;
+        let is_flexible = self.entries[&of].tag == dw::DW_TAG_array_type && self.size(of) == 0;
+        member.offset.filter(|_| is_flexible)
+    }
+
+    fn allocated(&self) -> Vec<usize> {
+        let functions = (self.entries.iter()).filter(|it| it.1.tag == dw::DW_TAG_subprogram);
+        let in_function = |(&function, _)| {
+            let (mut pointees, calls) = self.allocations_in(function);
+            pointees.retain(|&id| {
+                let asks = |it: &Vec<u64>| it.contains(&self.size(id)) || self.tail(id).is_some();
+                calls.iter().any(asks)
+            });
+            pointees
+        };
+        functions.flat_map(in_function).collect()
+    }
 }
 
-pub fn node_types(file: &[u8]) -> BTreeSet<NodeType> {
-    let entries = read(file).unwrap();
+pub fn node_types(file: &[u8], supplement: Option<&[u8]>) -> BTreeSet<NodeType> {
+    let (mut dwarf, mut entries) = (load(file).unwrap(), BTreeMap::new());
+    if let Some(supplement) = supplement.map(|it| load(it).unwrap()) {
+        entries = read(&supplement, IN_SUPPLEMENT).unwrap();
+        dwarf.set_sup(supplement);
+    }
+    entries.extend(read(&dwarf, 0).unwrap());
     let structures: Vec<usize> = (entries.iter())
         .filter_map(|(&id, entry)| (is_structure(entry.tag) && entry.size.is_some()).then_some(id))
         .collect();
@@ -221,26 +297,24 @@ pub fn node_types(file: &[u8]) -> BTreeSet<NodeType> {
         .filter_map(|(_, of)| types.innermost(Some(of), |tag| tag == dw::DW_TAG_array_type))
         .map(identity)
         .collect();
+    let allocated: BTreeSet<_> = types.allocated().into_iter().map(identity).collect();
     let nodes = structures.iter().filter(|&&id| {
-        types.entries[&id].tag != dw::DW_TAG_union_type
-            && !inside.contains(&identity(id))
-            && types.is_linked(id)
+        types.entries[&id].tag != dw::DW_TAG_union_type && types.is_linked(id)
     });
     let describe = |&id: &usize| {
-        let mut pointers = Vec::new();
-        types.pointers(id, 0, &mut pointers);
-        let pointers: BTreeSet<u64> = pointers.into_iter().map(|it| it.0).collect();
-        let is_flexible =
-            |of| types.entries[&of].tag == dw::DW_TAG_array_type && types.size(of) == 0;
+        let [pointers, pointer_fields] = [u64::MAX, 1].map(|elements| {
+            let mut pointers = Vec::new();
+            types.pointers(id, 0, elements, &mut pointers);
+            BTreeSet::from_iter(pointers.into_iter().map(|it| it.0))
+        });
         NodeType {
             name: types.entries[&id].name.clone().unwrap_or_default(),
             size: types.size(id),
-            pointers: pointers.into_iter().collect(),
-            tail: types
-                .members(id)
-                .last()
-                .filter(|it| is_flexible(it.1))
-                .and_then(|it| it.0.offset),
+            pointers,
+            pointer_fields,
+            tail: types.tail(id),
+            is_inside: inside.contains(&identity(id)),
+            is_allocated: allocated.contains(&identity(id)),
         }
     };
     // libc's `FILE`s are linked, but only libc allocates them.
@@ -248,69 +322,4 @@ pub fn node_types(file: &[u8]) -> BTreeSet<NodeType> {
         .map(describe)
         .filter(|it| it.name != "_IO_FILE")
         .collect()
-}
-
-#[derive(Default)]
-pub struct Score {
-    pub types: usize,
-    /// The types whose size some heap node has.
-    pub sized: usize,
-    /// The types with a heap node that has their size and exactly their pointers.
-    pub exact: usize,
-}
-
-impl Score {
-    /// Adds one build, and prints what its graph misses.
-    pub fn add(&mut self, label: &str, types: &BTreeSet<NodeType>, graph: &Graph) {
-        // Types of one size in one structure share a node, which then has a site for each.
-        let mut spare_sites = vec![0; graph.nodes.len()];
-        graph
-            .sites
-            .iter()
-            .for_each(|site| spare_sites[site.node] += 1);
-        let slab_cell = |node: &Node| {
-            node.cells()
-                .filter(|_| node.size().is_some())
-                .map(|it| node.cell(it))
-        };
-        let nodes: Vec<Node> = (graph
-            .nodes
-            .iter()
-            .map(|it| slab_cell(it).unwrap_or_else(|| it.clone())))
-        .collect();
-        for wanted in types {
-            let has_size = |extent| match (extent, wanted.tail) {
-                (Extent::Fixed(size), None) => size == wanted.size,
-                (Extent::Growing { header, .. }, Some(tail)) => header == tail,
-                (Extent::Growing { header: 0, element }, None) => element == wanted.size,
-                _ => false,
-            };
-            let sized = nodes
-                .iter()
-                .enumerate()
-                .filter(|(_, node)| has_size(node.extent));
-            let found: Vec<(usize, Vec<u64>)> = sized
-                .map(|(id, node)| (id, super::edges(node).into_iter().map(|it| it.0).collect()))
-                .collect();
-            self.types += 1;
-            self.sized += usize::from(!found.is_empty());
-            if let Some((id, _)) = found
-                .iter()
-                .find(|it| it.1 == wanted.pointers && spare_sites[it.0] > 0)
-            {
-                spare_sites[*id] -= 1;
-                self.exact += 1;
-            } else {
-                println!("{label}: missed {wanted:?}; nodes of that size have {found:?}");
-            }
-        }
-    }
-
-    pub fn percent(&self, label: &str) -> usize {
-        println!(
-            "{label}: {} of {} types exact, {} with the right size",
-            self.exact, self.types, self.sized
-        );
-        100 * self.exact / self.types
-    }
 }

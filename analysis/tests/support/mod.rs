@@ -2,6 +2,7 @@
 #![allow(dead_code)] // Each test file uses its own part.
 
 pub mod dwarf;
+pub mod score;
 
 use std::fs;
 use std::path::Path;

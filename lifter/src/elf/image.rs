@@ -15,6 +15,7 @@ use object::read::elf::{
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::linkage::Linkage;
 use crate::error::Error;
 use crate::x86::Text;
 
@@ -22,8 +23,8 @@ type Header = FileHeader64<LE>;
 
 /// Linkers write a handful of segments. The limit keeps look-ups short on damaged files.
 const MAX_SEGMENTS: usize = 64;
-/// User addresses end here, even with five-level paging, so address arithmetic cannot overflow.
-const ADDRESS_LIMIT: u64 = 1 << 56;
+/// No file is loaded above this, even with five-level paging, so address arithmetic cannot overflow.
+const ADDRESS_LIMIT: u64 = 1 << 47;
 
 /// What a word of data holds once the file is loaded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,6 +53,7 @@ pub struct Image<'a> {
     pub(crate) code: Vec<Range<u64>>,
     /// Addresses that the loader calls.
     pub(crate) entries: Vec<u64>,
+    linkage: Linkage<'a>,
     pub(crate) eh_frame: Option<(u64, &'a [u8])>,
     pub(crate) eh_frame_hdr: Option<u64>,
     position_independent: bool,
@@ -137,11 +139,8 @@ impl<'a> Image<'a> {
     }
 
     fn read_dynamic(&mut self, dynamic: &[elf::Dyn64<LE>]) -> Result<(), Error> {
-        let tag = |wanted| {
-            let mut entries = dynamic.iter().take_while(|it| it.d_tag(LE) != elf::DT_NULL);
-            let entry = entries.find(|it| it.d_tag(LE) == wanted)?;
-            Some(entry.d_val(LE))
-        };
+        let entries = || dynamic.iter().take_while(|it| it.d_tag(LE) != elf::DT_NULL);
+        let tag = |wanted| Some(entries().find(|it| it.d_tag(LE) == wanted)?.d_val(LE));
         let bytes = |wanted| tag(wanted).map_or(&[][..], |address| self.bytes_at(address));
         let strings = bytes(elf::DT_STRTAB);
         let strings = StringTable::new(strings);
@@ -165,8 +164,32 @@ impl<'a> Image<'a> {
         ];
         let packed = table(elf::DT_RELR, elf::DT_RELRSZ)?;
 
-        self.add_symbols(symbols.iter().take(defined.unwrap_or(0) as usize), strings);
+        let listed = symbols.iter().take(defined.unwrap_or(0) as usize);
+        self.add_symbols(listed.clone(), strings);
+        let is_export = |it: &&Sym64<LE>| {
+            !it.is_undefined(LE) && [elf::STT_FUNC, elf::STT_OBJECT].contains(&it.st_type())
+        };
+        let string = |offset: u64| strings.get(offset.try_into().ok()?).ok();
+        self.linkage = Linkage {
+            needed: (entries().filter(|it| it.d_tag(LE) == elf::DT_NEEDED))
+                .filter_map(|it| string(it.d_val(LE)))
+                .collect(),
+            rpath: tag(elf::DT_RPATH).and_then(string),
+            runpath: tag(elf::DT_RUNPATH).and_then(string),
+            exports: (listed.filter(is_export))
+                .filter_map(|it| Some((name_of(it, strings)?, it.st_value(LE))))
+                .collect(),
+            copies: Vec::new(),
+        };
         for relocation in explicit.into_iter().flat_map(whole_items::<Rela64<LE>>) {
+            if relocation.r_type(LE, false) == elf::R_X86_64_COPY
+                && let Some(symbol) = symbols.get(relocation.r_sym(LE, false) as usize)
+                && let Some(name) = name_of(symbol, strings)
+            {
+                let start = relocation.r_offset(LE);
+                let copy = start..start.saturating_add(symbol.st_size(LE));
+                self.linkage.copies.push((name, copy));
+            }
             if let Some(pointer) = relocated(relocation, symbols, strings)? {
                 let slot = relocation.r_offset(LE);
                 self.relocations.insert(slot, pointer);
@@ -298,6 +321,15 @@ impl<'a> Image<'a> {
             Pointer::Import(name) => Some(*name),
             Pointer::Local(_) => None,
         })
+    }
+
+    pub fn linkage(&self) -> &Linkage<'a> {
+        &self.linkage
+    }
+
+    /// The addresses that the loader calls.
+    pub fn entries(&self) -> &[u64] {
+        &self.entries
     }
 
     pub(crate) fn named_addresses(&self) -> impl Iterator<Item = u64> {

@@ -1,6 +1,7 @@
 //! ELF files: their images, their unwind tables, their PLTs, and where they are loaded.
 
 pub(crate) mod image;
+pub(crate) mod linkage;
 pub mod plt;
 pub(crate) mod unwind;
 

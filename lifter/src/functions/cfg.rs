@@ -13,13 +13,7 @@ use super::Program;
 use crate::model;
 use crate::x86::{Control, jump_table};
 
-/// Where a call goes, after looking through the PLT and the GOT.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Callee<'a> {
-    Function(u64),
-    Import(&'a str),
-    Indirect,
-}
+pub use super::callee::Callee;
 
 /// How control leaves a block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

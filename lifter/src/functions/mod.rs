@@ -4,19 +4,19 @@
 //! calls and code addresses met in those functions. A function is walked again when one of its
 //! callees turns out never to return, since the code after such a call belongs to another path.
 
+pub(crate) mod callee;
 pub mod cfg;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use iced_x86::{
-    Decoder, DecoderOptions, Formatter, Instruction, InstructionInfoFactory,
+    Decoder, DecoderOptions, Instruction, InstructionInfoFactory,
     InstructionInfoOptions, Mnemonic, OpKind,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::elf::image::{Image, Pointer};
-use crate::elf::plt;
 use crate::elf::unwind::{self, Extent};
 use crate::error::Error;
 use crate::model;
@@ -85,11 +85,7 @@ impl<'a> Program<'a> {
 
     /// The callee's symbol, if it has one.
     pub fn name(&self, callee: Callee<'a>) -> Option<&'a str> {
-        match callee {
-            Callee::Function(address) => self.image.symbol(address),
-            Callee::Import(name) => Some(name),
-            Callee::Indirect => None,
-        }
+        callee.name(&self.image)
     }
 
     pub fn instructions(&self, code: Range<u64>) -> impl Iterator<Item = Instruction> + use<'a> {
@@ -99,49 +95,21 @@ impl<'a> Program<'a> {
 
     /// The instruction at `address`, in Intel syntax, with the name of what it calls.
     pub fn disassemble(&self, address: u64) -> String {
-        let instruction = self.decoder(address).decode();
-        let mut formatter = x86::formatter();
-        (formatter.options_mut()).set_space_after_operand_separator(true);
-        let mut text = String::new();
-        formatter.format(&instruction, &mut text);
-        match self.name(self.callee(&instruction)) {
-            Some(name) => format!("{text} <{}>", name.escape_debug()),
-            None => text,
-        }
+        callee::disassemble(&self.image, address)
     }
 
-    /// Where a call or an indirect jump goes.
     pub(crate) fn callee(&self, instruction: &Instruction) -> Callee<'a> {
-        match instruction.op0_kind() {
-            OpKind::NearBranch64 => self.callee_at(instruction.near_branch_target()),
-            _ => self.through(plt::slot_of(instruction)),
-        }
+        Callee::of(&self.image, instruction)
     }
 
     /// What runs when `address` is called: the function there, or the one a PLT stub jumps to.
     pub fn callee_at(&self, address: u64) -> Callee<'a> {
-        if !self.image.is_code(address) {
-            return Callee::Indirect;
-        }
-        match self.through(plt::slot_of_stub(&self.image, address)) {
-            Callee::Indirect => Callee::Function(address),
-            callee => callee,
-        }
+        Callee::at(&self.image, address)
     }
 
     /// Whether it is code, and no PLT stub.
     fn is_own_code(&self, address: u64) -> bool {
         self.callee_at(address) == Callee::Function(address)
-    }
-
-    fn through(&self, slot: Option<u64>) -> Callee<'a> {
-        match slot.and_then(|slot| self.image.fixed_pointer_at(slot)) {
-            Some(Pointer::Import(name)) => Callee::Import(name),
-            Some(Pointer::Local(address)) if self.image.is_code(address) => {
-                Callee::Function(address)
-            }
-            _ => Callee::Indirect,
-        }
     }
 
     pub(crate) fn decoder(&self, address: u64) -> Decoder<'a> {

@@ -36,6 +36,15 @@ pub fn is_leaf(name: &str) -> bool {
         | "floor" | "ceil" | "fmod" | "hypot")
 }
 
+/// Whether a library of this name is one that the models stand in for, so that its code need not be read.
+#[rustfmt::skip]
+pub fn is_modelled_library(name: &[u8]) -> bool {
+    let stem = name.split(|&it| it == b'.').next().unwrap_or(name);
+    matches!(stem,
+        b"libc" | b"libm" | b"libmvec" | b"libdl" | b"librt" | b"libpthread" | b"libutil" | b"libresolv"
+        | b"ld-linux-x86-64" | b"libstdc++" | b"libgcc_s")
+}
+
 pub fn starts_threads(name: &str) -> bool {
     const PARTS: &str = "pthread_create thrd_create _M_start_thread GOMP_parallel __kmpc_fork_call";
     PARTS.split(' ').any(|part| name.contains(part))

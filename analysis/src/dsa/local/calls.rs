@@ -1,15 +1,21 @@
 //! A function's calls. Those to modelled library functions become the accesses that they make.
 
+use lifter::cfg::Callee;
 use lifter::model::pointers::{self, Model, Returns};
 use lifter::ssa::{self, ARGUMENTS, Op, Value};
 
 use super::Extractor;
 use crate::dsa::size::Size;
-use crate::dsa::summary::{Call, Pointer, Root, SIZE_ARGUMENTS, Target, UNTRACEABLE};
+use crate::dsa::summary::{Call, Pointer, Root, SIZE_ARGUMENTS, UNTRACEABLE};
 use crate::dsa::term::Base;
 use crate::dsa::uses::Uses;
 
 const FOREIGN: Pointer = Pointer::at(Root::Foreign, 0);
+
+fn take_constant(pointer: &mut Option<Pointer>) -> Option<i64> {
+    let constant = pointer.take_if(|it| it.base == Root::Data && it.stride == 0);
+    constant.map(|it| it.offset)
+}
 
 impl<'a> Extractor<'_, 'a> {
     /// Returns the call's position in the summary, unless a model stands in for it.
@@ -20,14 +26,13 @@ impl<'a> Extractor<'_, 'a> {
         result: Option<Value>,
     ) -> Option<usize> {
         let mut through = operands.get(ARGUMENTS).and_then(|&it| self.pointer(it));
-        let target = match through.take_if(|it| it.base == Root::Data && it.stride == 0) {
-            Some(constant) => self.unit.target_at(constant.offset),
-            None => self.unit.target(call.callee),
+        let callee = match (take_constant(&mut through), call.callee) {
+            (Some(constant), _) => Some(constant),
+            (_, Callee::Function(entry)) => Some(entry as i64),
+            (_, Callee::Import(name)) => self.imports.address(name, 0),
+            (_, Callee::Indirect) => None,
         };
-        let model = match target {
-            Some(Target::Import(name)) => pointers::model(name),
-            _ => None,
-        };
+        let model = callee.and_then(|it| pointers::model(self.import_at(it)?));
         let mut results = [None; 2];
         match model {
             None | Some(Model::Allocate(_)) => {}
@@ -50,7 +55,8 @@ impl<'a> Extractor<'_, 'a> {
         self.summary.calls.push(Call {
             at: self.at,
             returns_to: (call.length != 0).then(|| self.at + u64::from(call.length)),
-            targets: target.into_iter().collect(),
+            callee,
+            targets: Vec::new(),
             through,
             arguments,
             prepared: if is_hook { 0 } else { call.prepared.max(1) },
@@ -60,26 +66,33 @@ impl<'a> Extractor<'_, 'a> {
         Some(self.summary.calls.len() - 1)
     }
 
+    /// The import that an address stands for, or is the stub of.
+    fn import_at(&self, address: i64) -> Option<&'a str> {
+        match Callee::at(self.image, address as u64) {
+            Callee::Import(name) => Some(name),
+            _ => Some(self.imports.at(address)?.0),
+        }
+    }
+
     /// Whether a call's target is read from a global that starts out null. If nothing in the file
     /// sets such a hook, it is taken to stay unset.
     fn is_hook(&self, target: Value) -> bool {
         matches!(self.function[target].op, Op::Load(_)) && {
             let slot = self.terms.of(self.function.operands_of(target)[0]);
-            let image = self.unit.program.image();
-            slot.base == Base::Data && image.pointer_at(slot.offset as u64).is_none()
+            slot.base == Base::Data && self.image.pointer_at(slot.offset as u64).is_none()
         }
     }
 
     /// A call that the library makes, from a stack depth that the analysis cannot know.
     fn call_back(&mut self, function: Value, arguments: &[Option<Pointer>]) {
         let mut through = self.pointer(function);
-        let constant = through.take_if(|it| it.base == Root::Data && it.stride == 0);
-        let target = constant.and_then(|it| self.unit.target_at(it.offset));
+        let callee = take_constant(&mut through);
         let positions = (0..).zip(arguments.iter().copied());
         self.summary.calls.push(Call {
             at: self.at,
             returns_to: Some(UNTRACEABLE),
-            targets: target.into_iter().collect(),
+            callee,
+            targets: Vec::new(),
             through,
             arguments: positions.filter_map(|(at, it)| Some((at, it?))).collect(),
             prepared: arguments.len() as u8,

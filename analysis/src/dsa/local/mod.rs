@@ -7,37 +7,54 @@ mod calls;
 
 use lifter::cfg::Exit;
 use lifter::ssa::{self, Class, Function, Op, Value, Variable};
+use lifter::{Image, Program};
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 
+use super::imports::Imports;
 use super::summary::{Access, Flow, Local, Pointer, Root, Summary};
 use super::term::{Base, Term, Terms};
-use super::unit::Unit;
 use super::uses::Uses;
 
 /// A copy of up to this many bytes is followed word by word, as a copy of a structure.
 const STRUCTURE_BYTES: i64 = 512;
 
-pub fn summarize<'a>(unit: &Unit<'_, 'a>, function: &Function<'a>) -> Summary<'a> {
-    let extractor = Extractor {
-        unit,
-        function,
-        terms: Terms::new(function, unit.program.image()),
-        summary: Summary {
-            entry: function.entry,
-            ..Summary::default()
-        },
-        locals: FxHashMap::default(),
-        undefined: Vec::new(),
-        at: function.entry,
-    };
-    extractor.run()
+/// The summary of each function of one file. It depends on nothing else, so it can be stored.
+#[derive(Serialize, Deserialize)]
+pub struct Summaries<'a>(pub(super) Vec<Summary<'a>>);
+
+impl Summaries<'_> {
+    /// `progress` hears how many functions are done.
+    pub fn of(program: &Program, progress: &mut dyn FnMut(usize)) -> Self {
+        let (image, imports) = (program.image(), &Imports::new(program.image().imports()));
+        let summarize = |(done, entry)| {
+            progress(done);
+            let function = &(program.lift(entry)).expect("the program listed this function");
+            let extractor = Extractor {
+                image,
+                imports,
+                function,
+                terms: Terms::new(function, image),
+                summary: Summary {
+                    entry,
+                    ..Summary::default()
+                },
+                locals: FxHashMap::default(),
+                undefined: Vec::new(),
+                at: entry,
+            };
+            extractor.run()
+        };
+        Summaries(program.functions().enumerate().map(summarize).collect())
+    }
 }
 
 struct Extractor<'u, 'a> {
-    unit: &'u Unit<'u, 'a>,
+    image: &'u Image<'a>,
+    imports: &'u Imports<'a>,
     function: &'u Function<'a>,
     terms: Terms<'u, 'a>,
-    summary: Summary<'a>,
+    summary: Summary<'static>,
     locals: FxHashMap<Value, Local>,
     /// Values that have a local, but not yet the flows into it.
     undefined: Vec<(Value, Local)>,
@@ -46,7 +63,7 @@ struct Extractor<'u, 'a> {
 
 impl<'a> Extractor<'_, 'a> {
     /// Uses are visited first, so that only values with a use as a pointer get a local.
-    fn run(mut self) -> Summary<'a> {
+    fn run(mut self) -> Summary<'static> {
         let function = self.function;
         let mut loads = Vec::new();
         let mut calls = Vec::new();
@@ -117,8 +134,8 @@ impl<'a> Extractor<'_, 'a> {
             Base::Frame => (Root::Frame, term.offset),
             Base::Data => (Root::Data, term.offset),
             Base::Import(value) => match self.function[value].op {
-                Op::Import(name) if term.offset == 0 => {
-                    (Root::Data, self.unit.import_address(name))
+                Op::Import(name) if let Some(at) = self.imports.address(name, term.offset) => {
+                    (Root::Data, at)
                 }
                 _ => (Root::Foreign, 0),
             },
