@@ -106,6 +106,10 @@ pub struct Field {
     pub stride: Option<u64>,
     /// Whether parts of it are also written by themselves, as in a union.
     pub overlaid: bool,
+    /// Whether it is taken for a pointer only because nothing shows it to be a number.
+    pub guessed: bool,
+    /// Whether anything but zero is seen to be stored in it.
+    pub written: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

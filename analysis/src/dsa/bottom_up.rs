@@ -9,6 +9,7 @@ use petgraph::graph::{DiGraph, NodeIndex};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::allocators::{Allocator, Wrappers};
+use super::makers::Makers;
 use super::size::Size;
 use super::solver::{DATA, FOREIGN, Field, Flow, Id, Kind, Solver};
 use super::summary::{Access, Call, Local, Pointer, Results, Root, Summary, Target, UNTRACEABLE};
@@ -71,6 +72,8 @@ struct Scope {
     formals: [Option<Id>; ARGUMENTS],
     component: usize,
     is_recursive: bool,
+    /// A maker's object.
+    made: Option<Id>,
 }
 
 impl Scope {
@@ -108,6 +111,9 @@ impl Scope {
 struct Builder<'u, 'w> {
     built: Built<'u>,
     wrappers: &'w Wrappers,
+    makers: Makers,
+    /// The objects that the current component's calls have got from makers, after the makers' own.
+    remade: Vec<(Id, Id)>,
     scopes: Vec<Scope>,
     /// The objects of the current function's sites, by the local that the site returns.
     fresh: FxHashMap<Id, Id>,
@@ -130,6 +136,8 @@ pub fn build<'u>(
             indirect_calls: Vec::new(),
         },
         wrappers,
+        makers: Makers::new(unit, wrappers),
+        remade: Vec::new(),
         scopes: vec![Scope::default(); unit.functions.len()],
         fresh: FxHashMap::default(),
         held: Vec::new(),
@@ -159,6 +167,9 @@ pub fn build<'u>(
             builder.define(member.index());
             done += 1;
         }
+        for (made, copy) in builder.remade.drain(..) {
+            builder.built.solver.copy_own_fields(made, copy);
+        }
         // Last, so that each access has reached the objects that it is meant for.
         for class in builder.held.drain(..) {
             builder.built.solver.hold(class);
@@ -187,20 +198,24 @@ impl Builder<'_, '_> {
             solver.flow(inner, Flow::from_start(source));
             Some(source)
         });
-        self.scopes[function] = Scope {
+        let mut scope = Scope {
             first,
             frame,
             formals,
             component,
             is_recursive,
+            made: None,
         };
+        scope.made = (self.makers.of(function)).map(|it| solver.add(scope.heap(it.size)));
+        self.scopes[function] = scope;
     }
 
     fn define(&mut self, function: usize) {
         let (summary, scope) = (&self.built.unit.functions[function], self.scopes[function]);
         self.fresh.clear();
         for (position, call) in summary.calls.iter().enumerate() {
-            self.call(function, call);
+            let is_makers = self.makers.of(function).is_some_and(|it| it.call == position);
+            self.call(function, call, scope.made.filter(|_| is_makers));
             if let Some(pointer) = call.through {
                 let through = self.class_of(&scope, pointer);
                 self.mark(&scope, pointer, Uses::SURE, call.at);
@@ -210,6 +225,9 @@ impl Builder<'_, '_> {
                     through,
                 });
             }
+        }
+        for &local in &summary.numbers {
+            self.built.solver.count(scope.class(local));
         }
         for flow in &summary.flows {
             let (class, mut inflow) = (scope.class(flow.local), scope.flow(flow.source));
@@ -252,13 +270,15 @@ impl Builder<'_, '_> {
                 class
             }
         });
-        let Access { size, uses, at, .. } = *access;
+        let Access { size, uses, at, view, .. } = *access;
         let field = Field {
             offset,
             stride,
             size,
             hops: 0,
             uses,
+            own: uses,
+            view,
             target,
             at,
         };
@@ -279,28 +299,27 @@ impl Builder<'_, '_> {
         let field = Field {
             offset: pointer.offset,
             uses,
+            own: uses,
             at,
             ..Field::default()
         };
         self.built.solver.field(scope.node(pointer.base), field);
     }
 
-    fn call(&mut self, function: usize, call: &Call) {
+    /// `made` is the function's object, if it is a maker and this call gives it that.
+    fn call(&mut self, function: usize, call: &Call, made: Option<Id>) {
         let scope = self.scopes[function];
         if let Some(allocator) = self.wrappers.at(call)
             && !Wrappers::passes_on(self.built.unit, function, call)
         {
-            self.allocate(function, call, allocator);
+            self.allocate(function, call, allocator, made);
         }
         let mut is_unknown = call.targets.is_empty();
         for &target in &call.targets {
             // A wrapper's result is the site's new object, whatever else its body could return.
             let results = self.wrappers.of(target).map_or(call.results, |_| [None; 2]);
             match target {
-                Target::Function(callee) if self.scopes[callee].component == scope.component => {
-                    self.recurse(&scope, call, callee, results);
-                }
-                Target::Function(callee) => self.inline(&scope, call, callee, results),
+                Target::Function(callee) => self.bind(&scope, call, callee, results, made),
                 Target::Import(name) => is_unknown |= pointers::model(name).is_none(),
             }
         }
@@ -311,12 +330,12 @@ impl Builder<'_, '_> {
         }
     }
 
-    fn allocate(&mut self, function: usize, call: &Call, allocator: Allocator) {
+    fn allocate(&mut self, function: usize, call: &Call, allocator: Allocator, made: Option<Id>) {
         let Some(returns_to) = call.returns_to.filter(|&it| it != UNTRACEABLE) else {
             return;
         };
         let scope = self.scopes[function];
-        let object = self.built.solver.add(scope.heap(allocator.size));
+        let object = made.unwrap_or_else(|| self.built.solver.add(scope.heap(allocator.size)));
         let function = self.built.unit.functions[function].entry;
         self.built.sites.push(Site {
             at: call.at,
@@ -335,11 +354,75 @@ impl Builder<'_, '_> {
         }
     }
 
+    fn bind(&mut self, scope: &Scope, call: &Call, callee: usize, mut results: Results, made: Option<Id>) {
+        let inner = self.scopes[callee];
+        let mut arguments = call.arguments.clone();
+        let maker = self.makers.of(callee).zip(inner.made);
+        if let Some((maker, original)) = maker
+            && (inner.is_recursive || self.built.solver.node(original).shared || !self.is_cloned(callee))
+            && let size = maker.size.substitute(&call.sizes)
+            && (size.constant > 0 || made.is_some())
+        {
+            let copy = made.unwrap_or_else(|| self.built.solver.add(scope.heap(size)));
+            let returns_to = call.returns_to;
+            self.built.clonings.push(Cloning { original, copy, returns_to });
+            self.remade.push((original, copy));
+            match call.argument(maker.through) {
+                Some(slot) => {
+                    arguments.retain(|it| Some(it.0) != maker.through);
+                    self.store(scope, slot, copy, call.at);
+                }
+                None if let Some(result) = results[0].take().map(|it| scope.class(it)) => {
+                    self.built.solver.flow(result, Flow::from_start(copy));
+                    self.fresh.insert(result, copy);
+                }
+                None => {}
+            }
+        }
+        if inner.component == scope.component {
+            return self.recurse(scope, call, &arguments, callee, results);
+        }
+        let copies = self.inline(scope, call, &arguments, callee, results);
+        let solver = &mut self.built.solver;
+        if let Some((made, &copy)) = made.zip(inner.made.and_then(|it| copies.get(&solver.find(it)))) {
+            solver.unify(made, copy);
+        }
+    }
+
+    /// Whether a call that uses all of the function's arguments and results can have a clone of its graph.
+    fn is_cloned(&self, function: usize) -> bool {
+        let (summary, scope) = (&self.built.unit.functions[function], self.scopes[function]);
+        let returned = summary.returns.iter().flatten().map(|&it| scope.class(it));
+        let roots = Vec::from_iter(scope.formals.into_iter().flatten().chain(returned));
+        self.reachable(&roots).is_some()
+    }
+
+    fn store(&mut self, scope: &Scope, slot: Pointer, object: Id, at: u64) {
+        let class = self.built.solver.add(Kind::Class);
+        self.built.solver.flow(class, Flow::from_start(object));
+        self.held.extend((slot.base != Root::Frame).then_some(class));
+        let uses = Uses::WRITE | Uses::EXACT_WRITE | Uses::ADDRESS | Uses::SURE;
+        let field = Field {
+            offset: slot.offset,
+            stride: slot.stride,
+            size: 8,
+            uses,
+            own: uses,
+            target: Some(class),
+            at,
+            ..Field::default()
+        };
+        self.built.solver.field(scope.node(slot.base), field);
+    }
+
     /// Binds a call within one component to the callee's own graph.
-    fn recurse(&mut self, scope: &Scope, call: &Call, callee: usize, results: Results) {
+    fn recurse(&mut self, scope: &Scope, call: &Call, arguments: &[(u8, Pointer)], callee: usize, results: Results) {
         let (summary, inner) = (&self.built.unit.functions[callee], self.scopes[callee]);
         let solver = &mut self.built.solver;
-        for &(position, pointer) in &call.arguments {
+        for formal in call.numbers_among(summary.formals) {
+            solver.count(inner.class(formal));
+        }
+        for &(position, pointer) in arguments {
             if let Some(formal) = summary.formals[usize::from(position)] {
                 solver.flow(inner.class(formal), scope.flow(pointer));
             }
@@ -352,12 +435,12 @@ impl Builder<'_, '_> {
         }
     }
 
-    /// Binds a call to a clone of the callee's graph.
-    fn inline(&mut self, scope: &Scope, call: &Call, callee: usize, results: Results) {
+    /// Binds a call to a clone of the callee's graph, and returns each original's copy.
+    fn inline(&mut self, scope: &Scope, call: &Call, arguments: &[(u8, Pointer)], callee: usize, results: Results) -> FxHashMap<Id, Id> {
         let (summary, inner) = (&self.built.unit.functions[callee], self.scopes[callee]);
         let solver = &self.built.solver;
         let formal = |position: u8| Some(solver.find(inner.formals[usize::from(position)]?));
-        let arguments: Vec<(Id, Pointer)> = (call.arguments.iter())
+        let arguments: Vec<(Id, Pointer)> = (arguments.iter())
             .filter_map(|&(position, pointer)| Some((formal(position)?, pointer)))
             .collect();
         let results: Vec<(Id, Id)> = (results.into_iter().zip(summary.returns))
@@ -377,6 +460,10 @@ impl Builder<'_, '_> {
             call.returns_to
         };
         let copies = self.clone_graph(&roots, call, returns_to, scope);
+        for formal in call.numbers_among(inner.formals) {
+            let formal = self.built.solver.find(formal);
+            self.built.solver.count(copies.get(&formal).copied().unwrap_or(formal));
+        }
         for (formal, pointer) in arguments {
             let is_shared = self.built.solver.node(formal).shared;
             match copies.get(&formal) {
@@ -394,6 +481,7 @@ impl Builder<'_, '_> {
                 None => self.built.solver.flow(result, Flow::from_start(returned)),
             }
         }
+        copies
     }
 
     /// The unshared nodes that `roots` reach, unless there are too many.

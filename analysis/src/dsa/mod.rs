@@ -17,6 +17,7 @@ mod allocators;
 mod bottom_up;
 mod imports;
 mod local;
+mod makers;
 mod paths;
 mod report;
 mod shape;
@@ -27,6 +28,7 @@ mod term;
 mod top_down;
 mod unit;
 mod uses;
+mod view;
 
 use lifter::Program;
 

@@ -57,9 +57,11 @@ impl Reporter<'_> {
         let Some(size) = solved.size() else { return };
         let shape = Shape::of(&self.built.solver, self.reach, object);
         let extent = extent(size, &shape);
-        let pieces = shape.pieces.iter().filter(|_| shape.conflict.is_none());
+        if std::env::var("DBG").is_ok_and(|it| it == position.to_string()) { eprintln!("NODE {position} {size:?} site {site:x} conflict {:x?}", shape.conflict); for f in &solved.fields { let t = f.target.map(|it| self.built.solver.find(it)); eprintln!("  {:4} /{} s{} h{} @{:x} {} -> {:?} {:?}", f.offset, f.stride, f.size, f.hops, f.at, format!("{} | {}", f.uses.show(), f.own.show()), t.map(|it| (it.0, self.built.solver.node(it).fields.len(), self.built.solver.node(it).flows.len())), t.map(|it| self.reach.places(it).len())); } } // DBG
+        let pieces = shape.pieces.iter();
         let fields: Vec<Field> = pieces.map(|piece| self.field(object, piece)).collect();
         let first = |uses| solved.first_use(uses);
+        let first_own = |uses| Some(solved.fields.iter().find(|it| it.own.any(uses))?.at);
         let node = &mut self.graph.nodes[position];
         (node.extent, node.fields) = (extent, fields);
         let whole = match (static_layout(node, &|_| None), extent) {
@@ -69,8 +71,8 @@ impl Reporter<'_> {
             (Some(layout), _) => (!layout.is_worthwhile()).then_some(Obstacle::LittleSaved),
         };
         node.obstacle = (shape.conflict.map(|at| (Obstacle::Collapsed, at)))
-            .or(first(Uses::KERNEL).map(|at| (Obstacle::SystemCall, at)))
-            .or(first(Uses::UNKNOWN_CODE).map(|at| (Obstacle::UnknownCode, at)))
+            .or(first_own(Uses::KERNEL).map(|at| (Obstacle::SystemCall, at)))
+            .or(first_own(Uses::UNKNOWN_CODE).map(|at| (Obstacle::UnknownCode, at)))
             .or(whole.map(|obstacle| (obstacle, site)));
         node.flags.heap = true;
         node.flags.array = shape.has_array || size.fixed().is_none();
@@ -80,7 +82,8 @@ impl Reporter<'_> {
 
     fn field(&mut self, object: Id, piece: &Piece) -> Field {
         let kind = match piece.pointer {
-            Some(class) => self.pointer(object, class),
+            Some(class) => self.pointer(object, self.reach.places(class)),
+            None if piece.is_guessed => self.pointer(object, &[]),
             None if piece.uses.any(Uses::TEXT) || piece.stride == 1 => Kind::Bytes,
             None if piece.uses.any(Uses::FLOAT) => Kind::Float,
             None => Kind::Integer,
@@ -91,13 +94,14 @@ impl Reporter<'_> {
             size: piece.size as u64,
             kind,
             stride,
+            guessed: piece.is_guessed,
+            written: piece.uses.any(Uses::WRITE),
             overlaid: piece.pointer.is_some() && piece.uses.any(Uses::TEXT),
         }
     }
 
-    /// The one edge of a field whose values are in `class`.
-    fn pointer(&mut self, from: Id, class: Id) -> Kind {
-        let places = self.reach.places(class);
+    /// The one edge of a field that can point to these `places`.
+    fn pointer(&mut self, from: Id, places: &[Place]) -> Kind {
         let has = |wanted: fn(&Place) -> bool| places.iter().any(wanted);
         let flags = Flags {
             stack: has(|it| *it == Place::Stack),

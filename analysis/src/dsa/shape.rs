@@ -25,6 +25,9 @@ pub struct Piece {
     pub uses: Uses,
     /// The class of its values, if they are pointers.
     pub pointer: Option<Id>,
+    /// Whether it is taken for a pointer only because nothing shows it to be a number.
+    pub is_guessed: bool,
+    is_own: bool,
     target: Option<Id>,
     at: u64,
 }
@@ -136,12 +139,6 @@ impl Shape {
         let Some(size) = node.size() else {
             return Shape::default();
         };
-        if node.is_collapsed() {
-            return Shape {
-                conflict: Some(node.fields[0].at),
-                ..Shape::default()
-            };
-        }
         let mut finder = Finder {
             solver,
             reach,
@@ -152,14 +149,15 @@ impl Shape {
         let used = node.fields.iter().filter(is_used);
         let mut pieces: Vec<Piece> = used.filter_map(|field| finder.piece(field)).collect();
         let mut own = pieces.clone();
-        own.retain(|it| it.uses.any(Uses::OWN) && it.stride == 0 && it.is_definite());
+        own.retain(|it| it.is_own && it.stride == 0 && it.is_definite());
         pieces.retain(|piece| {
             let clashes = |it: &Piece| it.overlaps(piece) && it.size != piece.size;
-            piece.uses.any(Uses::OWN) || !own.iter().any(clashes)
+            piece.is_own || !own.iter().any(clashes)
         });
         finder.place_arrays(&mut pieces);
         let pieces = finder.extend_arrays(pieces);
         finder.partition(pieces);
+        finder.guess_pointers(&node.fields);
         finder.shape
     }
 }
@@ -206,7 +204,8 @@ impl Finder<'_> {
             field.offset
         };
         // A sentinel lends its neighbours' targets to the fields of the nodes that it stands among.
-        let is_number = field.uses.is_only(Uses::INTEGER | Uses::FLOAT);
+        let numbers = Uses::INTEGER | Uses::FLOAT;
+        let is_number = field.own.is_only(numbers) || field.uses.is_only(numbers);
         let pointer = target.filter(|&class| !is_number && self.is_pointer(class));
         let piece = Piece {
             offset,
@@ -215,6 +214,8 @@ impl Finder<'_> {
             end: self.end(),
             uses: field.uses,
             pointer,
+            is_guessed: false,
+            is_own: field.own != Uses::NONE,
             target,
             at: field.at,
         };
@@ -356,6 +357,43 @@ impl Finder<'_> {
         }
     }
 
+    /// In a node with pointers, most words that are only stored, copied or cleared are pointers too: a caller's data,
+    /// a callback, or a link that only another file follows.
+    fn guess_pointers(&mut self, fields: &[solver::Field]) {
+        let (solver, end) = (self.solver, self.end());
+        let pieces = &mut self.shape.pieces;
+        if !pieces.iter().any(|it| it.pointer.is_some()) {
+            return;
+        }
+        let is_word = |offset: i64, size: i64| size == 8 && offset % 8 == 0;
+        for piece in pieces.iter_mut().filter(|it| it.pointer.is_none()) {
+            piece.is_guessed = is_word(piece.offset, piece.size)
+                && !piece.uses.any(Uses::NUMBER | Uses::TEXT)
+                && piece.target.is_none_or(|it| !solver.node(it).has_numbers);
+        }
+        let is_cleared = |it: &&solver::Field| {
+            it.own.any(Uses::CLEAR) && it.stride == 0 && is_word(it.offset, it.size.into()) && it.offset + 8 <= end
+        };
+        for field in fields.iter().filter(is_cleared) {
+            let word = Piece {
+                offset: field.offset,
+                size: 8,
+                stride: 0,
+                end,
+                uses: field.uses,
+                pointer: None,
+                is_guessed: true,
+                is_own: true,
+                target: None,
+                at: field.at,
+            };
+            let covers = |it: &Piece| it.overlaps(&word) || it.stride != 0 && (it.offset..it.end).contains(&word.offset);
+            if !pieces.iter().any(covers) {
+                pieces.insert(pieces.partition_point(|it| it.offset < word.offset), word);
+            }
+        }
+    }
+
     fn partition(&mut self, pieces: Vec<Piece>) {
         let mut pieces: Vec<Piece> = pieces.iter().flat_map(|&it| self.elements(it)).collect();
         pieces.sort_by_key(Piece::precedence);
@@ -371,7 +409,7 @@ impl Finder<'_> {
                     other.uses |= piece.uses;
                     self.shape.merges.extend(other.pointer.zip(piece.target));
                 } else if other.pointer.is_some() && piece.pointer.is_some() {
-                    if other.uses.any(Uses::OWN) && piece.uses.any(Uses::OWN) {
+                    if other.is_own && piece.is_own {
                         self.shape.conflict.get_or_insert(piece.at);
                     }
                 } else if other.pointer.is_some() && piece.uses.any(Uses::EXACT_WRITE) {

@@ -56,6 +56,11 @@ impl Size {
             .filter(|_| self.scale == 0)
     }
 
+    /// Whether the arguments decide it.
+    pub fn is_given(self) -> bool {
+        self.factor != Factor::Unknown
+    }
+
     /// The same size, seen from where the arguments mean nothing.
     pub fn without_arguments(self) -> Size {
         Size {

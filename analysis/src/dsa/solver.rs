@@ -21,8 +21,9 @@ use super::gcd;
 use super::size::Size;
 use super::unit::Unit;
 use super::uses::Uses;
+use super::view::View;
 
-/// A node with more fields collapses.
+/// A node forgets the fields past this many. Half are kept for accesses that reach it directly, as the others multiply.
 const MAX_FIELDS: usize = 384;
 /// A class forgets the flows past this many.
 const MAX_FLOWS: usize = 96;
@@ -46,6 +47,10 @@ pub struct Field {
     /// How many flows with an offset it has been copied across.
     pub hops: u8,
     pub uses: Uses,
+    /// Its uses through classes whose heap objects all have one size. Where they do not, as with a base class or a
+    /// tagged node, an access may be meant for only some of them.
+    pub own: Uses,
+    pub view: View,
     pub target: Option<Id>,
     /// One instruction that makes the access.
     pub at: u64,
@@ -94,6 +99,8 @@ pub struct Node {
     pub kind: Kind,
     pub held: bool,
     pub shared: bool,
+    /// Some of the class's values are numbers, or are used as such.
+    pub has_numbers: bool,
     /// Sorted by key.
     pub fields: Vec<Field>,
     pub flows: Vec<Flow>,
@@ -117,12 +124,6 @@ impl Node {
     /// Where the first access with one of these `uses` is.
     pub fn first_use(&self, uses: Uses) -> Option<u64> {
         Some(self.fields.iter().find(|it| it.uses.any(uses))?.at)
-    }
-
-    pub fn is_collapsed(&self) -> bool {
-        self.fields
-            .first()
-            .is_some_and(|it| it.uses.any(Uses::COLLAPSED))
     }
 }
 
@@ -169,6 +170,7 @@ impl<'u> Solver<'u> {
             kind,
             held: false,
             shared: false,
+            has_numbers: false,
             fields: Vec::new(),
             flows: Vec::new(),
         })
@@ -219,6 +221,19 @@ impl<'u> Solver<'u> {
     pub fn unify_all(&mut self, pairs: Vec<(Id, Id)>) {
         self.unifications.extend(pairs);
         self.settle();
+    }
+
+    /// Gives the object `to` the fields that are known to be those of `from`.
+    pub fn copy_own_fields(&mut self, from: Id, to: Id) {
+        let own = self.node(from).fields.iter().filter(|it| it.own != Uses::NONE);
+        let copies = Vec::from_iter(own.map(|&it| Work::Field(to, Field { uses: it.own, ..it })));
+        self.work.extend(copies);
+        self.settle();
+    }
+
+    pub fn count(&mut self, class: Id) {
+        let class = self.compress(class);
+        self.nodes[class.0 as usize].has_numbers = true;
     }
 
     pub fn hold(&mut self, class: Id) {
@@ -293,7 +308,8 @@ impl<'u> Solver<'u> {
         for flow in std::mem::take(&mut node.flows) {
             self.work.push(Work::Flow(kept, flow));
         }
-        let (kind, held) = (node.kind, node.held);
+        let (kind, held, has_numbers) = (node.kind, node.held, node.has_numbers);
+        self.nodes[kept.0 as usize].has_numbers |= has_numbers;
         if let (Kind::Heap(size), Kind::Heap(other)) = (&mut self.nodes[kept.0 as usize].kind, kind)
         {
             *size = size.either(other);
@@ -340,45 +356,32 @@ impl<'u> Solver<'u> {
             .extend(node.shared.then_some(Work::Share(flow.source)));
         let (node, is_mixed) = (&self.nodes[class.0 as usize], self.is_mixed(class));
         for &field in &node.fields {
-            self.work
-                .extend(across(field, &flow, flow.source == class, is_mixed));
+            self.work.extend(self.across(field, class, &flow, is_mixed));
         }
     }
 
     fn add_field(&mut self, id: Id, mut field: Field) {
         let id = self.compress(id);
         let node = &mut self.nodes[id.0 as usize];
-        let collapses = field.uses.any(Uses::COLLAPSED);
         match node.kind {
             Kind::Foreign => return self.load_foreign(field),
-            Kind::Data | Kind::Frame if collapses || field.target.is_none() => return,
+            Kind::Data | Kind::Frame if field.target.is_none() => return,
             Kind::Data => return self.add_global(field),
             // Where a local ends is unknown, so an array is just its first element.
-            Kind::Frame => (field.stride, field.uses) = (0, Uses::NONE),
-            Kind::Heap(size) if !collapses => {
+            Kind::Frame => (field.stride, field.uses, field.own) = (0, Uses::NONE, Uses::NONE),
+            Kind::Heap(size) => {
                 fold(&mut field, size);
                 let end = size.fixed().map_or(i64::MAX, |bytes| bytes as i64);
                 if field.offset < 0 && field.stride == 0 || field.offset >= end {
                     return;
                 }
             }
-            Kind::Heap(_) | Kind::Class => {}
+            Kind::Class => {}
         }
-        let was_collapsed = node.is_collapsed();
-        if was_collapsed || collapses || node.fields.len() == MAX_FIELDS && node.kind != Kind::Frame
-        {
-            (field.offset, field.stride, field.size) = (0, 1, 8);
-            field.uses |= Uses::COLLAPSED;
-            if !was_collapsed {
-                self.work
-                    .extend(node.fields.drain(..).map(|it| Work::Field(id, it)));
-            }
-        }
-        let position = match was_collapsed {
-            true => Ok(0),
-            false => node.fields.binary_search_by_key(&field.key(), Field::key),
-        };
-        match position {
+        let is_direct = field.hops == 0 && field.stride == 0 || field.own != Uses::NONE;
+        let is_full = node.kind != Kind::Frame && node.fields.len() >= MAX_FIELDS >> u8::from(!is_direct);
+        match node.fields.binary_search_by_key(&field.key(), Field::key) {
+            Err(_) if is_full => return,
             Err(position) => node.fields.insert(position, field),
             Ok(position) => {
                 let known = &mut node.fields[position];
@@ -388,10 +391,11 @@ impl<'u> Solver<'u> {
                     self.unifications.push((first, second));
                 }
                 let (uses, target) = (known.uses | field.uses, known.target.or(field.target));
-                if (uses, target) == (known.uses, known.target) {
+                let (own, view) = (known.own | field.own, known.view.either(field.view));
+                if (uses, own, view, target) == (known.uses, known.own, known.view, known.target) {
                     return;
                 }
-                (known.uses, known.target) = (uses, target);
+                (known.uses, known.own, known.view, known.target) = (uses, own, view, target);
                 known.hops = known.hops.min(field.hops);
                 field = *known;
             }
@@ -401,9 +405,36 @@ impl<'u> Solver<'u> {
             .extend(field.target.filter(|_| node.shared).map(Work::Share));
         let is_mixed = self.is_mixed(id);
         for flow in &node.flows {
-            let is_loop = self.find(flow.source) == id;
-            self.work.extend(across(field, flow, is_loop, is_mixed));
+            self.work.extend(self.across(field, id, flow, is_mixed));
         }
+    }
+
+    /// Hands a field of `class` on to the source of one of its flows.
+    fn across(&self, mut field: Field, class: Id, flow: &Flow, is_mixed: bool) -> Option<Work> {
+        // A structure at an unknown byte offset, as in an arena, says nothing about what surrounds it.
+        if flow.stride == 1 && field.size > 1 && !field.uses.any(Uses::BULK) {
+            return None;
+        }
+        let lost = Uses::SURE.when(!flow.sure);
+        field.uses = field.uses.without(lost);
+        field.own = field.own.without(lost).when(!is_mixed);
+        let mut stride = gcd(field.stride.into(), flow.stride.into());
+        if self.find(flow.source) == class {
+            stride = gcd(stride, flow.offset.unsigned_abs());
+        } else if flow.offset != 0 {
+            if flow.source != DATA && field.hops >= MAX_HOPS {
+                return None;
+            }
+            field.offset = field.offset.wrapping_add(flow.offset);
+            field.hops += 1;
+        }
+        field.stride = u32::try_from(stride).unwrap_or(1);
+        field.view = match stride {
+            0 => field.view.shifted(flow.offset),
+            _ => View::ANY,
+        };
+        let size = self.node(flow.source).size().filter(|_| is_mixed);
+        (size.is_none_or(|it| field.view.fits(it.fixed()))).then_some(Work::Field(flow.source, field))
     }
 
     fn load_foreign(&mut self, field: Field) {
@@ -459,24 +490,3 @@ pub fn same_shape(first: Kind, second: Kind) -> bool {
     }
 }
 
-/// Hands a class's field on to the source of one of its flows.
-fn across(mut field: Field, flow: &Flow, is_loop: bool, is_mixed: bool) -> Option<Work> {
-    // A structure at an unknown byte offset, as in an arena, says nothing about what surrounds it.
-    if flow.stride == 1 && field.size > 1 && !field.uses.any(Uses::BULK) {
-        return None;
-    }
-    let lost = Uses::SURE.when(!flow.sure) | Uses::OWN.when(is_mixed);
-    field.uses = field.uses.without(lost);
-    let mut stride = gcd(field.stride.into(), flow.stride.into());
-    if is_loop {
-        stride = gcd(stride, flow.offset.unsigned_abs());
-    } else if flow.offset != 0 {
-        if flow.source != DATA && field.hops >= MAX_HOPS {
-            return None;
-        }
-        field.offset = field.offset.wrapping_add(flow.offset);
-        field.hops += 1;
-    }
-    field.stride = u32::try_from(stride).unwrap_or(1);
-    Some(Work::Field(flow.source, field))
-}

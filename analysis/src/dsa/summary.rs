@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::size::Size;
 use super::term::Term;
 use super::uses::Uses;
+use super::view::View;
 
 /// Sizes are looked for in this many arguments.
 pub const SIZE_ARGUMENTS: usize = 4;
@@ -39,6 +40,7 @@ pub struct Access {
     pub at: u64,
     /// Whether `address` is the start of the memory operand of the instruction at `at`.
     pub is_operand: bool,
+    pub view: View,
 }
 
 /// The local can hold `source`.
@@ -69,6 +71,8 @@ pub struct Call<'a> {
     pub targets: Vec<Target<'a>>,
     pub through: Option<Pointer>,
     pub arguments: Vec<(u8, Pointer)>,
+    /// A bit for each argument that is a number.
+    pub numbers: u16,
     /// How many of the arguments are taken to reach unknown code, if the callee is unknown.
     pub prepared: u8,
     pub sizes: [Size; SIZE_ARGUMENTS],
@@ -76,6 +80,12 @@ pub struct Call<'a> {
 }
 
 impl Call<'_> {
+    /// Those of the callee's `formals` that are given a number.
+    pub fn numbers_among<T>(&self, formals: [Option<T>; ARGUMENTS]) -> impl Iterator<Item = T> {
+        let all = formals.into_iter().enumerate();
+        all.filter_map(|(position, formal)| formal.filter(|_| self.numbers >> position & 1 != 0))
+    }
+
     pub fn argument(&self, position: Option<u8>) -> Option<Pointer> {
         Some(self.arguments.iter().find(|it| Some(it.0) == position)?.1)
     }
@@ -88,6 +98,8 @@ pub struct Summary<'a> {
     pub formals: [Option<Local>; ARGUMENTS],
     pub returns: Results,
     pub flows: Vec<Flow>,
+    /// The locals that can be numbers, or are used as such.
+    pub numbers: Vec<Local>,
     pub accesses: Vec<Access>,
     pub calls: Vec<Call<'a>>,
 }

@@ -6,6 +6,8 @@
 
 use iced_x86::ConditionCode;
 use lifter::Image;
+use lifter::cfg::Callee;
+use lifter::model::pointers;
 use lifter::ssa::{Class, Function, Op, Value, Variable};
 use serde::{Deserialize, Serialize};
 
@@ -161,6 +163,22 @@ impl<'f, 'a> Terms<'f, 'a> {
                     if function[operands[0]].op == Op::Compare =>
                 {
                     (function.operands_of(operands[0]), Uses::INTEGER)
+                }
+                // No address is compared with a small number, but for -1.
+                Op::Compare if matches!(function.constant(operands[1]), Some(1..0x1000)) => {
+                    (&operands[..1], Uses::COUNTED)
+                }
+                Op::Shr | Op::Xor => (operands, Uses::COUNTED),
+                Op::And | Op::Or if !matches!(function.constant(operands[1]), Some(-4096..16)) => {
+                    (operands, Uses::COUNTED)
+                }
+                Op::Add | Op::Sub if inst.size < 8 => (operands, Uses::COUNTED),
+                Op::Add if !has_constant() && !own.any(Uses::ADDRESS) => {
+                    (operands, Uses::COUNTED.when(own.any(Uses::NUMBER)))
+                }
+                Op::Copy | Op::Fill => (&operands[2..], Uses::COUNTED),
+                Op::Call(call) if let Callee::Import(name) = call.callee => {
+                    (&operands[pointers::sizes(name)], Uses::COUNTED)
                 }
                 Op::Mul
                 | Op::Shl

@@ -26,15 +26,14 @@ impl Uses {
     pub const SURE: Uses = Uses(1 << 9);
     pub const KERNEL: Uses = Uses(1 << 10);
     pub const UNKNOWN_CODE: Uses = Uses(1 << 11);
-    /// The one field of a collapsed node.
-    pub const COLLAPSED: Uses = Uses(1 << 12);
+    /// Holds a value that is used as numbers mostly are. Pointers can be too, as when they are hashed.
+    pub const COUNTED: Uses = Uses(1 << 12);
     /// Holds a value that the accessing function itself has reason to take for an address.
     pub const ADDRESS: Uses = Uses(1 << 13);
-    /// Accessed through a class whose heap objects all have one size. Where they do not, as with
-    /// a base class or a tagged node, the access may be meant for only some of them.
-    pub const OWN: Uses = Uses(1 << 14);
+    pub const NUMBER: Uses = Uses(Self::INTEGER.0 | Self::FLOAT.0 | Self::COUNTED.0);
     pub const EXACT: Uses = Uses(Self::EXACT_READ.0 | Self::EXACT_WRITE.0);
 
+    pub fn show(self) -> String { "rd clr wr xr xw INT FLT TXT BULK sure KERN UNK cnt ADDR own a b c d e".split(' ').enumerate().filter(|it| self.0 as u32 >> it.0 & 1 != 0).map(|it| it.1).collect::<Vec<_>>().join(" ") } // DBG
     pub fn when(self, condition: bool) -> Uses {
         if condition { self } else { Uses::NONE }
     }

@@ -159,7 +159,7 @@ fn static_fields(
     has_cells: &dyn Fn(usize) -> bool,
 ) -> Vec<Field> {
     let mut fields = Vec::new();
-    for field in &node.fields {
+    for field in node.fields.iter().filter(|it| it.written || !it.guessed) {
         let (offset, end) = (field.offset as usize, (field.offset + field.size) as usize);
         let encoding = match field.kind {
             _ if field.overlaid || field.size != 8 || !offset.is_multiple_of(8) => Encoding::Raw,

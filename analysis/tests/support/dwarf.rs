@@ -29,6 +29,7 @@ struct Entry {
     tag: DwTag,
     name: Option<String>,
     size: Option<u64>,
+    line: Option<u64>,
     of: Option<usize>,
     offset: Option<u64>,
     count: Option<u64>,
@@ -100,6 +101,7 @@ fn read(dwarf: &Dwarf, base: usize) -> gimli::Result<BTreeMap<usize, Entry>> {
                 tag: entry.tag(),
                 name: name.map(|it| it.to_string_lossy().into_owned()),
                 size: number(dw::DW_AT_byte_size),
+                line: number(dw::DW_AT_decl_line),
                 of: reference(dw::DW_AT_type),
                 origin: reference(dw::DW_AT_call_origin).or(reference(dw::DW_AT_abstract_origin)),
                 value: constant(dw::DW_AT_call_value).or(constant(dw::DW_AT_GNU_call_site_value)),
@@ -292,13 +294,18 @@ pub fn node_types(file: &[u8], supplement: Option<&[u8]>) -> BTreeSet<NodeType> 
         .filter_map(|id| Some((entries[id].name.clone()?, *id)))
         .collect();
     let types = Types { entries, defined };
-    let identity = |id: usize| (&types.entries[&id].name, types.entries[&id].size);
-    let inside: BTreeSet<_> = (structures.iter().flat_map(|&id| types.members(id)))
+    // Each unit has its own copy of a structure.
+    let identity = |id: usize| {
+        let Entry { name, size, line, .. } = &types.entries[&id];
+        (name, size, line)
+    };
+    let structures = BTreeMap::from_iter(structures.into_iter().map(|id| (identity(id), id)));
+    let inside: BTreeSet<_> = (structures.values().flat_map(|&id| types.members(id)))
         .filter_map(|(_, of)| types.innermost(Some(of), |tag| tag == dw::DW_TAG_array_type))
         .map(identity)
         .collect();
     let allocated: BTreeSet<_> = types.allocated().into_iter().map(identity).collect();
-    let nodes = structures.iter().filter(|&&id| {
+    let nodes = structures.values().filter(|&&id| {
         types.entries[&id].tag != dw::DW_TAG_union_type && types.is_linked(id)
     });
     let describe = |&id: &usize| {

@@ -1,5 +1,7 @@
 //! What the common functions of libc and libstdc++ do with pointers.
 
+use std::ops::Range;
+
 /// A number of bytes, in terms of a function's arguments.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Factor {
@@ -24,7 +26,7 @@ pub enum Model {
     AllocateInto(Allocator),
     /// One letter for each argument: the function `r`eads or `w`rites bytes there, hands it to the
     /// `k`ernel, uses it only as a `p`ointer, stores an `e`nd pointer or a block of its `o`wn
-    /// there, treats it as a `s`td::string, or `-` does nothing that matters.
+    /// there, treats it as a `s`td::string or a `m`utex, or `-` does nothing that matters.
     Uses(&'static str, Returns),
     Copy,
     Fill,
@@ -78,7 +80,7 @@ const ALLOCATORS: &[(&str, Factor, Option<u8>)] = &[
 pub fn model(symbol: &str) -> Option<Model> {
     use Model::{Allocate, AllocateInto, Uses};
     use Returns::{First, Foreign, IntoFirst, Nothing};
-    const LOCKS: [&str; 4] = ["pthread_mutex_", "pthread_cond_", "pthread_rwlock_", "sem_"];
+    const LOCKS: [&str; 3] = ["pthread_cond_", "pthread_rwlock_", "sem_"];
     if symbol.starts_with("_Z") {
         return standard_library(symbol);
     }
@@ -118,6 +120,7 @@ pub fn model(symbol: &str) -> Option<Model> {
         "fread" | "fwrite" | "open" | "access" | "unlink" | "mkdir" | "chdir" | "poll" | "pipe"
         | "nanosleep" | "gettimeofday" => Uses("k", Nothing),
         // A contended lock is a futex.
+        _ if name.starts_with("pthread_mutex_") => Uses("m", Nothing),
         _ if LOCKS.iter().any(|it| name.starts_with(it)) => Uses("k", Nothing),
         "fopen" | "opendir" | "popen" => Uses("k", Foreign),
         "getenv" | "gettext" => Uses("r", Foreign),
@@ -126,6 +129,19 @@ pub fn model(symbol: &str) -> Option<Model> {
         _ if is_math(name) || is_math(name.strip_suffix('f').unwrap_or(name)) => Uses("", Nothing),
         _ => return None,
     })
+}
+
+/// The positions of the arguments that are a size or a count.
+pub fn sizes(symbol: &str) -> Range<usize> {
+    match model(symbol) {
+        Some(Model::Allocate(it) | Model::AllocateInto(it)) => match it.size {
+            Factor::Argument(at) => at.into()..usize::from(at) + 1,
+            Factor::Product(first, last) => first.into()..usize::from(last) + 1,
+            Factor::Unknown => 0..0,
+        },
+        Some(Model::Copy | Model::Fill) => 2..3,
+        _ => 0..0,
+    }
 }
 
 /// The name without glibc's decorations: `__memcpy_chk`, `fputs_unlocked`, `fopen64`.

@@ -46,8 +46,9 @@ impl<'a> Extractor<'_, 'a> {
             }
         }
         let is_hook = operands.get(ARGUMENTS).is_some_and(|&it| self.is_hook(it));
-        let mut arguments = Vec::new();
+        let (mut arguments, mut numbers) = (Vec::new(), 0);
         for (position, &operand) in (0..).zip(&operands[..ARGUMENTS]) {
+            numbers |= u16::from(self.is_number(operand)) << position;
             if position != 2 || !self.is_leftover(operand) {
                 arguments.extend(self.pointer(operand).map(|pointer| (position, pointer)));
             }
@@ -59,6 +60,7 @@ impl<'a> Extractor<'_, 'a> {
             targets: Vec::new(),
             through,
             arguments,
+            numbers,
             prepared: if is_hook { 0 } else { call.prepared.max(1) },
             sizes: std::array::from_fn(|position| Size::of(self.function, operands[position])),
             results,
@@ -95,6 +97,7 @@ impl<'a> Extractor<'_, 'a> {
             targets: Vec::new(),
             through,
             arguments: positions.filter_map(|(at, it)| Some((at, it?))).collect(),
+            numbers: 0,
             prepared: arguments.len() as u8,
             sizes: [Size::UNKNOWN; SIZE_ARGUMENTS],
             results: [None; 2],
@@ -145,9 +148,13 @@ impl<'a> Extractor<'_, 'a> {
             }
             Model::Links { arguments, offsets } => Some(self.link(operands, arguments, offsets)),
         };
-        if let (Some(result), Some(_)) = (result, returned) {
-            let local = self.local(result);
-            self.flow(local, returned, true);
+        match (result, returned) {
+            (Some(result), Some(_)) => {
+                let local = self.local(result);
+                self.flow(local, returned, true);
+            }
+            (Some(result), None) => self.counts.push(result),
+            (None, _) => {}
         }
     }
 
@@ -161,6 +168,16 @@ impl<'a> Extractor<'_, 'a> {
             'r' => _ = self.access(pointer.strided(1), 1, read, None),
             'w' => _ = self.access(pointer.strided(1), 1, write, None),
             'k' => _ = self.access(pointer, 0, Uses::KERNEL, None),
+            // glibc's `struct __pthread_mutex_s` ends in two links, which only robust ones use.
+            'm' => {
+                self.access(pointer, 0, Uses::KERNEL, None);
+                for offset in (0..24).step_by(4) {
+                    self.access(pointer.shifted(offset), 4, Uses::WRITE | Uses::INTEGER, None);
+                }
+                for offset in [24, 32] {
+                    self.access(pointer.shifted(offset), 8, Uses::CLEAR, None);
+                }
+            }
             'p' => _ = self.access(pointer, 0, Uses::NONE, None),
             'o' => self.store_through(operand, Some(FOREIGN)),
             'e' => {

@@ -15,6 +15,7 @@ use super::imports::Imports;
 use super::summary::{Access, Flow, Local, Pointer, Root, Summary};
 use super::term::{Base, Term, Terms};
 use super::uses::Uses;
+use super::view::{self, View};
 
 /// A copy of up to this many bytes is followed word by word, as a copy of a structure.
 const STRUCTURE_BYTES: i64 = 512;
@@ -41,6 +42,7 @@ impl Summaries<'_> {
                 },
                 locals: FxHashMap::default(),
                 undefined: Vec::new(),
+                counts: Vec::new(),
                 at: entry,
             };
             extractor.run()
@@ -58,6 +60,8 @@ struct Extractor<'u, 'a> {
     locals: FxHashMap<Value, Local>,
     /// Values that have a local, but not yet the flows into it.
     undefined: Vec<(Value, Local)>,
+    /// What modelled functions return, if that is no pointer.
+    counts: Vec<Value>,
     at: u64,
 }
 
@@ -74,8 +78,12 @@ impl<'a> Extractor<'_, 'a> {
                 slots[usize::from(register != iced_x86::Register::RAX)] = Some(value);
             }
         }
+        let mut starts = Vec::new();
         for value in function.values() {
             let (inst, operands) = (&function[value], function.operands_of(value));
+            while (function.blocks.get(starts.len())).is_some_and(|it| it.insts.start <= value.0) {
+                starts.push(self.summary.accesses.len());
+            }
             self.at = inst.at;
             match inst.op {
                 Op::Load(access) => {
@@ -109,7 +117,17 @@ impl<'a> Extractor<'_, 'a> {
             let call = &mut self.summary.calls[position];
             call.results = [0, 1].map(|it| call.results[it].or(locals[it]));
         }
+        let counts = self.counts.iter().filter_map(|it| self.locals.get(it));
+        self.summary.numbers.extend(counts);
+        view::assign(function, &mut self.summary.accesses, &starts);
         self.summary
+    }
+
+    /// Zero may be a null pointer.
+    fn is_number(&self, value: Value) -> bool {
+        let term = self.terms.of(value);
+        let is_set = !matches!(self.function[value].op, Op::Undefined | Op::Entry(_));
+        term.base == Base::None && !term.is_zero() && is_set
     }
 
     fn fresh(&mut self) -> Local {
@@ -158,6 +176,9 @@ impl<'a> Extractor<'_, 'a> {
     /// Adds the flows into a value that is its own base.
     fn define(&mut self, value: Value, local: Local) {
         let operands = self.function.operands_of(value);
+        if self.terms.usage(value).is_only(Uses::NUMBER) {
+            self.summary.numbers.push(local);
+        }
         match self.function[value].op {
             Op::Entry(variable) => {
                 if let Some(position) = variable.argument() {
@@ -166,6 +187,9 @@ impl<'a> Extractor<'_, 'a> {
             }
             Op::Phi(_) | Op::Select => {
                 for &choice in self.terms.choices(value) {
+                    if self.is_number(choice) {
+                        self.summary.numbers.push(local);
+                    }
                     let source = self.pointer(choice);
                     self.flow(local, source, true);
                 }
@@ -195,12 +219,14 @@ impl<'a> Extractor<'_, 'a> {
                 if position == 1 && block.exit == Exit::Return && self.is_leftover(value) {
                     continue;
                 }
-                let Some(source) = self.pointer(value) else {
+                let (source, is_number) = (self.pointer(value), position == 0 && self.is_number(value));
+                if source.is_none() && !is_number {
                     continue;
-                };
+                }
                 let local = self.summary.returns[position].unwrap_or_else(|| self.fresh());
                 self.summary.returns[position] = Some(local);
-                self.flow(local, Some(source), true);
+                self.flow(local, source, true);
+                self.summary.numbers.extend(is_number.then_some(local));
             }
         }
     }
@@ -215,10 +241,11 @@ impl<'a> Extractor<'_, 'a> {
         self.summary.accesses.push_mut(Access {
             address,
             size,
-            uses: uses | Uses::SURE | Uses::OWN,
+            uses: uses | Uses::SURE,
             value,
             at: self.at,
             is_operand: false,
+            view: View::ANY,
         })
     }
 
@@ -261,6 +288,7 @@ impl<'a> Extractor<'_, 'a> {
             | Uses::EXACT_WRITE.when(is_exact)
             | Uses::FLOAT.when(is_float && !is_constant)
             | Uses::ADDRESS.when(is_address)
+            | Uses::COUNTED.when(self.is_number(operands[1]) || value.is_some_and(|it| it.stride != 0) && !is_address)
             | Uses::INTEGER.when(is_computed || self.is_update(store));
         let address = address.shifted(access.lane_offset.into());
         self.access(address, size, uses, value).is_operand = access.lane_offset == 0;
