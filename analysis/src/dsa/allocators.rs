@@ -57,6 +57,15 @@ impl Wrappers {
         Some(allocator)
     }
 
+    /// Whether the target is an allocator, for which the call sets up a size and uses the result.
+    pub fn could_be_called(&self, target: Target, call: &Call) -> bool {
+        self.of(target).is_some_and(|allocator| {
+            let prepared = &call.sizes[..call.sizes.len().min(call.prepared.into())];
+            let size = allocator.size.substitute(prepared);
+            call.results[0].is_some() && (size.is_given() || size.constant >= 8)
+        })
+    }
+
     /// Whether the function hands on what this allocating call gives it.
     pub fn passes_on(unit: &Unit, function: usize, call: &Call) -> bool {
         let summary = &unit.functions[function];

@@ -15,6 +15,7 @@
 
 mod allocators;
 mod bottom_up;
+mod credible;
 mod imports;
 mod local;
 mod makers;
@@ -29,6 +30,7 @@ mod top_down;
 mod unit;
 mod uses;
 mod view;
+mod word;
 
 use lifter::Program;
 
@@ -74,7 +76,7 @@ pub fn analyze_together(parts: Vec<Part>, progress: &mut dyn FnMut(Progress)) ->
         let wrappers = allocators::wrappers(&unit);
         let built = bottom_up::build(&unit, &wrappers, &mut |done| progress("bottom-up", done));
         progress("top-down", total);
-        let targets = top_down::new_targets(&unit, &built, &Reach::of(&built, Need::Calls));
+        let targets = top_down::new_targets(&unit, &built, &Reach::of(&built, Need::Calls), &wrappers);
         rounds += 1;
         nodes += built.solver.len();
         if targets.is_empty() || rounds == CALL_ROUNDS || rounds > 1 && nodes > CALL_ROUND_NODES {

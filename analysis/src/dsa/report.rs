@@ -57,7 +57,7 @@ impl Reporter<'_> {
         let Some(size) = solved.size() else { return };
         let shape = Shape::of(&self.built.solver, self.reach, object);
         let extent = extent(size, &shape);
-        if std::env::var("DBG").is_ok_and(|it| it == position.to_string()) { eprintln!("NODE {position} {size:?} site {site:x} conflict {:x?}", shape.conflict); for f in &solved.fields { let t = f.target.map(|it| self.built.solver.find(it)); eprintln!("  {:4} /{} s{} h{} @{:x} {} -> {:?} {:?}", f.offset, f.stride, f.size, f.hops, f.at, format!("{} | {}", f.uses.show(), f.own.show()), t.map(|it| (it.0, self.built.solver.node(it).fields.len(), self.built.solver.node(it).flows.len())), t.map(|it| self.reach.places(it).len())); } } // DBG
+        if std::env::var("DBG").is_ok_and(|it| it == position.to_string()) { eprintln!("NODE {position} {size:?} site {site:x} conflict {:x?}", shape.conflict); for f in &super::credible::fields(&solved.fields) { let t = f.target.map(|it| self.built.solver.find(it)); eprintln!("  {:4} /{} s{} h{} @{:x} {} -> {:?} {:?}", f.offset, f.stride, f.size, f.hops, f.at, format!("{} | {}", f.uses.show(), f.own.show()), t.map(|it| (it.0, self.built.solver.node(it).fields.len(), self.built.solver.node(it).flows.len())), t.map(|it| self.reach.places(it).len())); } } // DBG
         let pieces = shape.pieces.iter();
         let fields: Vec<Field> = pieces.map(|piece| self.field(object, piece)).collect();
         let first = |uses| solved.first_use(uses);

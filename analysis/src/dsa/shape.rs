@@ -4,6 +4,7 @@
 //! until it meets an access that cannot be to one of its elements. Accesses *disagree*, and the
 //! node collapses, when pointers overlap or a wider field is written through a byte index.
 
+use super::credible;
 use super::gcd;
 use super::size::Size;
 use super::solver::{self, Id, Solver, same_shape};
@@ -135,8 +136,7 @@ struct Finder<'f> {
 
 impl Shape {
     pub fn of(solver: &Solver, reach: &Reach, object: Id) -> Shape {
-        let node = solver.node(object);
-        let Some(size) = node.size() else {
+        let Some(size) = solver.node(object).size() else {
             return Shape::default();
         };
         let mut finder = Finder {
@@ -145,9 +145,17 @@ impl Shape {
             size,
             shape: Shape::default(),
         };
+        let fields = &credible::fields(&solver.node(object).fields);
         let is_used = |it: &&solver::Field| it.size > 0 && it.uses.any(Uses::READ | Uses::WRITE);
-        let used = node.fields.iter().filter(is_used);
+        let used = fields.iter().filter(is_used);
         let mut pieces: Vec<Piece> = used.filter_map(|field| finder.piece(field)).collect();
+        // A word that is only ever moved as a whole is its members, whatever else is moved with it.
+        let members = Vec::from_iter(pieces.iter().copied().filter(|it| it.size < 8 && it.stride == 0 && it.is_number()));
+        for piece in pieces.iter_mut().filter(|it| !it.uses.any(Uses::ADDRESS)) {
+            if piece.stride == 0 && members.iter().any(|it| it.overlaps(piece)) {
+                piece.pointer = None;
+            }
+        }
         let mut own = pieces.clone();
         own.retain(|it| it.is_own && it.stride == 0 && it.is_definite());
         pieces.retain(|piece| {
@@ -157,7 +165,7 @@ impl Shape {
         finder.place_arrays(&mut pieces);
         let pieces = finder.extend_arrays(pieces);
         finder.partition(pieces);
-        finder.guess_pointers(&node.fields);
+        finder.guess_pointers(fields);
         finder.shape
     }
 }
@@ -276,7 +284,8 @@ impl Finder<'_> {
                     let is_typed = other.pointer.is_some()
                         || other.is_number()
                         || other.uses.any(Uses::EXACT_WRITE);
-                    if is_typed && array.uses.any(Uses::WRITE) && !array.uses.any(Uses::BULK) {
+                    let is_written = array.uses.any(Uses::WRITE) && !array.uses.any(Uses::BULK);
+                    if is_typed && is_written && array.is_own {
                         self.shape.conflict.get_or_insert(array.at);
                     }
                     return false;

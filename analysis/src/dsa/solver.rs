@@ -22,11 +22,12 @@ use super::size::Size;
 use super::unit::Unit;
 use super::uses::Uses;
 use super::view::View;
+use super::word::Word;
 
 /// A node forgets the fields past this many. Half are kept for accesses that reach it directly, as the others multiply.
 const MAX_FIELDS: usize = 384;
 /// A class forgets the flows past this many.
-const MAX_FLOWS: usize = 96;
+const MAX_FLOWS: usize = 128;
 /// A field that has been copied across this many offsets is going round a loop, and is dropped.
 const MAX_HOPS: u8 = 4;
 /// How many entries of a table of pointers in the file's data are followed.
@@ -119,6 +120,19 @@ impl Node {
     pub fn successors(&self) -> impl Iterator<Item = Id> {
         let targets = self.fields.iter().filter_map(|field| field.target);
         targets.chain(self.flows.iter().map(|flow| flow.source))
+    }
+
+    /// Whether a word holds a pointer by the accesses of one node, and smaller members by the other's.
+    fn is_another_type(&self, other: &Node) -> bool {
+        let [few, many] = if self.fields.len() < other.fields.len() { [self, other] } else { [other, self] };
+        let words = few.fields.chunk_by(|a, b| a.offset >> 3 == b.offset >> 3);
+        let mut pairs = words.map(|own| {
+            let word = own[0].offset >> 3;
+            let rest = &many.fields[many.fields.partition_point(|it| it.offset >> 3 < word)..];
+            let others = &rest[..rest.partition_point(|it| it.offset >> 3 == word)];
+            (word_of(own), word_of(others))
+        });
+        pairs.any(|(own, others)| own.is_plain() && others.is_plain() && own != others)
     }
 
     /// Where the first access with one of these `uses` is.
@@ -300,6 +314,10 @@ impl<'u> Solver<'u> {
             (node.shared, size, std::cmp::Reverse(*id))
         });
         let [gone, kept] = pair;
+        let [first, second] = pair.map(|it| &self.nodes[it.0 as usize]);
+        if first.kind == Kind::Class && first.is_another_type(second) {
+            return;
+        }
         self.parents[gone.0 as usize] = kept;
         let node = &mut self.nodes[gone.0 as usize];
         for field in std::mem::take(&mut node.fields) {
@@ -345,9 +363,13 @@ impl<'u> Solver<'u> {
                 return self.unify(source, flow.source);
             }
         }
-        // String literals must not crowd out the heap.
-        let limit = MAX_FLOWS / if flow.source == DATA { 2 } else { 1 };
-        if node.flows.len() >= limit {
+        // Offsets and string literals must not crowd out functions, nor any of them the heap.
+        let quarters = match kind {
+            Kind::Heap(_) => 4,
+            Kind::Data if self.unit.is_code(flow.offset) => 3,
+            _ => 2,
+        };
+        if node.flows.len() >= MAX_FLOWS / 4 * quarters {
             return;
         }
         let node = &mut self.nodes[class.0 as usize];
@@ -420,6 +442,10 @@ impl<'u> Solver<'u> {
         field.own = field.own.without(lost).when(!is_mixed);
         let mut stride = gcd(field.stride.into(), flow.stride.into());
         if self.find(flow.source) == class {
+            // Only one of its types is stepped through, and the others would become arrays too.
+            if is_mixed {
+                return None;
+            }
             stride = gcd(stride, flow.offset.unsigned_abs());
         } else if flow.offset != 0 {
             if flow.source != DATA && field.hops >= MAX_HOPS {
@@ -467,6 +493,16 @@ impl<'u> Solver<'u> {
             self.flow(target, Flow { offset, ..start });
         }
     }
+}
+
+pub fn knob(name: &'static str, default: usize) -> usize { thread_local!(static K: std::cell::RefCell<FxHashMap<&'static str, usize>> = Default::default()); K.with(|k| *k.borrow_mut().entry(name).or_insert_with(|| std::env::var(name).map_or(default, |it| it.parse().unwrap()))) } // DBG
+
+fn word_of(fields: &[Field]) -> Word {
+    let mut word = Word::default();
+    for field in fields.iter().filter(|it| it.stride == 0 && it.uses.any(Uses::SURE)) {
+        word.add(field.offset, field.size, field.uses);
+    }
+    word
 }
 
 /// Moves a field of an array that fills the rest of its object to the first element.

@@ -70,6 +70,8 @@ pub struct Call<'a> {
     #[serde(skip)]
     pub targets: Vec<Target<'a>>,
     pub through: Option<Pointer>,
+    /// The global that `through` is read from.
+    pub hook: Option<i64>,
     pub arguments: Vec<(u8, Pointer)>,
     /// A bit for each argument that is a number.
     pub numbers: u16,

@@ -6,6 +6,7 @@
 
 use std::collections::VecDeque;
 
+use super::allocators::Wrappers;
 use super::bottom_up::{Built, Cloning};
 use super::solver::{DATA, Id, Kind, Node};
 use super::summary::Target;
@@ -223,11 +224,14 @@ pub fn new_targets<'a>(
     unit: &Unit<'a>,
     built: &Built,
     reach: &Reach,
+    wrappers: &Wrappers,
 ) -> Vec<(usize, usize, Target<'a>)> {
     let mut found = Vec::new();
     for indirect in &built.indirect_calls {
-        let known = &unit.functions[indirect.function].calls[indirect.call].targets;
+        let call = &unit.functions[indirect.function].calls[indirect.call];
+        let known = &call.targets;
         let places = reach.places(built.solver.find(indirect.through));
+        if super::solver::knob("IC", 0) == 1 { let n = built.solver.node(indirect.through); eprintln!("IC {:x} known {} places {:x?} flows {} fields {}", unit.functions[indirect.function].calls[indirect.call].at, known.len(), &places[..places.len().min(4)], n.flows.len(), n.fields.len()); } // DBG
         let mut targets: Vec<Target> = (places.iter())
             .filter_map(|place| match place {
                 Place::Code(address) => unit.target_at(*address),
@@ -241,6 +245,12 @@ pub fn new_targets<'a>(
             for target in targets {
                 found.push((indirect.function, indirect.call, target));
             }
+        } else if wrappers.at(call).is_none() {
+            // Without its allocator, a program has no graph at all.
+            let flows = built.solver.node(indirect.through).flows.iter();
+            let mut stored = flows.filter(|it| it.source == DATA).filter_map(|it| unit.target_at(it.offset));
+            let allocator = stored.find(|&it| wrappers.could_be_called(it, call));
+            found.extend(allocator.map(|it| (indirect.function, indirect.call, it)));
         }
     }
     found

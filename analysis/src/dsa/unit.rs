@@ -87,6 +87,11 @@ impl<'a> Unit<'a> {
         summary.rebase(Address { module, file: 0 }.join());
         for call in &mut summary.calls {
             call.callee = call.callee.and_then(linked);
+            // A hook mostly keeps the function that it starts with, or stays unset.
+            if let Some(hook) = call.hook.and_then(linked) {
+                call.callee = self.pointer_at(hook);
+                call.prepared = call.callee.map_or(0, |_| call.prepared);
+            }
         }
         for pointer in summary.pointers().filter(|it| it.base == Root::Data) {
             match linked(pointer.offset) {

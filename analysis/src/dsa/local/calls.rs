@@ -45,7 +45,7 @@ impl<'a> Extractor<'_, 'a> {
                 return None;
             }
         }
-        let is_hook = operands.get(ARGUMENTS).is_some_and(|&it| self.is_hook(it));
+        let hook = operands.get(ARGUMENTS).and_then(|&it| self.hook(it));
         let (mut arguments, mut numbers) = (Vec::new(), 0);
         for (position, &operand) in (0..).zip(&operands[..ARGUMENTS]) {
             numbers |= u16::from(self.is_number(operand)) << position;
@@ -59,9 +59,10 @@ impl<'a> Extractor<'_, 'a> {
             callee,
             targets: Vec::new(),
             through,
+            hook,
             arguments,
             numbers,
-            prepared: if is_hook { 0 } else { call.prepared.max(1) },
+            prepared: call.prepared.max(1),
             sizes: std::array::from_fn(|position| Size::of(self.function, operands[position])),
             results,
         });
@@ -76,13 +77,14 @@ impl<'a> Extractor<'_, 'a> {
         }
     }
 
-    /// Whether a call's target is read from a global that starts out null. If nothing in the file
-    /// sets such a hook, it is taken to stay unset.
-    fn is_hook(&self, target: Value) -> bool {
-        matches!(self.function[target].op, Op::Load(_)) && {
-            let slot = self.terms.of(self.function.operands_of(target)[0]);
-            slot.base == Base::Data && self.image.pointer_at(slot.offset as u64).is_none()
-        }
+    /// The global that a call's target is read from.
+    fn hook(&mut self, target: Value) -> Option<i64> {
+        let Op::Load(_) = self.function[target].op else {
+            return None;
+        };
+        let slot = self.terms.of(self.function.operands_of(target)[0]);
+        let is_global = matches!(slot.base, Base::Data | Base::Import(_));
+        take_constant(&mut is_global.then(|| self.resolve(slot))?)
     }
 
     /// A call that the library makes, from a stack depth that the analysis cannot know.
@@ -96,6 +98,7 @@ impl<'a> Extractor<'_, 'a> {
             callee,
             targets: Vec::new(),
             through,
+            hook: None,
             arguments: positions.filter_map(|(at, it)| Some((at, it?))).collect(),
             numbers: 0,
             prepared: arguments.len() as u8,

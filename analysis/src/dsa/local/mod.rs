@@ -274,7 +274,7 @@ impl<'a> Extractor<'_, 'a> {
             Op::Opaque { float: true, .. } => access.class != Class::Integer,
             _ => access.class == Class::Float,
         };
-        let is_computed = access.class == Class::Integer && value.is_none() && !is_constant;
+        let is_computed = access.class == Class::Integer && !is_constant && (size < 8 || self.is_number(operands[1]));
         let is_address = match term.base {
             // What a call returns may be a new node, even in a union with a number.
             Base::Value(base) if let Op::Result(_) = self.function[base].op => true,
