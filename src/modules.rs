@@ -25,6 +25,8 @@ use search::{Folders, Search};
 
 /// A file with fewer functions is done before a progress bar could be read.
 const QUIET_FUNCTIONS: usize = 1000;
+/// Of more accesses than this to one node, few will run. Faults find those sooner than all could be patched.
+const MAX_PATCHED: usize = 256;
 
 pub struct Module {
     /// As sites have it.
@@ -175,7 +177,10 @@ impl Modules {
         if let Some(Ok(plan)) = entry.read().map(|it| Plan::parse(&it)) {
             return Ok(plan);
         }
-        let graph = self.graph()?;
+        let mut graph = self.graph()?;
+        for node in graph.nodes.iter_mut().filter(|it| it.accesses.len() > MAX_PATCHED) {
+            node.accesses.clear();
+        }
         let plan = self.plan(&graph);
         entry.write(plan.to_json().into_bytes());
         Ok(plan)

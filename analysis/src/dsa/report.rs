@@ -70,9 +70,14 @@ impl Reporter<'_> {
             _ if node.fields.is_empty() => Some(Obstacle::NoFields),
             (Some(layout), _) => (!layout.is_worthwhile()).then_some(Obstacle::LittleSaved),
         };
+        // Unknown code can do little to a linked node that is mostly known, and faults find its accesses.
+        let known: u64 = node.fields.iter().map(|it| it.size).sum();
+        let is_known = node.fields.iter().any(|it| it.points_to().is_some() && !it.guessed)
+            && size.fixed().is_some_and(|bytes| 2 * known > bytes);
+        let escape = first_own(Uses::UNKNOWN_CODE).filter(|_| !is_known);
         node.obstacle = (shape.conflict.map(|at| (Obstacle::Collapsed, at)))
             .or(first_own(Uses::KERNEL).map(|at| (Obstacle::SystemCall, at)))
-            .or(first_own(Uses::UNKNOWN_CODE).map(|at| (Obstacle::UnknownCode, at)))
+            .or(escape.map(|at| (Obstacle::UnknownCode, at)))
             .or(whole.map(|obstacle| (obstacle, site)));
         node.flags.heap = true;
         node.flags.array = shape.has_array || size.fixed().is_none();

@@ -230,6 +230,10 @@ pub fn new_targets<'a>(
     for indirect in &built.indirect_calls {
         let call = &unit.functions[indirect.function].calls[indirect.call];
         let known = &call.targets;
+        // What else a hook for `malloc` or `free` may be set to is for debugging, and would touch every object.
+        if call.callee.is_some() && matches!(known[..], [Target::Import(_)]) {
+            continue;
+        }
         let places = reach.places(built.solver.find(indirect.through));
         if super::solver::knob("IC", 0) == 1 { let n = built.solver.node(indirect.through); eprintln!("IC {:x} known {} places {:x?} flows {} fields {}", unit.functions[indirect.function].calls[indirect.call].at, known.len(), &places[..places.len().min(4)], n.flows.len(), n.fields.len()); } // DBG
         let mut targets: Vec<Target> = (places.iter())

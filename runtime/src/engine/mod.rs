@@ -73,7 +73,9 @@ static WANTS_REPORT: AtomicBool = AtomicBool::new(false);
 /// No other thread may exist.
 pub unsafe fn install(config: Config, clock: Clock, plan: Option<Plan>, image: Option<Mapped>) {
     WANTS_REPORT.store(config.wants_report(), Relaxed);
-    let policy = Policy::new(&config, rewritten::program().is_some());
+    let pools = plan.iter().flat_map(|it| &it.pools);
+    let layouts = pools.filter(|it| it.is_compressed()).count();
+    let policy = Policy::new(&config, rewritten::program().is_some(), layouts);
     let now = sys::seconds();
     let engine = Engine {
         store: Store::new(config.index_bytes(), policy.waits_for_maturity()),

@@ -10,6 +10,7 @@ use super::holds::Until;
 use super::{Engine, chunks, stress};
 use crate::alloc::free::FreeList;
 use crate::alloc::{Supply, cursor, sweep};
+use crate::host::rewritten;
 use crate::os::phase::{POOLING, WATCHING};
 use crate::os::room;
 use crate::plan::layouts;
@@ -103,6 +104,10 @@ impl Engine {
         let planned = self
             .plan
             .fields(sample.pool.id, &mut self.store, &mut self.policy)?;
+        // Conversion widens it where the objects do not fit.
+        if rewritten::program().is_none() && self.history.of(sample.pool).compressions == 0 {
+            return Some(planned);
+        }
         layouts::suitable(planned, sample, &mut self.store, &self.jit.ahead)
     }
 

@@ -32,6 +32,9 @@ const BYTES_FOR_A_TOUCH: u64 = 4 << 10;
 /// Links are near if less than one in so many leads further than this in the wide view.
 const FAR_SHARE: u64 = 8;
 const NEAR_BYTES: u64 = 2 << 10;
+/// In a plan with more layouts than this, most are for a parser's state and its like: a few objects, and
+/// much code. So they wait until they are large.
+const FEW_LAYOUTS: usize = 16;
 /// A planned layout may cost one part in this many of all pools' memory.
 const PLAN_TOLERANCE: u64 = 12;
 
@@ -43,8 +46,8 @@ const SMALL_POOLS_TOGETHER: u64 = 4;
 pub struct Policy {
     mode: Mode,
     threshold: u64,
-    /// Planned pools are compressed from their first object.
-    skips_threshold: bool,
+    /// Planned pools are compressed from this size instead.
+    planned_threshold: Option<u64>,
     is_stressed: bool,
     accounts: Vec<Account>,
     widenings: u64,
@@ -70,13 +73,13 @@ struct Account {
 }
 
 impl Policy {
-    pub fn new(config: &Config, is_rewritten: bool) -> Self {
+    pub fn new(config: &Config, is_rewritten: bool, layouts: usize) -> Self {
+        // A rewritten file may be given any input, so it waits unless it is told not to.
+        let skips_threshold = config.planned_layouts && (config.mode == Mode::Static || !is_rewritten);
         Self {
             mode: config.mode,
             threshold: config.threshold,
-            // A rewritten file may be given any input, so it waits unless it is told not to.
-            skips_threshold: config.planned_layouts
-                && (config.mode == Mode::Static || !is_rewritten),
+            planned_threshold: skips_threshold.then_some(if layouts > FEW_LAYOUTS { LARGE_POOL } else { 0 }),
             is_stressed: config.stress.is_some(),
             accounts: Vec::new(),
             widenings: 0,
@@ -133,7 +136,7 @@ impl Policy {
 
     pub fn is_ripe(&self, id: PoolId, wide_bytes: u64) -> bool {
         wide_bytes >= self.threshold && !self.is_too_young(wide_bytes)
-            || self.skips_threshold && self.has_planned_layout(id)
+            || self.planned_threshold.is_some_and(|it| wide_bytes >= it) && self.has_planned_layout(id)
     }
 
     /// A layout that is chosen from a few objects mostly widens, and a large program at a threshold
@@ -144,13 +147,14 @@ impl Policy {
             && wide_bytes < YOUNG_POOL
     }
 
+    /// Whether planned pools are compressed from their first object.
     pub fn skips_threshold(&self) -> bool {
-        self.skips_threshold
+        self.planned_threshold == Some(0)
     }
 
     /// Whether pools are large by the time that they are compressed.
     pub fn waits_for_maturity(&self) -> bool {
-        Self::is_large(self.threshold) && !self.skips_threshold
+        Self::is_large(self.threshold) && !self.skips_threshold()
     }
 
     pub fn is_large(wide_bytes: u64) -> bool {

@@ -15,7 +15,20 @@ fn policy(mode: Mode, threshold: u64) -> Policy {
             ..Config::default()
         },
         false,
+        1,
     )
+}
+
+#[test]
+fn the_pools_of_a_large_plan_wait_until_they_are_large() {
+    let config = Config {
+        mode: Mode::Static,
+        planned_layouts: true,
+        ..Config::default()
+    };
+    let mut policy = Policy::new(&config, false, 100);
+    policy.set_planned_layout(0);
+    assert!(!policy.is_ripe(0, 64 << 10) && policy.is_ripe(0, 256 << 10));
 }
 
 #[test]
