@@ -8,6 +8,8 @@ use super::word::Word;
 
 /// A tagged node has a word or so that its cases disagree on, and all its accesses are worth having.
 const DISPUTED_WORDS: usize = 2;
+/// A node with so many pointers is hardly gone through byte by byte. Text that it is confused with is.
+const LINKS: usize = 3;
 
 /// All `fields`, or else the object's own and those on which all the types agree.
 pub fn fields(fields: &[Field]) -> Vec<Field> {
@@ -18,15 +20,25 @@ pub fn fields(fields: &[Field]) -> Vec<Field> {
         all.add(field.offset, field.size, field.uses);
         own.add(field.offset, field.size, field.own);
     }
-    let disputed = words.values().filter(|[all, own]| all.is_both() && !own.is_both());
-    if disputed.count() < DISPUTED_WORDS {
-        return fields.to_vec();
-    }
+    let count = |is_counted: fn(Word) -> bool| words.values().filter(|it| is_counted(it[0])).count();
+    let is_crowded = count(Word::is_both) >= DISPUTED_WORDS;
+    let is_linked = count(Word::is_pointer) >= LINKS;
     let credible = |&field: &Field| {
-        let is_undisputed = is_single(&field)
-            && field.offset % i64::from(field.size) == 0
-            && !words[&(field.offset >> 3)][0].is_both();
-        let uses = if is_undisputed { field.uses } else { field.own };
+        let uses = if !is_single(&field) {
+            let word = words.get(&(field.offset >> 3));
+            let is_text = field.stride == 1 && word.is_some_and(|it| it[0].is_pointer());
+            let uses = if is_crowded { field.own } else { field.uses };
+            uses.when(!(is_text && is_linked))
+        } else {
+            let [all, own] = words[&(field.offset >> 3)];
+            match field.offset % i64::from(field.size) == 0 {
+                _ if !is_crowded => field.uses,
+                // A layout can still split a pointer, should the program turn out to do so.
+                _ if own.is_both() => field.own.when(field.size == 8 && field.offset % 8 == 0),
+                true if !all.is_both() => field.uses,
+                _ => field.own,
+            }
+        };
         (uses != Uses::NONE).then_some(Field { uses, ..field })
     };
     fields.iter().filter_map(credible).collect()

@@ -17,6 +17,10 @@ impl Word {
         }
     }
 
+    pub fn is_pointer(self) -> bool {
+        self.is_pointer
+    }
+
     /// As a union's is, or the word of several types that one pointer leads to.
     pub fn is_both(self) -> bool {
         self.is_pointer && self.has_members
