@@ -13,6 +13,7 @@ mod planning;
 mod regions;
 mod sections;
 mod stub;
+mod transfers;
 
 use std::fs;
 use std::io::{self, Write};
@@ -65,7 +66,7 @@ pub fn main(args: Args) -> anyhow::Result<()> {
     };
     let planned = planning::plan(&args, &config, &input).with_context(cannot)?;
     let guessed = args.tuning.plan.is_none() && config.mode == Mode::Dynamic;
-    let code = regions::emit(&input, &planned.plan, &config, guessed);
+    let code = regions::emit(&input, &planned, &config, guessed);
     let file = output::build(&input, &planned.plan, &config, &code).with_context(cannot)?;
     crate::atomic::write(&args.output, &file, Some(mode))?;
     // With `-o /dev/stdout`, the account must not end up inside the program.

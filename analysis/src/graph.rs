@@ -5,6 +5,7 @@
 //! that some field points to. An address is a link-time one in the analysed file, or an [`Address`]
 //! in one of its libraries.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use serde::Serialize;
@@ -41,6 +42,8 @@ pub struct Graph {
     /// In address order. A site that feeds several nodes is listed for each of its call paths.
     pub sites: Vec<Allocation>,
     pub nodes: Vec<Node>,
+    /// By address, the indirect calls whose destinations are all known functions, and their entries.
+    pub destinations: BTreeMap<u64, BTreeSet<u64>>,
 }
 
 #[derive(Clone, Debug)]

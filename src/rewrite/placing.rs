@@ -10,6 +10,8 @@ use emitter::{Fact, Link, Region};
 use lifter::elf::FileAddress;
 use runtime::standalone::{Catalogue, Listed, Stored};
 
+use super::transfers::Transfers;
+
 pub const REGION_ALIGN: u64 = 32;
 const HALT: u8 = 0xf4;
 
@@ -57,7 +59,7 @@ impl Move {
 }
 
 /// `origin` is where the hot section starts.
-pub fn place(origin: FileAddress, regions: Vec<Unplaced>, facts: &BTreeMap<u64, Fact>) -> Code {
+pub fn place(origin: FileAddress, regions: Vec<Unplaced>, facts: &BTreeMap<u64, Fact>, transfers: &Transfers) -> Code {
     // A cold part is never empty, so that each has an address of its own in the catalogue.
     let room = |region: &Region| {
         let hot = region.cold.next_multiple_of(REGION_ALIGN as usize);
@@ -109,6 +111,9 @@ pub fn place(origin: FileAddress, regions: Vec<Unplaced>, facts: &BTreeMap<u64, 
             })
             .collect(),
         accesses,
+        destinations: (transfers.destinations.iter())
+            .flat_map(|(&call, all)| all.iter().map(move |it| (call, it.address)))
+            .collect(),
     };
     let [hot, cold, tables] = parts;
     Code {

@@ -8,31 +8,35 @@ use analysis::layout::Encoding;
 use analysis::plan::{Module, Plan};
 use analysis::reason::Reason;
 use analysis::site::Site;
+use lifter::Program;
 use runtime::config::{Config, Mode};
 use runtime::standalone::{RESERVED_POOLS, shorten_index};
 
 use super::Args;
 use super::input::Input;
+use super::transfers::Transfers;
 use crate::modules::Modules;
 
 pub struct Planned {
     pub plan: Plan,
+    pub transfers: Transfers,
     /// The sites that have no layout in it, and why.
     pub unplanned: Vec<(String, Site)>,
 }
 
 pub fn plan(args: &Args, config: &Config, input: &Input) -> anyhow::Result<Planned> {
-    let module = Module::of(&input.name, input.bytes);
-    let mut unplanned = Vec::new();
+    let (mut unplanned, mut graph) = (Vec::new(), None);
     let mut plan = if args.tuning.plan.is_some() {
         crate::run::planning::plan(&args.tuning, &args.input)?.expect("a plan was named")
     } else if config.mode == Mode::Pool {
-        Plan::new(vec![module], Vec::new(), Vec::new())
+        Plan::new(vec![Module::of(&input.name, input.bytes)], Vec::new(), Vec::new())
     } else {
         let mut modules = Modules::with_libraries(&args.input)?;
-        let graph = modules.graph()?;
-        unplanned = obstacles(&graph, &modules);
-        crate::run::planning::with_indices_of(modules.plan(&graph), config)
+        let graph = graph.insert(modules.graph()?);
+        unplanned = obstacles(graph, &modules);
+        let mut plan = crate::run::planning::with_indices_of(modules.plan(graph), config);
+        unplanned.extend(leave_libraries(&mut plan, &input.name, config.mode));
+        plan
     };
     for pool in &mut plan.pools {
         pool.exclude |= (pool.sites.iter()).any(|path| config.exclude.contains(&path[0]));
@@ -56,7 +60,37 @@ pub fn plan(args: &Args, config: &Config, input: &Input) -> anyhow::Result<Plann
     unplanned.sort();
     unplanned.dedup();
     plan.keep_only(&kept);
-    Ok(Planned { plan, unplanned })
+    // A plan's own accesses can do without.
+    let transfers = || {
+        plan.accesses.iter().find(|it| it.at.module == input.name)?;
+        let graph = graph.or_else(|| Modules::alone(&args.input).ok()?.graph().ok())?;
+        Some(Transfers::of(&Program::parse(input.bytes).ok()?, &graph))
+    };
+    Ok(Planned {
+        transfers: transfers().unwrap_or_default(),
+        plan,
+        unplanned,
+    })
+}
+
+/// No code is stored for a library, so a pool that is mostly touched there does better with the layout that its
+/// objects call for. Returns the sites of those.
+fn leave_libraries(plan: &mut Plan, name: &str, mode: Mode) -> Vec<(String, Site)> {
+    let mut excess = vec![0; plan.pools.len()];
+    for access in &plan.accesses {
+        excess[access.pool] += if access.at.module == name { -1 } else { 1 };
+    }
+    plan.accesses.retain(|it| it.at.module == name);
+    let why = "in-library: it is mostly touched by libraries, and gets its layout at run time";
+    let mut sites = Vec::new();
+    for (pool, excess) in plan.pools.iter_mut().zip(excess) {
+        let is_librarys = || excess == 0 && pool.sites.iter().all(|path| path[0].module != name);
+        if mode == Mode::Dynamic && pool.is_compressed() && (excess > 0 || is_librarys()) {
+            pool.reason = Some(why.to_owned());
+            sites.extend(pool.sites.iter().map(|path| (why.to_owned(), path[0].clone())));
+        }
+    }
+    sites
 }
 
 fn obstacles(graph: &Graph, modules: &Modules) -> Vec<(String, Site)> {

@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use analysis::layout::{Layout, Packing};
 use analysis::plan::Plan;
 use analysis::site::Site;
-use emitter::{Compressed, Fact, Options, OutOfReach, Pass, PoolId, Program};
+use emitter::{Compressed, Destinations, Fact, Options, OutOfReach, Pass, PoolId, Program};
 use iced_x86::{Instruction, Register};
 use lifter::Pointer;
 use lifter::elf::FileAddress;
@@ -24,6 +24,8 @@ use runtime::standalone::{
 use super::choosing::{self, Candidate, MAX_CODE_BYTES};
 use super::input::Input;
 use super::placing::{self, Code, Unplaced};
+use super::planning::Planned;
+use super::transfers::Transfers;
 
 /// Neighbouring accesses share a region, and with it most of their code. They share its budget of
 /// instructions too, so only this many do, each within this distance of the last.
@@ -45,6 +47,7 @@ const JUMP_BYTES: u64 = 5;
 struct Offline<'a> {
     input: &'a Input<'a>,
     plan: &'a Plan,
+    transfers: &'a Transfers,
     facts: &'a BTreeMap<u64, Fact>,
     /// By pool: which of its alternatives it has, and that layout.
     layouts: &'a [Option<(usize, Layout)>],
@@ -109,6 +112,16 @@ impl Program for Offline<'_> {
         Some((pool.object_bytes, position as PoolId))
     }
 
+    fn cases(&self, address: u64) -> Vec<u64> {
+        (self.transfers.cases.get(&address).cloned()).unwrap_or_default()
+    }
+
+    /// A call whose destinations are unknown would only trap.
+    fn destinations(&self, address: u64) -> Destinations<'_> {
+        let known = self.transfers.destinations.get(&address);
+        known.map_or(Destinations::Open, |it| Destinations::Seen(it))
+    }
+
     fn stride(&self, pool: PoolId) -> usize {
         self.plan.stride(pool.into())
     }
@@ -119,10 +132,12 @@ impl Program for Offline<'_> {
 }
 
 /// `guessed` says that the plan comes from the DS Graph, which has seen no values.
-pub fn emit(input: &Input, plan: &Plan, config: &Config, guessed: bool) -> Code {
+pub fn emit(input: &Input, planned: &Planned, config: &Config, guessed: bool) -> Code {
+    let Planned { plan, transfers, .. } = planned;
     let blank = Offline {
         input,
         plan,
+        transfers,
         facts: &BTreeMap::new(),
         layouts: &[],
         threaded: false,
@@ -222,7 +237,7 @@ pub fn emit(input: &Input, plan: &Plan, config: &Config, guessed: bool) -> Code 
             }
         }
     }
-    placing::place(FileAddress(input.end()), regions, &facts)
+    placing::place(FileAddress(input.end()), regions, &facts, transfers)
 }
 
 /// Every pool's planned layout, except that pool `changed.0` has its alternative `changed.1`.

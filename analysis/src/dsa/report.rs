@@ -1,5 +1,7 @@
 //! Turns the final heap objects into the nodes of a [`Graph`].
 
+use std::collections::BTreeSet;
+
 use rustc_hash::FxHashMap;
 
 use super::bottom_up::Built;
@@ -7,6 +9,7 @@ use super::paths::Path;
 use super::shape::{Piece, Shape};
 use super::size::Size;
 use super::solver::Id;
+use super::summary::{Target, UNTRACEABLE};
 use super::top_down::{Place, Reach};
 use super::uses::Uses;
 use crate::graph::{Access, Allocation, Extent, Field, Flags, Graph, Kind, Node, Obstacle};
@@ -48,6 +51,7 @@ pub fn graph(built: &Built, reach: &Reach, paths: Vec<Path>) -> Graph {
         reporter.describe(position, object, site);
     }
     reporter.list_accesses();
+    reporter.list_destinations();
     reporter.graph
 }
 
@@ -139,6 +143,22 @@ impl Reporter<'_> {
         Kind::Pointer {
             node,
             to_starts: matches!(places, [Place::Heap(_, Some(0))]),
+        }
+    }
+
+    fn list_destinations(&mut self) {
+        let functions = &self.built.unit.functions;
+        for indirect in &self.built.indirect_calls {
+            let call = &functions[indirect.function].calls[indirect.call];
+            let entry = |target: &Target| match *target {
+                Target::Function(callee) => Some(functions[callee].entry),
+                Target::Import(_) => None,
+            };
+            let entries: Option<BTreeSet<u64>> = call.targets.iter().map(entry).collect();
+            // A library makes the others, on the program's behalf.
+            if let Some(entries) = entries.filter(|it| !it.is_empty() && call.returns_to != Some(UNTRACEABLE)) {
+                self.graph.destinations.entry(call.at).or_default().extend(entries);
+            }
         }
     }
 

@@ -2,7 +2,7 @@
 //!
 //! A region is adopted when its entry needs code and all that it was emitted for is true: its
 //! generations are current, the program has threads or not, no instruction that it leaves for is
-//! patched, and no fault has shown an access that it does not know. From then on it is like any
+//! patched, and no fault has shown an access, nor any trap a destination, that it does not know. From then on it is like any
 //! other region, except that it is adopted again after being retired, if all that still holds.
 
 use std::cell::OnceCell;
@@ -10,7 +10,7 @@ use std::hash::Hasher;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
-use emitter::{PoolId, Program, Region, Relocation, Tier};
+use emitter::{Destination, Destinations, PoolId, Program, Region, Relocation, Tier};
 use rustc_hash::FxHasher;
 use serde::{Deserialize, Serialize};
 
@@ -30,6 +30,8 @@ pub struct Catalogue<'a> {
     pub regions: Vec<Listed<'a>>,
     /// The accesses that the regions know: an instruction, a pool and an offset.
     pub accesses: Vec<(u64, PoolId, u16)>,
+    /// The calls that they may check, with each destination.
+    pub destinations: Vec<(u64, u64)>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -133,9 +135,21 @@ impl Jit {
                 .flat_map(|(id, offsets)| offsets.iter().map(move |&offset| (address, id, offset)))
                 .all(|access| catalogue.accesses.binary_search(&access).is_ok())
         };
+        let goes_as_foreseen = |&call: &u64| {
+            let rest = &catalogue.destinations[catalogue.destinations.partition_point(|it| it.0 < call)..];
+            let foreseen = &rest[..rest.partition_point(|it| it.0 == call)];
+            let is_foreseen = |seen: &Destination| foreseen.iter().any(|it| program.live(it.1) == seen.address);
+            foreseen.is_empty()
+                || match self.destinations.of(program.live(call)) {
+                    Destinations::Unseen => true,
+                    Destinations::Seen(seen) => seen.iter().all(is_foreseen),
+                    Destinations::Open => false,
+                }
+        };
         let agrees = stored.threaded == THREADED.load(Relaxed)
             && !(stored.unpatched.iter()).any(|&it| self.text.patches.contains(program.live(it)))
             && stored.region.addresses.iter().all(is_foreseen)
+            && (!stored.region.checks_calls || stored.region.addresses.iter().all(goes_as_foreseen))
             && digest(self, &stored.read, program.bias.0) == stored.digest;
         agrees.then_some(stored)
     }
