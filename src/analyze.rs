@@ -1,9 +1,12 @@
 //! `ptrpress analyze`: prints a file's DS Graph, and saves the plan that follows from it.
 
+mod c;
 mod dot;
 mod json;
+mod seen;
 mod text;
 
+use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
@@ -16,6 +19,7 @@ use lifter::Image;
 
 use crate::atomic;
 use crate::modules::{Module, Modules};
+use seen::Seen;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -24,6 +28,12 @@ pub struct Args {
     /// How to print the graph
     #[arg(long, value_enum, ignore_case = true, default_value = "text")]
     format: Format,
+    /// Print the structures as C declarations, like `--format c`
+    #[arg(long, conflicts_with = "format")]
+    c: bool,
+    /// Add what a run saw, from the file of `run --stats`
+    #[arg(long, value_name = "FILE")]
+    stats: Option<PathBuf>,
     /// Analyse only the file itself, and not the libraries that it would load
     #[arg(long)]
     no_libraries: bool,
@@ -37,6 +47,7 @@ enum Format {
     Text,
     Json,
     Dot,
+    C,
 }
 
 /// A graph, with what it takes to name the places in it.
@@ -44,6 +55,7 @@ struct Report<'r> {
     modules: &'r Modules,
     images: Vec<Image<'r>>,
     graph: &'r Graph,
+    seen: Seen,
 }
 
 pub fn main(args: Args) -> anyhow::Result<()> {
@@ -52,13 +64,23 @@ pub fn main(args: Args) -> anyhow::Result<()> {
         true => Modules::alone,
         false => Modules::with_libraries,
     };
+    let in_stats = || {
+        format!(
+            "cannot use the stats {}",
+            args.stats.clone().unwrap_or_default().display()
+        )
+    };
+    let stats = (args.stats.as_deref().map(seen::read).transpose()).with_context(in_stats)?;
     let mut modules = open(&args.file).with_context(cannot)?;
     let graph = modules.graph().with_context(cannot)?;
+    let seen = stats.map(|it| Seen::new(&it, &modules, &graph)).transpose();
+    let seen = seen.with_context(in_stats)?.unwrap_or_default();
     if let Some(path) = &args.save_plan {
         let target = path.canonicalize().ok();
-        let is_target = |it: &&Module| target.is_some() && it.path.canonicalize().ok() == target;
-        if let Some(input) = modules.all().iter().find(is_target) {
-            anyhow::bail!("the plan would overwrite {}", input.path.display());
+        let mut inputs = modules.all().iter().map(|it| &it.path).chain(&args.stats);
+        if let Some(input) = inputs.find(|it| target.is_some() && it.canonicalize().ok() == target)
+        {
+            anyhow::bail!("the plan would overwrite {}", input.display());
         }
         atomic::write(path, modules.plan(&graph).to_json().as_bytes(), None)?;
     }
@@ -66,9 +88,11 @@ pub fn main(args: Args) -> anyhow::Result<()> {
         modules: &modules,
         images: (modules.all().iter().map(Module::image)).collect::<Result<_, _>>()?,
         graph: &graph,
+        seen,
     };
     let mut out = BufWriter::new(io::stdout().lock());
-    match args.format {
+    match if args.c { Format::C } else { args.format } {
+        Format::C => c::write(&mut out, &report),
         Format::Text => text::write(&mut out, &report),
         Format::Json => json::write(&mut out, &report),
         Format::Dot => dot::write(&mut out, &report),
@@ -94,6 +118,19 @@ impl Report<'_> {
     fn disassemble(&self, address: u64) -> String {
         let Address { module, file } = Address::split(address);
         lifter::disassemble(&self.images[module], file)
+    }
+
+    /// The heap nodes: those that a run had most of, then those that can be compressed, then the rest.
+    fn order(&self) -> Vec<usize> {
+        let nodes = &self.graph.nodes;
+        let mut order = Vec::from_iter((0..nodes.len()).filter(|&id| nodes[id].flags.heap));
+        order.sort_by_key(|&id| {
+            (
+                Reverse(self.seen.wide_bytes(id)),
+                nodes[id].obstacle.is_some(),
+            )
+        });
+        order
     }
 
     /// The sites of each node.
@@ -134,11 +171,15 @@ fn describe(extent: Extent) -> String {
     }
 }
 
-/// The node's fields, with each run of four or more like neighbours as one, and its length.
-fn runs(node: &Node) -> impl Iterator<Item = (&Field, u64)> {
-    let alike = |a: &Field, b: &Field| {
+/// The node's fields, with each run of four or more like neighbours as one, and its length. They must also
+/// be alike in what was `seen` of them.
+fn runs<T: PartialEq>(
+    node: &Node,
+    seen: impl Fn(&Field) -> T,
+) -> impl Iterator<Item = (&Field, u64)> {
+    let alike = move |a: &Field, b: &Field| {
         let offset = a.offset + a.size;
-        *b == Field { offset, ..*a }
+        *b == Field { offset, ..*a } && seen(a) == seen(b)
     };
     node.fields.chunk_by(alike).flat_map(|run| {
         let count = if run.len() < 4 { 1 } else { run.len() };

@@ -34,7 +34,7 @@ pub fn map(path: &Path) -> anyhow::Result<Mapped> {
     let metadata = fs::metadata(path)?;
     ensure!(metadata.is_file(), "not a regular file");
     ensure!(metadata.len() <= MAX_FILE_BYTES, "larger than 4 GiB");
-    ensure!(metadata.len() > 0, lifter::Error::NotElf);
+    ensure!(metadata.len() > 0, "it is empty");
     // For the cause of a refusal.
     fs::File::open(path)?;
     Mapped::open(&c_string(path)).context("it cannot be mapped")

@@ -65,8 +65,8 @@ enum Command {
     /// Print a file's functions in SSA form
     #[command(after_help = "Example:\n  ptrpress lift --function main ./a.out")]
     Lift(lift::Args),
-    /// Analyse a program now, so that `run --mode static` need not wait for that
-    Cache(run::planning::CacheArgs),
+    /// Analyse a program now, so that later runs have its DS Graph at once
+    Cache(run::graphs::Args),
     /// Print a completion script for a shell
     Completions(manual::CompletionsArgs),
     /// Print the manual page, or write a page for each command
@@ -85,7 +85,7 @@ fn dispatch(command: Command) -> anyhow::Result<()> {
         Command::Lift(args) => lift::main(args),
         Command::Completions(args) => manual::completions(args, Cli::command()),
         Command::Man(args) => manual::man(args, Cli::command()),
-        Command::Cache(args) => run::planning::fill_cache(args),
+        Command::Cache(args) => run::graphs::main(args),
         Command::Monitor(args) => compare::monitor::main(args),
     }
 }

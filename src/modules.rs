@@ -6,7 +6,6 @@ mod search;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::io::{self, Write};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use analysis::dsa::{self, Part, Summaries};
@@ -25,8 +24,6 @@ use search::{Folders, Search};
 
 /// A file with fewer functions is done before a progress bar could be read.
 const QUIET_FUNCTIONS: usize = 1000;
-/// Of more accesses than this to one node, few will run. Faults find those sooner than all could be patched.
-const MAX_PATCHED: usize = 256;
 
 pub struct Module {
     /// As sites have it.
@@ -95,7 +92,10 @@ impl Modules {
             let needed = Vec::from_iter(image.linkage().needed.iter().map(|it| it.to_vec()));
             for name in needed {
                 if asked.len() + 1 == MAX_MODULES {
-                    warn(format!("only the first {} libraries are analysed", asked.len()));
+                    warn(format!(
+                        "only the first {} libraries are analysed",
+                        asked.len()
+                    ));
                     return Ok(modules);
                 }
                 if is_modelled_library(&name) || !asked.insert(name.clone()) {
@@ -112,7 +112,12 @@ impl Modules {
             }
         }
         // Some are only tables, of tens of megabytes.
-        let has_code = |it: Image| it.linkage().exports.iter().any(|export| it.is_code(export.1));
+        let has_code = |it: Image| {
+            it.linkage()
+                .exports
+                .iter()
+                .any(|export| it.is_code(export.1))
+        };
         let libraries = modules.0.split_off(1).into_iter();
         (modules.0).extend(libraries.filter(|it| it.image().is_ok_and(has_code)));
         Ok(modules)
@@ -148,7 +153,8 @@ impl Modules {
             }
         }
         let images: Vec<Image> = self.0.iter().map(Module::image).collect::<Result<_, _>>()?;
-        let parts = (images.iter().zip(summaries)).map(|(image, summaries)| Part { image, summaries });
+        let parts =
+            (images.iter().zip(summaries)).map(|(image, summaries)| Part { image, summaries });
         let (mut shown, mut phase) = (None, "");
         let graph = dsa::analyze_together(parts.collect(), &mut |progress| {
             let bar = shown.get_or_insert_with(|| bar(progress.total));
@@ -165,31 +171,12 @@ impl Modules {
     pub fn plan(&self, graph: &Graph) -> Plan {
         Plan::from_whole_graph(self.0.iter().map(Module::planned).collect(), graph)
     }
-
-    /// The plan from their graph. A launch cannot wait to read every library, so the cache knows them by their inodes.
-    pub fn cached_plan(&mut self) -> anyhow::Result<Plan> {
-        let mut key = format!("{:?}", self.0[0].planned());
-        for Module { name, path, .. } in &self.0[1..] {
-            let it = path.metadata()?;
-            key += &format!("{:?}", (name, it.dev(), it.ino(), it.size(), it.ctime(), it.ctime_nsec()));
-        }
-        let entry = cache::Entry::new("plan", key.as_bytes());
-        if let Some(Ok(plan)) = entry.read().map(|it| Plan::parse(&it)) {
-            return Ok(plan);
-        }
-        let mut graph = self.graph()?;
-        for node in graph.nodes.iter_mut().filter(|it| it.accesses.len() > MAX_PATCHED) {
-            node.accesses.clear();
-        }
-        let plan = self.plan(&graph);
-        entry.write(plan.to_json().into_bytes());
-        Ok(plan)
-    }
 }
 
 /// The loader passes over a file for another machine, and stops at any other.
 fn first_library(candidates: &[PathBuf]) -> anyhow::Result<Module> {
-    let is_foreign = |it: &anyhow::Error| matches!(it.downcast_ref(), Some(lifter::Error::WrongMachine));
+    let is_foreign =
+        |it: &anyhow::Error| matches!(it.downcast_ref(), Some(lifter::Error::WrongMachine));
     let open = |path: &PathBuf| Module::open(path).with_context(|| path.display().to_string());
     let mut opened = candidates.iter().map(open);
     (opened.find(|it| !it.as_ref().is_err_and(is_foreign))).context("it was not found")?

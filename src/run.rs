@@ -1,5 +1,7 @@
 //! `ptrpress run`: becomes the program, with the runtime preloaded from a memfd.
 
+mod detach;
+pub mod graphs;
 mod image;
 pub mod planning;
 mod tuning;
@@ -53,6 +55,9 @@ pub struct Args {
     /// Refuse a program that cannot be compressed, instead of running it unchanged
     #[arg(long)]
     strict: bool,
+    /// Start no process to fill the cache
+    #[arg(long, hide = true)]
+    no_detach: bool,
     /// Plant a fault, to test the tests
     #[arg(long, hide = true, value_parser = ["wrong-offset"])]
     malfunction: Option<String>,
@@ -118,7 +123,8 @@ enum Failure {
 }
 
 fn launch(args: &Args, path: &Path, elf: &Path, arguments: &[CString]) -> anyhow::Result<Failure> {
-    let plan = planning::plan(&args.tuning, elf)?;
+    let mut starter = None;
+    let plan = planning::plan(&args.tuning, elf, (!args.no_detach).then_some(&mut starter))?;
     let mut config = Config {
         verbose: args.verbose,
         stats: args.stats.as_deref().map(output_file).transpose()?,
@@ -151,6 +157,7 @@ fn launch(args: &Args, path: &Path, elf: &Path, arguments: &[CString]) -> anyhow
         .find_map(|entry| entry.to_bytes().strip_prefix(PRELOAD));
     let ours = config.environment(user_preload.unwrap_or_default());
     environment.extend(ours.iter().map(CString::as_c_str));
+    drop(starter);
     let Err(error) = unistd::execve(&c_string(path), arguments, &environment);
     Ok(Failure::Exec(error))
 }

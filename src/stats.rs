@@ -70,6 +70,8 @@ pub struct Field {
     pub bytes: u64,
     pub record_offset: u64,
     pub target: Option<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub value: Option<u64>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -115,7 +117,7 @@ impl Stats {
     }
 
     pub fn pooled_bytes(&self) -> u64 {
-        self.pools.iter().map(Pool::wide_bytes).sum()
+        (self.pools.iter().map(Pool::wide_bytes)).fold(0, u64::saturating_add)
     }
 
     /// Largest first.
@@ -135,7 +137,7 @@ impl Pool {
     }
 
     pub fn wide_bytes(&self) -> u64 {
-        self.peak_objects * self.stride_bytes
+        self.peak_objects.saturating_mul(self.stride_bytes)
     }
 
     /// The size of its objects, such as "24 B" or "24 B cell".

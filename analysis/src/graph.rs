@@ -199,7 +199,7 @@ impl Node {
     pub fn with_size(&self, bytes: u64) -> Node {
         let elements = |field: &Field| {
             let field = *field;
-            let offsets = (field.offset..bytes).step_by(field.stride.unwrap_or(bytes) as usize);
+            let offsets = (field.offset..bytes).step_by(field.stride.unwrap_or(u64::MAX) as usize);
             offsets.map(move |offset| Field {
                 offset,
                 stride: None,

@@ -91,7 +91,9 @@ fn elf_files(folder: &Path, found: &mut Vec<PathBuf>) {
 fn decompressed(debug: &Path) -> Vec<u8> {
     let plain = tempfile::NamedTempFile::new().unwrap();
     let mut objcopy = std::process::Command::new("objcopy");
-    objcopy.arg("--decompress-debug-sections").args([debug, plain.path()]);
+    objcopy
+        .arg("--decompress-debug-sections")
+        .args([debug, plain.path()]);
     assert!(objcopy.status().unwrap().success());
     fs::read(plain).unwrap()
 }
@@ -113,12 +115,21 @@ fn debian_packages() {
         };
         let id: String = id.iter().map(|byte| format!("{byte:02x}")).collect();
         let by_id = format!(".build-id/{}/{}.debug", &id[..2], &id[2..]);
-        let places = [by_id.as_ref(), path.strip_prefix(&root).unwrap()].map(|it| debug_root.join(it));
-        let Some(debug) = places.iter().find(|it| it.exists()).map(|it| decompressed(it)) else {
+        let places =
+            [by_id.as_ref(), path.strip_prefix(&root).unwrap()].map(|it| debug_root.join(it));
+        let Some(debug) = places
+            .iter()
+            .find(|it| it.exists())
+            .map(|it| decompressed(it))
+        else {
             continue;
         };
-        let link = object::File::parse(&*debug).unwrap().gnu_debugaltlink().unwrap();
-        let supplement = link.map(|it| decompressed(&root.join(&str::from_utf8(it.0).unwrap()[1..])));
+        let link = object::File::parse(&*debug)
+            .unwrap()
+            .gnu_debugaltlink()
+            .unwrap();
+        let supplement =
+            link.map(|it| decompressed(&root.join(&str::from_utf8(it.0).unwrap()[1..])));
         let mut types = node_types(&debug, supplement.as_deref());
         types.retain(|it| it.is_allocated);
         if types.is_empty() {

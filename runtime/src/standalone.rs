@@ -4,9 +4,9 @@ pub use emitter::Relocation;
 
 pub use crate::host::rewritten::{Bundle, SEGMENT};
 pub use crate::jit::ahead::{Catalogue, Listed, Stored, digest};
-pub use crate::policy::code::MAX_DESTINATIONS;
 pub use crate::plan::accesses::{base_offset_of, offsets_of};
 pub use crate::plan::layouts::{RESERVED_POOLS, alternatives, generation_number, shorten_index};
+pub use crate::policy::code::MAX_DESTINATIONS;
 #[doc(inline)]
 pub use crate::program::MAGIC;
 

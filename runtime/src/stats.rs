@@ -162,6 +162,9 @@ pub struct FieldStats {
     pub record_offset: u16,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub target: Option<PoolId>,
+    /// A constant's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub value: Option<u64>,
     #[serde(skip)]
     pub detail: Encoding,
 }
@@ -189,6 +192,7 @@ impl From<&Field> for FieldStats {
             bytes: field.bytes(),
             record_offset,
             target,
+            value: (field.bytes() == 0).then(|| field.constant()),
             detail: field.encoding,
         }
     }

@@ -7,6 +7,7 @@ use analysis::graph::{Field, Kind, Node};
 use maud::{Markup, html};
 
 use super::{Report, describe, kind_name, memory_name, runs};
+use crate::units;
 
 const HEADER: &str = r##"digraph heap {
   nodesep=0.5; pack=24; packmode=array_t4;
@@ -21,9 +22,9 @@ pub fn write(out: &mut impl Write, report: &Report) -> io::Result<()> {
     out.write_all(HEADER.as_bytes())?;
     for (id, (node, sites)) in report.graph.nodes.iter().zip(report.sites()).enumerate() {
         let site = sites.first().map(|it| label(&report.site(it.path[0])));
-        let table = table(id, node, site).into_string();
+        let table = table(id, node, site, report.seen.objects(id)).into_string();
         writeln!(out, "  n{id} [label=<{table}>];")?;
-        for (&Field { offset, kind, .. }, _) in runs(node) {
+        for (&Field { offset, kind, .. }, _) in runs(node, |_| ()) {
             if let Kind::Pointer { node, to_starts } = kind {
                 let style = if to_starts { "solid" } else { "dashed" };
                 let side = if node == id { "e" } else { "n" };
@@ -41,7 +42,7 @@ fn label(text: &str) -> String {
         .replace(char::is_control, "\u{fffd}")
 }
 
-fn table(id: usize, node: &Node, site: Option<String>) -> Markup {
+fn table(id: usize, node: &Node, site: Option<String>, objects: u64) -> Markup {
     let (colour, title) = match node.obstacle {
         _ if !node.flags.heap => (OUTSIDE, memory_name(node.flags)),
         Some(_) => (WIDE, describe(node.extent)),
@@ -54,10 +55,13 @@ fn table(id: usize, node: &Node, site: Option<String>) -> Markup {
             @if let Some(site) = site {
                 tr { td colspan="3" bgcolor=(colour) { (site) } }
             }
+            @if objects > 0 {
+                tr { td colspan="3" bgcolor=(colour) { (units::count(objects)) " in the run" } }
+            }
             @if let Some((obstacle, _)) = obstacle {
                 tr { td colspan="3" bgcolor=(colour) { "stays wide: " (obstacle) } }
             }
-            @for (field, count) in runs(node) {
+            @for (field, count) in runs(node, |_| ()) {
                 tr {
                     td align="right" { (field.offset) }
                     td align="right" { (field.size * count) }

@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use analysis::graph::{self, Extent, Obstacle};
 use serde::Serialize;
 
+use super::seen::Values;
 use super::{Report, kind_name};
 
 const VERSION: u32 = 1;
@@ -39,6 +40,7 @@ struct Node {
     record_bytes: Option<usize>,
     reason: Option<Obstacle>,
     reason_at: Option<String>,
+    objects: Option<u64>,
     functions: Vec<String>,
     fields: Vec<Field>,
 }
@@ -50,6 +52,8 @@ struct Field {
     stride: Option<u64>,
     kind: &'static str,
     points_to: Option<usize>,
+    guessed: bool,
+    seen: Option<Values>,
 }
 
 pub fn write(out: &mut impl Write, report: &Report) -> io::Result<()> {
@@ -77,12 +81,19 @@ fn node(report: &Report, id: usize, node: &graph::Node) -> Node {
         Extent::Growing { header, element } => (Some(header), Some(element)),
         _ => (None, None),
     };
+    let cells = node.cells();
+    let in_object = |field: &graph::Field| match cells {
+        Some(cells) => Some(field.offset.checked_sub(cells.header_bytes)? % cells.bytes),
+        None => Some(field.offset),
+    };
     let fields = node.fields.iter().map(|field| Field {
         offset: field.offset,
         size: field.size,
         stride: field.stride,
         kind: kind_name(field.kind),
         points_to: field.points_to(),
+        guessed: field.guessed,
+        seen: in_object(field).and_then(|offset| report.seen.values(id, offset, field.size)),
     });
     let in_heap = node.obstacle.filter(|_| node.flags.heap);
     Node {
@@ -90,13 +101,14 @@ fn node(report: &Report, id: usize, node: &graph::Node) -> Node {
         size: node.size(),
         header_bytes,
         element_bytes,
-        cell_bytes: node.cells().map(|it| it.bytes),
+        cell_bytes: cells.map(|it| it.bytes),
         flags: node.flags.to_string(),
         collapsed: node.is_collapsed(),
         compressible: node.obstacle.is_none(),
         record_bytes: report.layout(node).map(|layout| layout.record_bytes()),
         reason: node.obstacle.map(|it| it.0),
         reason_at: in_heap.map(|it| report.site(it.1)),
+        objects: Some(report.seen.objects(id)).filter(|_| !report.seen.pools(id).is_empty()),
         functions: report.functions(node),
         fields: fields.collect(),
     }

@@ -7,26 +7,31 @@ use analysis::graph::{Allocation, Field, Node};
 use analysis::layout::{Encoding, Layout};
 
 use super::{Report, describe, kind_name, memory_name, runs};
+use crate::units;
 
 /// How many of a node's sites and functions are named. JSON has them all.
 const LISTED: usize = 8;
 
 pub fn write(out: &mut impl Write, report: &Report) -> io::Result<()> {
-    let (nodes, sites) = (report.graph.nodes.iter().enumerate(), report.sites());
-    let heap = nodes.filter(|(_, node)| node.flags.heap);
-    let (compressible, wide): (Vec<_>, Vec<_>) = heap.partition(|it| it.1.obstacle.is_none());
-    let share = format!(
-        "{} of {}",
-        compressible.len(),
-        compressible.len() + wide.len()
-    );
+    let (nodes, sites, order) = (&report.graph.nodes, report.sites(), report.order());
+    let compressible = order.iter().filter(|&&id| nodes[id].obstacle.is_none());
+    let share = format!("{} of {}", compressible.count(), order.len());
     let module = report.modules.all()[0].name.escape_debug();
     writeln!(out, "{module}: {share} heap nodes can be compressed")?;
-    for (id, node) in compressible.into_iter().chain(wide) {
+    for pool in &report.seen.others {
+        let (contents, sites) = (pool.contents(), pool.label());
+        writeln!(
+            out,
+            "The run's {contents} from {} are in no node.",
+            sites.escape_debug()
+        )?;
+    }
+    for id in order {
+        let node = &nodes[id];
         let extent = describe(node.extent);
         let cells = (node.cells()).map_or(String::new(), |it| format!(" in cells of {}", it.bytes));
         writeln!(out, "\nnode {id}: {extent}{cells}, {}", node.flags)?;
-        write_node(out, report, node, &sites[id])?;
+        write_node(out, report, id, &sites[id])?;
     }
     Ok(())
 }
@@ -34,9 +39,10 @@ pub fn write(out: &mut impl Write, report: &Report) -> io::Result<()> {
 fn write_node(
     out: &mut impl Write,
     report: &Report,
-    node: &Node,
+    id: usize,
     sites: &[&Allocation],
 ) -> io::Result<()> {
+    let node = &report.graph.nodes[id];
     for allocation in sites.iter().take(LISTED) {
         let path = report.path(&allocation.path).join(" from ");
         let function = report.function_name(allocation.function);
@@ -54,10 +60,40 @@ fn write_node(
     if !functions.is_empty() {
         writeln!(out, "  functions  {}", functions.join(", ").escape_debug())?;
     }
+    if let Some(pool) = report
+        .seen
+        .pools(id)
+        .iter()
+        .max_by_key(|it| it.wide_bytes())
+    {
+        let fate = match pool.fields.is_empty() {
+            true => format!("never compressed: {}", pool.why_wide().escape_debug()),
+            false => format!("in records of {} bytes", pool.record_bytes),
+        };
+        let (objects, bytes) = (
+            units::count(report.seen.objects(id)),
+            units::bytes(report.seen.wide_bytes(id)),
+        );
+        let which = if report.seen.pools(id).len() > 1 {
+            "the largest pool "
+        } else {
+            ""
+        };
+        writeln!(
+            out,
+            "  seen       {objects} objects, {bytes}; {which}{fate}"
+        )?;
+    }
     let layout = report.layout(node);
     if !node.fields.is_empty() {
         let cell = node.cells().map(|cells| node.cell(cells));
-        write_fields(out, report, cell.as_ref().unwrap_or(node), layout.as_ref())?;
+        write_fields(
+            out,
+            report,
+            id,
+            cell.as_ref().unwrap_or(node),
+            layout.as_ref(),
+        )?;
     }
     if let Some(layout) = layout {
         let object = match (node.cells(), node.size()) {
@@ -80,6 +116,7 @@ fn write_node(
 fn write_fields(
     out: &mut impl Write,
     report: &Report,
+    id: usize,
     node: &Node,
     layout: Option<&Layout>,
 ) -> io::Result<()> {
@@ -87,19 +124,29 @@ fn write_fields(
         let line = format!("  {offset:>6} {size:>5}  {holds:30} {after}");
         writeln!(out, "{}", line.trim_end())
     };
-    let heading = layout.map_or("", |_| "bytes  encoding");
-    row(&"offset", &"size", "holds", heading)?;
+    let beside = |planned: &str, seen: &str| match layout {
+        Some(_) => format!("{planned:22} {seen}"),
+        None => seen.to_owned(),
+    };
+    let is_seen = report.seen.values(id, 0, 1).is_some();
+    let heading = beside("bytes  encoding", if is_seen { "in the run" } else { "" });
+    row(&"offset", &"size", "holds", &heading)?;
     let after = |offset: u64, size: u64| {
         let parts = layout.map_or(&[][..], |it| it.overlapping(offset as usize, size as usize));
         let bytes: usize = parts.iter().map(|part| part.bytes()).sum();
-        match parts.first().map(|part| part.encoding) {
+        let planned = match parts.first().map(|part| part.encoding) {
             Some(Encoding::Index { .. }) => format!("{bytes:>5}  index"),
             Some(encoding) => format!("{bytes:>5}  {encoding}"),
             None => String::new(),
-        }
+        };
+        let seen = report.seen.values(id, offset, size);
+        beside(&planned, &seen.map_or(String::new(), |it| it.to_string()))
     };
     let mut end = 0;
-    for run in runs(node).map(Some).chain([None]) {
+    for run in runs(node, |it| report.seen.values(id, it.offset, it.size))
+        .map(Some)
+        .chain([None])
+    {
         let start = run.map(|it| it.0.offset).or(node.size()).unwrap_or(end);
         if start > end && node.fields.iter().all(|it| it.stride.is_none()) {
             row(&end, &(start - end), "(hole)", &after(end, start - end))?;
@@ -118,6 +165,7 @@ fn holds(report: &Report, field: &Field, count: u64) -> String {
         .points_to()
         .map(|it| (it, report.graph.nodes[it].flags))
     {
+        Some(_) if field.guessed => "pointer, by a guess".to_owned(),
         Some((node, flags)) if flags.heap => format!("pointer to node {node}"),
         Some((_, flags)) => format!("pointer to {} memory", memory_name(flags)),
         None => kind_name(field.kind).to_owned(),

@@ -178,6 +178,8 @@ fn execute(
     if let Some(options) = &variant.run_options {
         command.extend([std::env::current_exe()?.into(), "run".into()]);
         command.extend_from_slice(options);
+        // The process that fills the cache would be taken for one of the server's.
+        command.extend(drive.is_some().then(|| "--no-detach".into()));
         command.extend(["--stats".into(), stats_file.clone().into(), "--".into()]);
     }
     command.extend_from_slice(&variant.command);

@@ -20,7 +20,9 @@ pub fn describe(
     output: &Path,
     len: usize,
 ) -> String {
-    let Planned { plan, unplanned, .. } = planned;
+    let Planned {
+        plan, unplanned, ..
+    } = planned;
     let mut lines = Vec::new();
     for (number, pool) in plan.pools.iter().enumerate() {
         if pool.is_compressed()

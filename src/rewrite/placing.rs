@@ -59,7 +59,12 @@ impl Move {
 }
 
 /// `origin` is where the hot section starts.
-pub fn place(origin: FileAddress, regions: Vec<Unplaced>, facts: &BTreeMap<u64, Fact>, transfers: &Transfers) -> Code {
+pub fn place(
+    origin: FileAddress,
+    regions: Vec<Unplaced>,
+    facts: &BTreeMap<u64, Fact>,
+    transfers: &Transfers,
+) -> Code {
     // A cold part is never empty, so that each has an address of its own in the catalogue.
     let room = |region: &Region| {
         let hot = region.cold.next_multiple_of(REGION_ALIGN as usize);

@@ -27,9 +27,13 @@ pub struct Planned {
 pub fn plan(args: &Args, config: &Config, input: &Input) -> anyhow::Result<Planned> {
     let (mut unplanned, mut graph) = (Vec::new(), None);
     let mut plan = if args.tuning.plan.is_some() {
-        crate::run::planning::plan(&args.tuning, &args.input)?.expect("a plan was named")
+        crate::run::planning::plan(&args.tuning, &args.input, None)?.expect("a plan was named")
     } else if config.mode == Mode::Pool {
-        Plan::new(vec![Module::of(&input.name, input.bytes)], Vec::new(), Vec::new())
+        Plan::new(
+            vec![Module::of(&input.name, input.bytes)],
+            Vec::new(),
+            Vec::new(),
+        )
     } else {
         let mut modules = Modules::with_libraries(&args.input)?;
         let graph = graph.insert(modules.graph()?);
@@ -87,7 +91,11 @@ fn leave_libraries(plan: &mut Plan, name: &str, mode: Mode) -> Vec<(String, Site
         let is_librarys = || excess == 0 && pool.sites.iter().all(|path| path[0].module != name);
         if mode == Mode::Dynamic && pool.is_compressed() && (excess > 0 || is_librarys()) {
             pool.reason = Some(why.to_owned());
-            sites.extend(pool.sites.iter().map(|path| (why.to_owned(), path[0].clone())));
+            sites.extend(
+                pool.sites
+                    .iter()
+                    .map(|path| (why.to_owned(), path[0].clone())),
+            );
         }
     }
     sites

@@ -133,7 +133,9 @@ impl Program for Offline<'_> {
 
 /// `guessed` says that the plan comes from the DS Graph, which has seen no values.
 pub fn emit(input: &Input, planned: &Planned, config: &Config, guessed: bool) -> Code {
-    let Planned { plan, transfers, .. } = planned;
+    let Planned {
+        plan, transfers, ..
+    } = planned;
     let blank = Offline {
         input,
         plan,

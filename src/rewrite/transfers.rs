@@ -19,7 +19,10 @@ pub struct Transfers {
 impl Transfers {
     pub fn of(program: &Program, graph: &Graph) -> Transfers {
         let mut transfers = Transfers::default();
-        for (entry, cfg) in program.functions().filter_map(|it| Some((it, program.cfg(it)?))) {
+        for (entry, cfg) in program
+            .functions()
+            .filter_map(|it| Some((it, program.cfg(it)?)))
+        {
             let block = |&number: &u32| &cfg.blocks[number as usize];
             for before in &cfg.blocks {
                 if let [next] = &before.successors[..]
@@ -37,7 +40,10 @@ impl Transfers {
         let is_own = |&address: &u64| Address::split(address).module == 0;
         for (call, entries) in &graph.destinations {
             if is_own(call) && entries.iter().all(is_own) && entries.len() <= MAX_DESTINATIONS {
-                let destination = |&address| Destination { address, receiver: None };
+                let destination = |&address| Destination {
+                    address,
+                    receiver: None,
+                };
                 (transfers.destinations).insert(*call, entries.iter().map(destination).collect());
             }
         }

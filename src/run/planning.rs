@@ -2,40 +2,31 @@
 
 use std::fs;
 use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use analysis::layout::Encoding;
 use analysis::plan::{MAX_PLAN_BYTES, Plan};
 use anyhow::Context;
 use runtime::config::Config;
 
+use super::detach::Starter;
+use super::graphs;
 use super::tuning::{Mode, Tuning};
 use crate::binary;
 use crate::modules::{Modules, warn};
 
-pub fn plan(tuning: &Tuning, elf: &Path) -> anyhow::Result<Option<Plan>> {
+pub fn plan(
+    tuning: &Tuning,
+    elf: &Path,
+    starter: Option<&mut Option<Starter>>,
+) -> anyhow::Result<Option<Plan>> {
     Ok(match (&tuning.plan, tuning.mode) {
-        (Some(path), _) => {
-            Some(read(path, elf).with_context(|| format!("cannot use the plan {}", path.display()))?)
-        }
-        (None, Some(Mode::Static)) => Some(with_indices_of(from_graph(elf)?, &tuning.config())),
-        (None, _) => None,
+        (Some(path), _) => Some(
+            read(path, elf).with_context(|| format!("cannot use the plan {}", path.display()))?,
+        ),
+        (None, Some(Mode::Static)) => Some(with_indices_of(graphs::plan(elf)?, &tuning.config())),
+        (None, _) => graphs::groups_without_waiting(elf, starter),
     })
-}
-
-fn from_graph(elf: &Path) -> anyhow::Result<Plan> {
-    (Modules::with_libraries(elf).and_then(|mut it| it.cached_plan()))
-        .with_context(|| format!("cannot analyze {}", elf.display()))
-}
-
-#[derive(clap::Args)]
-pub struct CacheArgs {
-    /// An x86-64 executable
-    file: PathBuf,
-}
-
-pub fn fill_cache(args: CacheArgs) -> anyhow::Result<()> {
-    from_graph(&args.file).map(drop)
 }
 
 /// For a plan from a DS Graph, whose indices have 4 bytes. One that the user names is taken as it is written.

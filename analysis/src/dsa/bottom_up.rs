@@ -214,7 +214,10 @@ impl Builder<'_, '_> {
         let (summary, scope) = (&self.built.unit.functions[function], self.scopes[function]);
         self.fresh.clear();
         for (position, call) in summary.calls.iter().enumerate() {
-            let is_makers = self.makers.of(function).is_some_and(|it| it.call == position);
+            let is_makers = self
+                .makers
+                .of(function)
+                .is_some_and(|it| it.call == position);
             self.call(function, call, scope.made.filter(|_| is_makers));
             if let Some(pointer) = call.through {
                 let through = self.class_of(&scope, pointer);
@@ -270,7 +273,13 @@ impl Builder<'_, '_> {
                 class
             }
         });
-        let Access { size, uses, at, view, .. } = *access;
+        let Access {
+            size,
+            uses,
+            at,
+            view,
+            ..
+        } = *access;
         let field = Field {
             offset,
             stride,
@@ -354,18 +363,31 @@ impl Builder<'_, '_> {
         }
     }
 
-    fn bind(&mut self, scope: &Scope, call: &Call, callee: usize, mut results: Results, made: Option<Id>) {
+    fn bind(
+        &mut self,
+        scope: &Scope,
+        call: &Call,
+        callee: usize,
+        mut results: Results,
+        made: Option<Id>,
+    ) {
         let inner = self.scopes[callee];
         let mut arguments = call.arguments.clone();
         let maker = self.makers.of(callee).zip(inner.made);
         if let Some((maker, original)) = maker
-            && (inner.is_recursive || self.built.solver.node(original).shared || !self.is_cloned(callee))
+            && (inner.is_recursive
+                || self.built.solver.node(original).shared
+                || !self.is_cloned(callee))
             && let size = maker.size.substitute(&call.sizes)
             && (size.constant > 0 || made.is_some())
         {
             let copy = made.unwrap_or_else(|| self.built.solver.add(scope.heap(size)));
             let returns_to = call.returns_to;
-            self.built.clonings.push(Cloning { original, copy, returns_to });
+            self.built.clonings.push(Cloning {
+                original,
+                copy,
+                returns_to,
+            });
             self.remade.push((original, copy));
             match call.argument(maker.through) {
                 Some(slot) => {
@@ -384,7 +406,9 @@ impl Builder<'_, '_> {
         }
         let copies = self.inline(scope, call, &arguments, callee, results);
         let solver = &mut self.built.solver;
-        if let Some((made, &copy)) = made.zip(inner.made.and_then(|it| copies.get(&solver.find(it)))) {
+        if let Some((made, &copy)) =
+            made.zip(inner.made.and_then(|it| copies.get(&solver.find(it))))
+        {
             solver.unify(made, copy);
         }
     }
@@ -400,7 +424,8 @@ impl Builder<'_, '_> {
     fn store(&mut self, scope: &Scope, slot: Pointer, object: Id, at: u64) {
         let class = self.built.solver.add(Kind::Class);
         self.built.solver.flow(class, Flow::from_start(object));
-        self.held.extend((slot.base != Root::Frame).then_some(class));
+        self.held
+            .extend((slot.base != Root::Frame).then_some(class));
         let uses = Uses::WRITE | Uses::EXACT_WRITE | Uses::ADDRESS | Uses::SURE;
         let field = Field {
             offset: slot.offset,
@@ -416,7 +441,14 @@ impl Builder<'_, '_> {
     }
 
     /// Binds a call within one component to the callee's own graph.
-    fn recurse(&mut self, scope: &Scope, call: &Call, arguments: &[(u8, Pointer)], callee: usize, results: Results) {
+    fn recurse(
+        &mut self,
+        scope: &Scope,
+        call: &Call,
+        arguments: &[(u8, Pointer)],
+        callee: usize,
+        results: Results,
+    ) {
         let (summary, inner) = (&self.built.unit.functions[callee], self.scopes[callee]);
         let solver = &mut self.built.solver;
         for formal in call.numbers_among(summary.formals) {
@@ -436,7 +468,14 @@ impl Builder<'_, '_> {
     }
 
     /// Binds a call to a clone of the callee's graph, and returns each original's copy.
-    fn inline(&mut self, scope: &Scope, call: &Call, arguments: &[(u8, Pointer)], callee: usize, results: Results) -> FxHashMap<Id, Id> {
+    fn inline(
+        &mut self,
+        scope: &Scope,
+        call: &Call,
+        arguments: &[(u8, Pointer)],
+        callee: usize,
+        results: Results,
+    ) -> FxHashMap<Id, Id> {
         let (summary, inner) = (&self.built.unit.functions[callee], self.scopes[callee]);
         let solver = &self.built.solver;
         let formal = |position: u8| Some(solver.find(inner.formals[usize::from(position)]?));
@@ -462,7 +501,9 @@ impl Builder<'_, '_> {
         let copies = self.clone_graph(&roots, call, returns_to, scope);
         for formal in call.numbers_among(inner.formals) {
             let formal = self.built.solver.find(formal);
-            self.built.solver.count(copies.get(&formal).copied().unwrap_or(formal));
+            self.built
+                .solver
+                .count(copies.get(&formal).copied().unwrap_or(formal));
         }
         for (formal, pointer) in arguments {
             let is_shared = self.built.solver.node(formal).shared;

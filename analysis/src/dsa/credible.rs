@@ -20,7 +20,8 @@ pub fn fields(fields: &[Field]) -> Vec<Field> {
         all.add(field.offset, field.size, field.uses);
         own.add(field.offset, field.size, field.own);
     }
-    let count = |is_counted: fn(Word) -> bool| words.values().filter(|it| is_counted(it[0])).count();
+    let count =
+        |is_counted: fn(Word) -> bool| words.values().filter(|it| is_counted(it[0])).count();
     let is_crowded = count(Word::is_both) >= DISPUTED_WORDS;
     let is_linked = count(Word::is_pointer) >= LINKS;
     let credible = |&field: &Field| {

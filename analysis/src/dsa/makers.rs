@@ -48,28 +48,36 @@ impl Makers {
             let is_it = |it: &Option<Local>| it.map(Pointer::local) == Some(pointer);
             Some(summary.formals.iter().position(is_it)? as u8)
         };
-        summary.calls.iter().enumerate().find_map(|(position, call)| {
-            let (size, through) = self.made_by(call, wrappers).filter(|it| it.0.is_given())?;
-            let through = match (through, call.results[0]) {
-                (Some(_), _) => Some(formal(call.argument(through)?)?),
-                (None, result) => {
-                    let holders = holders(summary, result?);
-                    let holds = |it: Pointer| holders.iter().any(|&own| it == Pointer::local(own));
-                    match summary.returns[0] {
-                        Some(returned) if holders.contains(&returned) => None,
-                        _ => {
-                            let mut stores = summary.accesses.iter().filter(|it| it.value.is_some_and(holds));
-                            Some(stores.find_map(|it| formal(it.address))?)
+        summary
+            .calls
+            .iter()
+            .enumerate()
+            .find_map(|(position, call)| {
+                let (size, through) = self.made_by(call, wrappers).filter(|it| it.0.is_given())?;
+                let through = match (through, call.results[0]) {
+                    (Some(_), _) => Some(formal(call.argument(through)?)?),
+                    (None, result) => {
+                        let holders = holders(summary, result?);
+                        let holds =
+                            |it: Pointer| holders.iter().any(|&own| it == Pointer::local(own));
+                        match summary.returns[0] {
+                            Some(returned) if holders.contains(&returned) => None,
+                            _ => {
+                                let mut stores = summary
+                                    .accesses
+                                    .iter()
+                                    .filter(|it| it.value.is_some_and(holds));
+                                Some(stores.find_map(|it| formal(it.address))?)
+                            }
                         }
                     }
-                }
-            };
-            Some(Maker {
-                size,
-                call: position,
-                through,
+                };
+                Some(Maker {
+                    size,
+                    call: position,
+                    through,
+                })
             })
-        })
     }
 
     /// The size of the object that a call gives, and the argument that it is stored through.

@@ -60,7 +60,9 @@ pub struct Progress {
 /// The graph of one file, without its libraries.
 pub fn analyze(program: &Program, progress: &mut dyn FnMut(Progress)) -> Graph {
     let (phase, total) = ("local", program.functions().len());
-    let summaries = Summaries::of(program, &mut |done| progress(Progress { phase, done, total }));
+    let summaries = Summaries::of(program, &mut |done| {
+        progress(Progress { phase, done, total })
+    });
     let image = program.image();
     analyze_together(vec![Part { image, summaries }], progress)
 }
@@ -76,7 +78,8 @@ pub fn analyze_together(parts: Vec<Part>, progress: &mut dyn FnMut(Progress)) ->
         let wrappers = allocators::wrappers(&unit);
         let built = bottom_up::build(&unit, &wrappers, &mut |done| progress("bottom-up", done));
         progress("top-down", total);
-        let targets = top_down::new_targets(&unit, &built, &Reach::of(&built, Need::Calls), &wrappers);
+        let targets =
+            top_down::new_targets(&unit, &built, &Reach::of(&built, Need::Calls), &wrappers);
         rounds += 1;
         nodes += built.solver.len();
         if targets.is_empty() || rounds == CALL_ROUNDS || rounds > 1 && nodes > CALL_ROUND_NODES {

@@ -61,7 +61,6 @@ impl Reporter<'_> {
         let Some(size) = solved.size() else { return };
         let shape = Shape::of(&self.built.solver, self.reach, object);
         let extent = extent(size, &shape);
-        if std::env::var("DBG").is_ok_and(|it| it == position.to_string()) { eprintln!("NODE {position} {size:?} site {site:x} conflict {:x?}", shape.conflict); for f in &super::credible::fields(&solved.fields) { let t = f.target.map(|it| self.built.solver.find(it)); eprintln!("  {:4} /{} s{} h{} @{:x} {} -> {:?} {:?}", f.offset, f.stride, f.size, f.hops, f.at, format!("{} | {}", f.uses.show(), f.own.show()), t.map(|it| (it.0, self.built.solver.node(it).fields.len(), self.built.solver.node(it).flows.len())), t.map(|it| self.reach.places(it).len())); } } // DBG
         let pieces = shape.pieces.iter();
         let fields: Vec<Field> = pieces.map(|piece| self.field(object, piece)).collect();
         let first = |uses| solved.first_use(uses);
@@ -76,7 +75,10 @@ impl Reporter<'_> {
         };
         // Unknown code can do little to a linked node that is mostly known, and faults find its accesses.
         let known: u64 = node.fields.iter().map(|it| it.size).sum();
-        let is_known = node.fields.iter().any(|it| it.points_to().is_some() && !it.guessed)
+        let is_known = node
+            .fields
+            .iter()
+            .any(|it| it.points_to().is_some() && !it.guessed)
             && size.fixed().is_some_and(|bytes| 2 * known > bytes);
         let escape = first_own(Uses::UNKNOWN_CODE).filter(|_| !is_known);
         node.obstacle = (shape.conflict.map(|at| (Obstacle::Collapsed, at)))
@@ -156,8 +158,14 @@ impl Reporter<'_> {
             };
             let entries: Option<BTreeSet<u64>> = call.targets.iter().map(entry).collect();
             // A library makes the others, on the program's behalf.
-            if let Some(entries) = entries.filter(|it| !it.is_empty() && call.returns_to != Some(UNTRACEABLE)) {
-                self.graph.destinations.entry(call.at).or_default().extend(entries);
+            if let Some(entries) =
+                entries.filter(|it| !it.is_empty() && call.returns_to != Some(UNTRACEABLE))
+            {
+                self.graph
+                    .destinations
+                    .entry(call.at)
+                    .or_default()
+                    .extend(entries);
             }
         }
     }

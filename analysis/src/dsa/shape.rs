@@ -150,7 +150,12 @@ impl Shape {
         let used = fields.iter().filter(is_used);
         let mut pieces: Vec<Piece> = used.filter_map(|field| finder.piece(field)).collect();
         // A word that is only ever moved as a whole is its members, whatever else is moved with it.
-        let members = Vec::from_iter(pieces.iter().copied().filter(|it| it.size < 8 && it.stride == 0 && it.is_number()));
+        let members = Vec::from_iter(
+            pieces
+                .iter()
+                .copied()
+                .filter(|it| it.size < 8 && it.stride == 0 && it.is_number()),
+        );
         for piece in pieces.iter_mut().filter(|it| !it.uses.any(Uses::ADDRESS)) {
             if piece.stride == 0 && members.iter().any(|it| it.overlaps(piece)) {
                 piece.pointer = None;
@@ -381,7 +386,10 @@ impl Finder<'_> {
                 && piece.target.is_none_or(|it| !solver.node(it).has_numbers);
         }
         let is_cleared = |it: &&solver::Field| {
-            it.own.any(Uses::CLEAR) && it.stride == 0 && is_word(it.offset, it.size.into()) && it.offset + 8 <= end
+            it.own.any(Uses::CLEAR)
+                && it.stride == 0
+                && is_word(it.offset, it.size.into())
+                && it.offset + 8 <= end
         };
         for field in fields.iter().filter(is_cleared) {
             let word = Piece {
@@ -396,7 +404,9 @@ impl Finder<'_> {
                 target: None,
                 at: field.at,
             };
-            let covers = |it: &Piece| it.overlaps(&word) || it.stride != 0 && (it.offset..it.end).contains(&word.offset);
+            let covers = |it: &Piece| {
+                it.overlaps(&word) || it.stride != 0 && (it.offset..it.end).contains(&word.offset)
+            };
             if !pieces.iter().any(covers) {
                 pieces.insert(pieces.partition_point(|it| it.offset < word.offset), word);
             }

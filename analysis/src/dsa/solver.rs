@@ -124,7 +124,11 @@ impl Node {
 
     /// Whether a word holds a pointer by the accesses of one node, and smaller members by the other's.
     fn is_another_type(&self, other: &Node) -> bool {
-        let [few, many] = if self.fields.len() < other.fields.len() { [self, other] } else { [other, self] };
+        let [few, many] = if self.fields.len() < other.fields.len() {
+            [self, other]
+        } else {
+            [other, self]
+        };
         let words = few.fields.chunk_by(|a, b| a.offset >> 3 == b.offset >> 3);
         let mut pairs = words.map(|own| {
             let word = own[0].offset >> 3;
@@ -239,7 +243,11 @@ impl<'u> Solver<'u> {
 
     /// Gives the object `to` the fields that are known to be those of `from`.
     pub fn copy_own_fields(&mut self, from: Id, to: Id) {
-        let own = self.node(from).fields.iter().filter(|it| it.own != Uses::NONE);
+        let own = self
+            .node(from)
+            .fields
+            .iter()
+            .filter(|it| it.own != Uses::NONE);
         let copies = Vec::from_iter(own.map(|&it| Work::Field(to, Field { uses: it.own, ..it })));
         self.work.extend(copies);
         self.settle();
@@ -401,7 +409,8 @@ impl<'u> Solver<'u> {
             Kind::Class => {}
         }
         let is_direct = field.hops == 0 && field.stride == 0 || field.own != Uses::NONE;
-        let is_full = node.kind != Kind::Frame && node.fields.len() >= MAX_FIELDS >> u8::from(!is_direct);
+        let is_full =
+            node.kind != Kind::Frame && node.fields.len() >= MAX_FIELDS >> u8::from(!is_direct);
         match node.fields.binary_search_by_key(&field.key(), Field::key) {
             Err(_) if is_full => return,
             Err(position) => node.fields.insert(position, field),
@@ -460,7 +469,8 @@ impl<'u> Solver<'u> {
             _ => View::ANY,
         };
         let size = self.node(flow.source).size().filter(|_| is_mixed);
-        (size.is_none_or(|it| field.view.fits(it.fixed()))).then_some(Work::Field(flow.source, field))
+        (size.is_none_or(|it| field.view.fits(it.fixed())))
+            .then_some(Work::Field(flow.source, field))
     }
 
     fn load_foreign(&mut self, field: Field) {
@@ -495,11 +505,12 @@ impl<'u> Solver<'u> {
     }
 }
 
-pub fn knob(name: &'static str, default: usize) -> usize { thread_local!(static K: std::cell::RefCell<FxHashMap<&'static str, usize>> = Default::default()); K.with(|k| *k.borrow_mut().entry(name).or_insert_with(|| std::env::var(name).map_or(default, |it| it.parse().unwrap()))) } // DBG
-
 fn word_of(fields: &[Field]) -> Word {
     let mut word = Word::default();
-    for field in fields.iter().filter(|it| it.stride == 0 && it.uses.any(Uses::SURE)) {
+    for field in fields
+        .iter()
+        .filter(|it| it.stride == 0 && it.uses.any(Uses::SURE))
+    {
         word.add(field.offset, field.size, field.uses);
     }
     word
@@ -525,4 +536,3 @@ pub fn same_shape(first: Kind, second: Kind) -> bool {
         _ => false,
     }
 }
-

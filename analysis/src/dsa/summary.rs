@@ -109,8 +109,8 @@ pub struct Summary<'a> {
 impl Summary<'_> {
     pub fn pointers(&mut self) -> impl Iterator<Item = &mut Pointer> {
         let flows = self.flows.iter_mut().map(|it| &mut it.source);
-        let accesses = (self.accesses.iter_mut())
-            .flat_map(|it| it.value.iter_mut().chain([&mut it.address]));
+        let accesses =
+            (self.accesses.iter_mut()).flat_map(|it| it.value.iter_mut().chain([&mut it.address]));
         let calls = self.calls.iter_mut().flat_map(|call| {
             let arguments = call.arguments.iter_mut().map(|it| &mut it.1);
             arguments.chain(&mut call.through)

@@ -235,7 +235,6 @@ pub fn new_targets<'a>(
             continue;
         }
         let places = reach.places(built.solver.find(indirect.through));
-        if super::solver::knob("IC", 0) == 1 { let n = built.solver.node(indirect.through); eprintln!("IC {:x} known {} places {:x?} flows {} fields {}", unit.functions[indirect.function].calls[indirect.call].at, known.len(), &places[..places.len().min(4)], n.flows.len(), n.fields.len()); } // DBG
         let mut targets: Vec<Target> = (places.iter())
             .filter_map(|place| match place {
                 Place::Code(address) => unit.target_at(*address),
@@ -252,7 +251,9 @@ pub fn new_targets<'a>(
         } else if wrappers.at(call).is_none() {
             // Without its allocator, a program has no graph at all.
             let flows = built.solver.node(indirect.through).flows.iter();
-            let mut stored = flows.filter(|it| it.source == DATA).filter_map(|it| unit.target_at(it.offset));
+            let mut stored = flows
+                .filter(|it| it.source == DATA)
+                .filter_map(|it| unit.target_at(it.offset));
             let allocator = stored.find(|&it| wrappers.could_be_called(it, call));
             found.extend(allocator.map(|it| (indirect.function, indirect.call, it)));
         }

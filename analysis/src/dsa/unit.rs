@@ -64,12 +64,16 @@ impl<'a> Unit<'a> {
         }
         let mut functions = std::mem::take(&mut unit.functions);
         for call in functions.iter_mut().flat_map(|it| &mut it.calls) {
-            call.targets.extend(call.callee.and_then(|it| unit.target_at(it)));
+            call.targets
+                .extend(call.callee.and_then(|it| unit.target_at(it)));
         }
         unit.is_live = vec![false; functions.len()];
         unit.functions = functions;
 
-        let own = unit.entries.iter().take_while(|&&it| Address::split(it).module == 0);
+        let own = unit
+            .entries
+            .iter()
+            .take_while(|&&it| Address::split(it).module == 0);
         let mut roots: Vec<i64> = own.map(|&it| it as i64).collect();
         for (module, image) in unit.images.iter().enumerate() {
             let entries = image.entries().iter();
@@ -112,9 +116,15 @@ impl<'a> Unit<'a> {
     /// What a module's own address comes to.
     fn own(&self, module: usize, file: u64) -> i64 {
         let mut copies = self.images[module].linkage().copies.iter();
-        let original = copies.find(|it| it.1.contains(&file)).and_then(|(name, copy)| {
-            Some(self.exports.get(name)?.wrapping_add((file - copy.start) as i64))
-        });
+        let original = copies
+            .find(|it| it.1.contains(&file))
+            .and_then(|(name, copy)| {
+                Some(
+                    self.exports
+                        .get(name)?
+                        .wrapping_add((file - copy.start) as i64),
+                )
+            });
         original.unwrap_or(Address { module, file }.join() as i64)
     }
 

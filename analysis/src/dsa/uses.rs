@@ -33,7 +33,6 @@ impl Uses {
     pub const NUMBER: Uses = Uses(Self::INTEGER.0 | Self::FLOAT.0 | Self::COUNTED.0);
     pub const EXACT: Uses = Uses(Self::EXACT_READ.0 | Self::EXACT_WRITE.0);
 
-    pub fn show(self) -> String { "rd clr wr xr xw INT FLT TXT BULK sure KERN UNK cnt ADDR own a b c d e".split(' ').enumerate().filter(|it| self.0 as u32 >> it.0 & 1 != 0).map(|it| it.1).collect::<Vec<_>>().join(" ") } // DBG
     pub fn when(self, condition: bool) -> Uses {
         if condition { self } else { Uses::NONE }
     }

@@ -78,8 +78,11 @@ pub fn assign(function: &Function, accesses: &mut [Access], starts: &[usize]) {
     let dominators = dominators(function);
     for (position, access) in accesses.iter_mut().enumerate() {
         if let Some(local) = local_of(access) {
-            let blocks = std::iter::successors(Some(block_of(position)), |&it| Some(dominators[it]));
-            let seen = blocks.take(DOMINATORS).filter_map(|it| views.get(&(it, local)));
+            let blocks =
+                std::iter::successors(Some(block_of(position)), |&it| Some(dominators[it]));
+            let seen = blocks
+                .take(DOMINATORS)
+                .filter_map(|it| views.get(&(it, local)));
             access.view = seen.copied().fold(View::ANY, View::both);
         }
     }

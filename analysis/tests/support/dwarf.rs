@@ -178,13 +178,24 @@ impl Types {
     }
 
     /// Each pointer in a type at `offset` with what it points to, in so many `elements` of each array.
-    fn pointers(&self, id: usize, offset: u64, elements: u64, found: &mut Vec<(u64, Option<usize>)>) {
+    fn pointers(
+        &self,
+        id: usize,
+        offset: u64,
+        elements: u64,
+        found: &mut Vec<(u64, Option<usize>)>,
+    ) {
         let entry = &self.entries[&id];
         match (entry.tag, self.plain(entry.of)) {
             (tag, target) if is_pointer(tag) => found.push((offset, target)),
             (dw::DW_TAG_array_type, Some(element)) => {
                 for index in 0..self.length(entry).unwrap_or(1).min(elements) {
-                    self.pointers(element, offset + index * self.size(element), elements, found);
+                    self.pointers(
+                        element,
+                        offset + index * self.size(element),
+                        elements,
+                        found,
+                    );
                 }
             }
             (tag, _) if is_structure(tag) => {
@@ -296,7 +307,9 @@ pub fn node_types(file: &[u8], supplement: Option<&[u8]>) -> BTreeSet<NodeType> 
     let types = Types { entries, defined };
     // Each unit has its own copy of a structure.
     let identity = |id: usize| {
-        let Entry { name, size, line, .. } = &types.entries[&id];
+        let Entry {
+            name, size, line, ..
+        } = &types.entries[&id];
         (name, size, line)
     };
     let structures = BTreeMap::from_iter(structures.into_iter().map(|id| (identity(id), id)));
@@ -305,9 +318,9 @@ pub fn node_types(file: &[u8], supplement: Option<&[u8]>) -> BTreeSet<NodeType> 
         .map(identity)
         .collect();
     let allocated: BTreeSet<_> = types.allocated().into_iter().map(identity).collect();
-    let nodes = structures.values().filter(|&&id| {
-        types.entries[&id].tag != dw::DW_TAG_union_type && types.is_linked(id)
-    });
+    let nodes = structures
+        .values()
+        .filter(|&&id| types.entries[&id].tag != dw::DW_TAG_union_type && types.is_linked(id));
     let describe = |&id: &usize| {
         let [pointers, pointer_fields] = [u64::MAX, 1].map(|elements| {
             let mut pointers = Vec::new();

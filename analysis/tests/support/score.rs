@@ -27,7 +27,9 @@ fn as_type(node: &Node, wanted: &NodeType) -> Option<Node> {
         (Extent::Fixed(size), None) if size == wanted.size => Some(node.with_size(size)),
         (Extent::Fixed(_), None) => cells.map(|it| node.cell(it)),
         (Extent::Growing { header, .. }, Some(tail)) => (header == tail).then(|| node.clone()),
-        (Extent::Growing { header: 0, element }, None) => (element == wanted.size).then(|| node.clone()),
+        (Extent::Growing { header: 0, element }, None) => {
+            (element == wanted.size).then(|| node.clone())
+        }
         _ => None,
     }
 }
@@ -54,14 +56,21 @@ impl Score {
             self.pointers += wanted.pointer_fields.len();
             let NodeType { name, size, .. } = wanted;
             let Some((id, claimed)) = nearest else {
-                misses.push(format!("{name} ({size} bytes, {} pointers) has no node", wanted.pointer_fields.len()));
+                misses.push(format!(
+                    "{name} ({size} bytes, {} pointers) has no node",
+                    wanted.pointer_fields.len()
+                ));
                 continue;
             };
             self.sized += 1;
             let (found, mut invents) = (&claimed & &wanted.pointer_fields, &claimed - pointers);
             let fields = &graph.nodes[id].fields;
             let is_later_element = |&offset: &u64| {
-                let has = |it: &Field| it.stride.is_some_and(|step| it.offset + step <= offset && (offset - it.offset).is_multiple_of(step));
+                let has = |it: &Field| {
+                    it.stride.is_some_and(|step| {
+                        it.offset + step <= offset && (offset - it.offset).is_multiple_of(step)
+                    })
+                };
                 fields.iter().any(has)
             };
             invents.retain(|it| !is_later_element(it));

@@ -11,8 +11,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use iced_x86::{
-    Decoder, DecoderOptions, Instruction, InstructionInfoFactory,
-    InstructionInfoOptions, Mnemonic, OpKind,
+    Decoder, DecoderOptions, Instruction, InstructionInfoFactory, InstructionInfoOptions, Mnemonic,
+    OpKind,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 

@@ -136,9 +136,11 @@ impl Jit {
                 .all(|access| catalogue.accesses.binary_search(&access).is_ok())
         };
         let goes_as_foreseen = |&call: &u64| {
-            let rest = &catalogue.destinations[catalogue.destinations.partition_point(|it| it.0 < call)..];
+            let rest =
+                &catalogue.destinations[catalogue.destinations.partition_point(|it| it.0 < call)..];
             let foreseen = &rest[..rest.partition_point(|it| it.0 == call)];
-            let is_foreseen = |seen: &Destination| foreseen.iter().any(|it| program.live(it.1) == seen.address);
+            let is_foreseen =
+                |seen: &Destination| foreseen.iter().any(|it| program.live(it.1) == seen.address);
             foreseen.is_empty()
                 || match self.destinations.of(program.live(call)) {
                     Destinations::Unseen => true,
@@ -149,7 +151,8 @@ impl Jit {
         let agrees = stored.threaded == THREADED.load(Relaxed)
             && !(stored.unpatched.iter()).any(|&it| self.text.patches.contains(program.live(it)))
             && stored.region.addresses.iter().all(is_foreseen)
-            && (!stored.region.checks_calls || stored.region.addresses.iter().all(goes_as_foreseen))
+            && (!stored.region.checks_calls
+                || stored.region.addresses.iter().all(goes_as_foreseen))
             && digest(self, &stored.read, program.bias.0) == stored.digest;
         agrees.then_some(stored)
     }

@@ -75,11 +75,16 @@ struct Account {
 impl Policy {
     pub fn new(config: &Config, is_rewritten: bool, layouts: usize) -> Self {
         // A rewritten file may be given any input, so it waits unless it is told not to.
-        let skips_threshold = config.planned_layouts && (config.mode == Mode::Static || !is_rewritten);
+        let skips_threshold =
+            config.planned_layouts && (config.mode == Mode::Static || !is_rewritten);
         Self {
             mode: config.mode,
             threshold: config.threshold,
-            planned_threshold: skips_threshold.then_some(if layouts > FEW_LAYOUTS { LARGE_POOL } else { 0 }),
+            planned_threshold: skips_threshold.then_some(if layouts > FEW_LAYOUTS {
+                LARGE_POOL
+            } else {
+                0
+            }),
             is_stressed: config.stress.is_some(),
             accounts: Vec::new(),
             widenings: 0,
@@ -136,7 +141,8 @@ impl Policy {
 
     pub fn is_ripe(&self, id: PoolId, wide_bytes: u64) -> bool {
         wide_bytes >= self.threshold && !self.is_too_young(wide_bytes)
-            || self.planned_threshold.is_some_and(|it| wide_bytes >= it) && self.has_planned_layout(id)
+            || self.planned_threshold.is_some_and(|it| wide_bytes >= it)
+                && self.has_planned_layout(id)
     }
 
     /// A layout that is chosen from a few objects mostly widens, and a large program at a threshold

@@ -183,7 +183,8 @@ fn cached_graph(directory: &Path) -> Result<()> {
     job.environment
         .push(format!("XDG_CACHE_HOME={}", cache.display()));
     job.under_ptrpress(&directory.join("first"), &words("--mode static"))?;
-    let entries: Vec<_> = fs::read_dir(cache.join("ptrpress"))?.collect::<Result<_, _>>()?;
+    let mut entries: Vec<_> = fs::read_dir(cache.join("ptrpress"))?.collect::<Result<_, _>>()?;
+    entries.retain(|it| it.path().extension().is_some_and(|it| it == "groups"));
     ensure!(entries.len() == 1, "the cache has {entries:?}");
     let sites_in_one_pool = |name: &str| -> Result<usize> {
         let expected = Fate::Compressed.into();
@@ -199,7 +200,7 @@ fn cached_graph(directory: &Path) -> Result<()> {
 /// The XDG specification takes an empty variable for an unset one.
 fn empty_cache_variable(directory: &Path) -> Result<()> {
     let script = r#"HOME="$PWD" XDG_CACHE_HOME= "$ptrpress" run --mode static -- "$tree" 10
-        ls .cache/ptrpress/*.json"#;
+        ls .cache/ptrpress/*.plan"#;
     succeeds(directory, script).map(drop)
 }
 
@@ -209,7 +210,7 @@ fn long_runs_are_analysed(directory: &Path) -> Result<()> {
         cp /bin/sh ./waiter
         "$ptrpress" run -- ./waiter -c 'read -r children </proc/$$/task/$$/children
             test -z "$children" || exit 1
-            for _ in $(seq 600); do ls cache/ptrpress/*.json 2>/dev/null && exit; sleep 0.1; done
+            for _ in $(seq 600); do ls cache/ptrpress/*.groups 2>/dev/null && exit; sleep 0.1; done
             exit 2'"#;
     succeeds(directory, script).map(drop)
 }

@@ -175,7 +175,12 @@ impl<'a> Extractor<'_, 'a> {
             'm' => {
                 self.access(pointer, 0, Uses::KERNEL, None);
                 for offset in (0..24).step_by(4) {
-                    self.access(pointer.shifted(offset), 4, Uses::WRITE | Uses::INTEGER, None);
+                    self.access(
+                        pointer.shifted(offset),
+                        4,
+                        Uses::WRITE | Uses::INTEGER,
+                        None,
+                    );
                 }
                 for offset in [24, 32] {
                     self.access(pointer.shifted(offset), 8, Uses::CLEAR, None);

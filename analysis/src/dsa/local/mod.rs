@@ -219,7 +219,8 @@ impl<'a> Extractor<'_, 'a> {
                 if position == 1 && block.exit == Exit::Return && self.is_leftover(value) {
                     continue;
                 }
-                let (source, is_number) = (self.pointer(value), position == 0 && self.is_number(value));
+                let (source, is_number) =
+                    (self.pointer(value), position == 0 && self.is_number(value));
                 if source.is_none() && !is_number {
                     continue;
                 }
@@ -274,7 +275,9 @@ impl<'a> Extractor<'_, 'a> {
             Op::Opaque { float: true, .. } => access.class != Class::Integer,
             _ => access.class == Class::Float,
         };
-        let is_computed = access.class == Class::Integer && !is_constant && (size < 8 || self.is_number(operands[1]));
+        let is_computed = access.class == Class::Integer
+            && !is_constant
+            && (size < 8 || self.is_number(operands[1]));
         let is_address = match term.base {
             // What a call returns may be a new node, even in a union with a number.
             Base::Value(base) if let Op::Result(_) = self.function[base].op => true,
@@ -288,7 +291,10 @@ impl<'a> Extractor<'_, 'a> {
             | Uses::EXACT_WRITE.when(is_exact)
             | Uses::FLOAT.when(is_float && !is_constant)
             | Uses::ADDRESS.when(is_address)
-            | Uses::COUNTED.when(self.is_number(operands[1]) || value.is_some_and(|it| it.stride != 0) && !is_address)
+            | Uses::COUNTED.when(
+                self.is_number(operands[1])
+                    || value.is_some_and(|it| it.stride != 0) && !is_address,
+            )
             | Uses::INTEGER.when(is_computed || self.is_update(store));
         let address = address.shifted(access.lane_offset.into());
         self.access(address, size, uses, value).is_operand = access.lane_offset == 0;
