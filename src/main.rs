@@ -66,6 +66,7 @@ enum Command {
     #[command(after_help = "Example:\n  ptrpress lift --function main ./a.out")]
     Lift(lift::Args),
     /// Analyse a program now, so that later runs have its DS Graph at once
+    #[command(after_help = "Example:\n  ptrpress cache /usr/bin/xmllint")]
     Cache(run::graphs::Args),
     /// Print a completion script for a shell
     Completions(manual::CompletionsArgs),

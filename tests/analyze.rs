@@ -33,6 +33,7 @@ impl Fixture {
         command
             .args(words.split(' '))
             .arg(&self.program)
+            .env("XDG_CACHE_HOME", self.folder.path())
             .current_dir(&self.folder);
         command.output().unwrap()
     }
@@ -141,6 +142,45 @@ fn dot_renders_with_the_name_as_text() {
         svg.contains("two &lt;&quot;lists&quot;&gt; &amp; \\N+0x"),
         "{svg}"
     );
+}
+
+/// Compiles the declarations with an assertion of each member's offset, and returns how many those are.
+fn compile(declarations: &str) -> usize {
+    let (mut source, mut structure, mut members) = (declarations.to_owned(), "", 0);
+    for line in declarations.lines() {
+        if let Some(rest) = line.strip_prefix("struct __attribute__((packed)) ") {
+            structure = rest.trim_end_matches(" {");
+        } else if let Some((_, rest)) = line.split_once("at_").filter(|_| line.starts_with("    "))
+        {
+            let offset = rest.split([';', '[']).next().unwrap();
+            source += &format!(
+                "_Static_assert(__builtin_offsetof(struct {structure}, at_{offset}) == {offset}, \"\");\n"
+            );
+            members += 1;
+        }
+    }
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, source).unwrap();
+    let mut gcc = Command::new("gcc");
+    gcc.args("-std=c11 -Wall -Wextra -pedantic -Werror -fsyntax-only -x c".split(' '));
+    let output = gcc.arg(file.path()).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    members
+}
+
+#[test]
+fn c_declarations_compile_with_every_member_in_its_place() {
+    let mut fixture = Fixture::new();
+    let program = fixture.program.with_file_name("*??\n#error \\");
+    fs::rename(&fixture.program, &program).unwrap();
+    fixture.program = program;
+    let declarations = fixture.ptrpress("analyze --c");
+    assert!(
+        declarations.contains("struct node0 *at_0;\n    int32_t at_8;\n    uint8_t hole_12[4];")
+    );
+    assert!(compile(&declarations) >= 2);
+    fixture.program = "/bin/bash".into();
+    assert!(compile(&fixture.ptrpress("analyze --format c")) > 100);
 }
 
 #[test]

@@ -39,7 +39,7 @@ fn samples(extension: &str) -> Vec<PathBuf> {
         .collect();
     // One has no linked type, and the other never passes its nodes' size to malloc.
     paths.retain(|it| !it.ends_with("vector.cpp") && !it.ends_with("bump.c"));
-    // Its classes have one size and meet in one field, so they are one node. That is a known miss.
+    // It has a test of its own.
     paths.retain(|it| !it.ends_with("interpreter.cpp"));
     paths.sort();
     paths
@@ -55,9 +55,33 @@ fn cpp_samples() {
     assert!(score(&samples("cpp")).percent("C++ samples") >= 90);
 }
 
+/// Three of its classes have one size and meet in one field. So they are one node, which has the pointers of all.
+#[test]
+fn classes_of_one_size() {
+    let score = score(&["../samples/interpreter.cpp".into()]);
+    assert!(score.percent("classes of one size") >= 70 && score.recall() >= 90);
+}
+
 #[test]
 fn textbook_structures() {
     assert!(score(&["tests/programs/textbook.c".into()]).percent("textbook structures") >= 90);
+}
+
+#[test]
+fn a_library_without_its_caller() {
+    for compiler in compilers() {
+        for level in ["-O1", "-O2", "-O3"] {
+            let flags = format!("{level} -shared -fPIC");
+            let build = build("tests/programs/library.c".as_ref(), compiler, &flags);
+            let mut types = node_types(&build.with_dwarf, None);
+            types.retain(|it| !it.is_inside);
+            let misses = Score::default().add(&types, &analyze(&build.stripped));
+            assert!(
+                types.len() == 5 && misses.is_empty(),
+                "{compiler} {level}: {misses:?}"
+            );
+        }
+    }
 }
 
 /// The linking code here is other people's: glibc's `sys/queue.h`, uthash and utlist.

@@ -196,6 +196,8 @@ impl Builder<'_, '_> {
             // What the recursive calls pass must not flow to the outer caller's argument.
             let source = solver.add(Kind::Class);
             solver.flow(inner, Flow::from_start(source));
+            // Before the recursive calls' flows can leave no room for it.
+            solver.settle();
             Some(source)
         });
         let mut scope = Scope {

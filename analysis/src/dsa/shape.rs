@@ -154,7 +154,7 @@ impl Shape {
             pieces
                 .iter()
                 .copied()
-                .filter(|it| it.size < 8 && it.stride == 0 && it.is_number()),
+                .filter(|it| it.is_own && it.size < 8 && it.stride == 0 && it.is_number()),
         );
         for piece in pieces.iter_mut().filter(|it| !it.uses.any(Uses::ADDRESS)) {
             if piece.stride == 0 && members.iter().any(|it| it.overlaps(piece)) {

@@ -375,6 +375,7 @@ impl<'u> Solver<'u> {
         let quarters = match kind {
             Kind::Heap(_) => 4,
             Kind::Data if self.unit.is_code(flow.offset) => 3,
+            _ if self.is_plain(&flow) => 3,
             _ => 2,
         };
         if node.flows.len() >= MAX_FLOWS / 4 * quarters {

@@ -8,7 +8,7 @@ use iced_x86::ConditionCode;
 use lifter::Image;
 use lifter::cfg::Callee;
 use lifter::model::pointers;
-use lifter::ssa::{Class, Function, Op, Value, Variable};
+use lifter::ssa::{ARGUMENTS, Class, Function, Op, Value, Variable};
 use serde::{Deserialize, Serialize};
 
 use super::gcd;
@@ -175,6 +175,9 @@ impl<'f, 'a> Terms<'f, 'a> {
                 Op::Add | Op::Sub if inst.size < 8 => (operands, Uses::COUNTED),
                 Op::Add if !has_constant() && !own.any(Uses::ADDRESS) => {
                     (operands, Uses::COUNTED.when(own.any(Uses::NUMBER)))
+                }
+                Op::Call(call) if call.callee == Callee::Indirect => {
+                    (&operands[ARGUMENTS..], Uses::ADDRESS)
                 }
                 Op::Copy | Op::Fill => (&operands[2..], Uses::COUNTED),
                 Op::Call(call) if let Callee::Import(name) = call.callee => {

@@ -163,7 +163,7 @@ fn static_fields(
         let (offset, end) = (field.offset as usize, (field.offset + field.size) as usize);
         let encoding = match field.kind {
             _ if field.overlaid || field.size != 8 || !offset.is_multiple_of(8) => Encoding::Raw,
-            Kind::Pointer { node, to_starts } => {
+            Kind::Pointer { node, to_starts } if !field.guessed => {
                 match pool_of(node).filter(|_| to_starts || has_cells(node)) {
                     Some(pool) => Encoding::Index {
                         target: pool as u16,
@@ -173,7 +173,8 @@ fn static_fields(
                     None => Encoding::Window,
                 }
             }
-            Kind::Integer => Encoding::Narrow {
+            // A wrong guess would spend the pool's windows on numbers.
+            Kind::Integer | Kind::Pointer { .. } => Encoding::Narrow {
                 bytes: 4,
                 signed: true,
             },

@@ -23,6 +23,7 @@ fn policy(mode: Mode, threshold: u64) -> Policy {
 fn the_pools_of_a_large_plan_wait_until_they_are_large() {
     let config = Config {
         mode: Mode::Static,
+        threshold: 4 << 20,
         planned_layouts: true,
         ..Config::default()
     };

@@ -6,6 +6,7 @@ use super::{
 use crate::harness::check::{Fate, check, stats_of};
 use crate::harness::compile::{Build, Family};
 use crate::harness::launch::Job;
+use crate::harness::stats::{State, Stats};
 use crate::harness::{installed, test, tests};
 use crate::samples::OPTIONS;
 use crate::script::{quietly, shell};
@@ -32,6 +33,7 @@ pub fn tests() -> Vec<Trial> {
         "rewrite",
         tools_read_the_output,
         stored_code_allocates_in_line,
+        stored_code_follows_switches_and_checks_calls,
         stores_little_code,
         gdb_runs_the_output,
         looks_like_the_original_from_inside,
@@ -91,6 +93,72 @@ fn stored_code_allocates_in_line(directory: &Path) -> Result<()> {
         let listing = quietly(directory, "objdump -dj .ptrpress.hot out")?;
         // The sample has no `tzcnt` of its own; `malloc`'s fast path finds a free object with one.
         ensure!(listing.contains("\ttzcnt ") == in_line, "{options}");
+    }
+    Ok(())
+}
+
+/// With an argument, it ends by calling a function that the DS Graph cannot know of.
+const TRANSFERS: &str = r#"
+#include <stdio.h>
+#include <stdlib.h>
+struct step { struct step *next; long (*run)(struct step *); int kind, value; };
+static long twice(struct step *step) { return 2 * step->value; }
+static long kind(struct step *step) { return step->kind; }
+static long square(struct step *step) { return (long)step->value * step->value; }
+static volatile long hidden;
+__attribute__((noinline)) static long walk(struct step *step) {
+    long sum = 0;
+    for (; step; step = step->next) {
+        switch (step->kind) {
+        case 0: sum += step->value; break;
+        case 1: sum ^= step->value; break;
+        case 2: sum -= 3 * step->value; break;
+        case 3: sum += 7 * step->value; break;
+        case 4: sum = sum / 2 + step->value; break;
+        case 5: sum |= step->value; break;
+        }
+        sum += step->run(step);
+    }
+    return sum;
+}
+int main(int count, char **words) {
+    struct step *first = NULL;
+    for (int i = 0; i < 50000; i++) {
+        struct step *step = malloc(sizeof *step);
+        *step = (struct step){first, rand() % 2 ? twice : kind, rand() % 6, rand()};
+        first = step;
+    }
+    printf("%ld\n", walk(first));
+    hidden = -(long)square;
+    if (count > 1) first->next->run = (void *)-hidden, printf("%ld\n", walk(first));
+}
+"#;
+
+fn stored_code_follows_switches_and_checks_calls(directory: &Path) -> Result<()> {
+    compile(directory, TRANSFERS, "", "in")?;
+    let mut listings = Vec::new();
+    for disabled in [
+        "--disable-pass jump-tables",
+        "--disable-pass indirect-calls",
+        "",
+    ] {
+        let script = format!(
+            r#""$ptrpress" rewrite --mode static {disabled} in -o out >/dev/null; objdump -d out"#
+        );
+        listings.push(quietly(directory, &script)?);
+    }
+    ensure!(
+        listings[0] != listings[2] && listings[1] != listings[2],
+        "a pass does nothing"
+    );
+    for (argument, is_foreseen) in [("", true), ("more", false)] {
+        let script = format!(
+            "PTRPRESS_STATS=stats.json ./out {argument} > ours; ./in {argument} | cmp - ours"
+        );
+        quietly(directory, &script)?;
+        let stats = Stats::read(&directory.join("stats.json"))?;
+        ensure!(stats.largest()?.state == State::Compressed, "{stats:?}");
+        ensure!((stats.functions_emitted == 0) == is_foreseen, "{stats:?}");
     }
     Ok(())
 }
@@ -178,7 +246,7 @@ fn follows_origin(directory: &Path) -> Result<()> {
     let source = "int seven(void); int main(void) { return seven() - 7; }";
     compile(directory, source, &flags, "in")?;
     let script = r#"mkdir -p moved/lib; mv libseven.so moved/lib
-        "$ptrpress" rewrite in -o moved/out; PTRPRESS_STATS=stats.json moved/out; test -s stats.json"#;
+        "$ptrpress" rewrite in -o moved/out 2>/dev/null; PTRPRESS_STATS=stats.json moved/out; test -s stats.json"#;
     quietly(directory, script).map(drop)
 }
 

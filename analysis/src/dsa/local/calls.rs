@@ -178,7 +178,7 @@ impl<'a> Extractor<'_, 'a> {
                     self.access(
                         pointer.shifted(offset),
                         4,
-                        Uses::WRITE | Uses::INTEGER,
+                        Uses::WRITE | Uses::EXACT_WRITE | Uses::INTEGER,
                         None,
                     );
                 }
