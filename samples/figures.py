@@ -4,7 +4,8 @@
 sections:
   samples    every sample beside pool-only, each allocator and a -m32 rebuild
   blocks     the same for the samples that keep their nodes in arrays and blocks
-  static     the samples in static mode
+  static     the samples and some of Debian's programs in static mode
+  graph      what a cached DS Graph gives the default mode
   passes     what each of the emitter's passes contributes
   sizes      time and memory against the size of the heap
   threshold  the default threshold beside others
@@ -26,7 +27,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import geometric_mean
@@ -60,8 +61,8 @@ M32 = ["-m32", "-msse2", "-mfpmath=sse"]
 SCAN_SIZES = [1 << 14, 1 << 17, 1 << 20]
 THRESHOLDS = ["256K", "1M", "16M", "64M"]
 LARGE_SIZE = 400_000_000
-# The Debian programs to rewrite, and whether each gets a plan from a tenth of its input.
-REWRITTEN = {"tsort": False, "xmllint": True, "cmark": True, "lua5.4": True}
+# The Debian programs that are also run in static mode and rewritten.
+PLANNED = ["tsort", "xmllint", "tidy", "cmark", "lua5.4", "jq"]
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,7 @@ class Bench:
     def scaled(self, count: int) -> int:
         return max(1, round(count * self.scale))
 
-    def job(self, workload: Workload, share: float = 1) -> list[str] | None:
+    def job(self, workload: Workload) -> list[str] | None:
         """The command that runs a workload, whose input is written to `self.input`."""
         words = shlex.split(workload.command)
         # A version manager's shim further up the PATH would be measured in place of Debian's build.
@@ -129,7 +130,7 @@ class Bench:
             )
             return None
         with self.input.open("w") as file:
-            count = self.scaled(round(workload.count * share))
+            count = self.scaled(workload.count)
             file.writelines(workload.generate(Source(), count))
         return [program, *(word.replace("{}", str(self.input)) for word in words[1:])]
 
@@ -150,6 +151,10 @@ class Bench:
     ) -> Comparison:
         """Each variant's result by name, or none if the comparison failed."""
         print("measuring", shlex.join(command), file=sys.stderr)
+        if not any(option.startswith("--drive") for option in options):
+            # What the first long run would leave for the others, if a core were idle.
+            cache = [str(self.ptrpress), "cache", "--detached", command[0]]
+            subprocess.run(cache, check=True)
         names = {shlex.join(words): name for name, words in (also or {}).items()}
         compare = [
             str(self.ptrpress),
@@ -255,18 +260,46 @@ def blocks(bench: Bench) -> None:
     sample_table(bench, "Arrays and blocks", sources)
 
 
+def planned_jobs(bench: Bench) -> Iterator[tuple[str, list[str]]]:
+    """Names and commands. Each has its input only until the next is asked for."""
+    for workload in WORKLOADS:
+        is_wanted = workload.name in PLANNED and bench.wants(workload.name)
+        if is_wanted and (command := bench.job(workload)):
+            yield workload.name, command
+
+
+def sample_jobs(bench: Bench) -> Iterator[tuple[str, list[str]]]:
+    return ((source.stem, bench.sample(source)) for source in bench.sources())
+
+
+def faults(comparison: Comparison) -> str:
+    stats = comparison["compressed"].stats if comparison else None
+    return str(stats["faults"]) if stats else ""
+
+
 def static(bench: Bench) -> None:
-    rows = []
-    for source in bench.sources():
-        comparison = bench.compare(bench.sample(source), ["--mode=static"])
-        stats = comparison["compressed"].stats if comparison else None
-        rows.append(
-            [
-                *row(source.stem, comparison, ["compressed"]),
-                str(stats["faults"]) if stats else "",
-            ]
-        )
-    print_table("Static mode", ["sample", "native", "compressed", "faults"], rows)
+    for jobs in sample_jobs, planned_jobs:
+        rows = []
+        for name, command in jobs(bench):
+            subprocess.run([str(bench.ptrpress), "cache", command[0]], check=True)
+            comparison = bench.compare(command, ["--mode=static"])
+            rows.append([*row(name, comparison, ["compressed"]), faults(comparison)])
+        print_table("Static mode", ["program", "native", "compressed", "faults"], rows)
+
+
+def graph(bench: Bench) -> None:
+    stats = bench.folder / "stats.json"
+    for jobs in sample_jobs, planned_jobs:
+        rows = []
+        for name, command in jobs(bench):
+            # A relative path turns the cache off.
+            launched = bench.launched(command, "--no-detach", f"--stats={stats}")
+            without = ["env", "XDG_CACHE_HOME=none", *launched]
+            comparison = bench.compare(command, also={"without": without})
+            counts = faults(comparison), str(json.loads(stats.read_text())["faults"])
+            rows.append([*row(name, comparison, ["compressed", "without"]), *counts])
+        heading = ["program", "native", "with a graph", "without", "faults with", "without"]
+        print_table("The graph's worth", heading, rows)
 
 
 def pass_names(ptrpress: Path) -> list[str]:
@@ -402,12 +435,9 @@ def overall(groups: dict[str, list[Comparison]]) -> None:
     print_rows("Geometric means", ["group", "programs", *VARIANTS], rows)
 
 
-def rewritten_row(
-    bench: Bench, name: str, command: list[str], plan: Path | None = None
-) -> list[Cell]:
+def rewritten_row(bench: Bench, name: str, command: list[str]) -> list[Cell]:
     output, stats = bench.folder / "rewritten", bench.folder / "stats.json"
-    options = [f"--plan={plan}"] if plan else []
-    rewrite = [str(bench.ptrpress), "rewrite", command[0], "-o", str(output), *options]
+    rewrite = [str(bench.ptrpress), "rewrite", command[0], "-o", str(output)]
     subprocess.run(rewrite, stdout=subprocess.DEVNULL, check=True)
     rewritten = [str(output), *command[1:]]
     subprocess.run(
@@ -428,16 +458,7 @@ def rewrite(bench: Bench) -> None:
         for source in bench.sources()
         if source.suffix == ".c"
     ]
-    for workload in WORKLOADS:
-        if workload.name not in REWRITTEN or not bench.wants(workload.name):
-            continue
-        plan = bench.folder / "plan" if REWRITTEN[workload.name] else None
-        if plan and (small := bench.job(workload, 0.1)):
-            profile = bench.launched(small, f"--save-plan={plan}")
-            subprocess.run(profile, stdout=subprocess.DEVNULL, check=True)
-        if command := bench.job(workload):
-            name = workload.name + (", with a plan" if plan else "")
-            rows.append(rewritten_row(bench, name, command, plan))
+    rows += [rewritten_row(bench, *job) for job in planned_jobs(bench)]
     heading = ["program", "native", "compressed", "rewritten", "`functions_emitted`"]
     print_table("Rewritten files", heading, rows)
 
@@ -448,6 +469,7 @@ SECTIONS: dict[str, Callable[[Bench], None]] = {
         samples,
         blocks,
         static,
+        graph,
         passes,
         sizes,
         threshold,
@@ -512,6 +534,7 @@ def main() -> int:
         f"Time / peak RSS, as shares of the native run's. Medians of {args.runs} on {machine()}."
     )
     with tempfile.TemporaryDirectory() as folder:
+        os.environ["XDG_CACHE_HOME"] = folder
         bench = Bench(
             args.ptrpress.resolve(), Path(folder), args.runs, args.scale, args.only
         )

@@ -21,8 +21,10 @@ const LARGEST_WITH_LIBRARIES: usize = 5 << 20;
 /// Of more accesses than this to one node, few will run. Faults find those sooner than all could be patched.
 const MAX_PATCHED: usize = 256;
 
-/// Changes with the file. A launch has no time to read it.
-fn stamp(path: &Path) -> Option<Vec<u8>> {
+/// Changes with its file, which a launch has no time to read.
+type Stamp = Option<Vec<u8>>;
+
+fn stamp(path: &Path) -> Stamp {
     let it = path.metadata().ok()?;
     let numbers = (it.dev(), it.ino(), it.size(), it.ctime(), it.ctime_nsec());
     postcard::to_allocvec(&(path.canonicalize().ok()?.as_os_str(), numbers)).ok()
@@ -68,8 +70,7 @@ fn groups_of(mut plan: Plan) -> Plan {
 /// What the cache has of those, unless a library has changed since.
 fn groups(elf: &Path) -> Option<Plan> {
     let contents = Entry::new("groups", &stamp(elf)?).read()?;
-    let (libraries, plan): (Vec<(OsString, Option<Vec<u8>>)>, &str) =
-        postcard::from_bytes(&contents).ok()?;
+    let (libraries, plan): (Vec<(OsString, Stamp)>, &str) = postcard::from_bytes(&contents).ok()?;
     let is_unchanged = libraries
         .iter()
         .all(|(path, then)| stamp(path.as_ref()) == *then);
@@ -94,7 +95,7 @@ pub fn groups_without_waiting(elf: &Path, starter: Option<&mut Option<Starter>>)
 pub struct Args {
     /// An x86-64 executable
     file: PathBuf,
-    /// Leave out the libraries if they are large
+    /// Leave out what is large
     #[arg(long, hide = true)]
     detached: bool,
 }
@@ -103,6 +104,9 @@ pub struct Args {
 pub fn main(args: Args) -> anyhow::Result<()> {
     if !args.detached {
         return plan(&args.file).map(drop);
+    }
+    if args.file.metadata()?.size() > LARGEST_FILE {
+        return Ok(());
     }
     let whole = Modules::with_libraries(&args.file)?;
     match whole.all().iter().map(|it| it.bytes().len()).sum() {

@@ -219,7 +219,9 @@ impl Finder<'_> {
         // A sentinel lends its neighbours' targets to the fields of the nodes that it stands among.
         let numbers = Uses::INTEGER | Uses::FLOAT;
         let is_number = field.own.is_only(numbers) || field.uses.is_only(numbers);
-        let pointer = target.filter(|&class| !is_number && self.is_pointer(class));
+        let is_placed =
+            offset % 8 == 0 || field.own.any(Uses::EXACT_READ) && field.own.any(Uses::ADDRESS);
+        let pointer = target.filter(|&class| !is_number && is_placed && self.is_pointer(class));
         let piece = Piece {
             offset,
             size,

@@ -132,13 +132,12 @@ impl<'a> Unit<'a> {
     fn enliven(&mut self, mut pending: Vec<i64>) {
         while let Some(address) = pending.pop() {
             match self.target_at(address) {
-                Some(Target::Function(function)) => {
-                    if !std::mem::replace(&mut self.is_live[function], true) {
-                        let summary = &mut self.functions[function];
-                        pending.extend(summary.calls.iter().filter_map(|it| it.callee));
-                        let data = summary.pointers().filter(|it| it.base == Root::Data);
-                        pending.extend(data.map(|it| it.offset));
-                    }
+                Some(Target::Function(function)) if !self.is_live[function] => {
+                    self.is_live[function] = true;
+                    let summary = &mut self.functions[function];
+                    pending.extend(summary.calls.iter().filter_map(|it| it.callee));
+                    let data = summary.pointers().filter(|it| it.base == Root::Data);
+                    pending.extend(data.map(|it| it.offset));
                 }
                 None if self.tables.insert(address) => {
                     let slots = (0..TABLE_WORDS).map(|it| address.wrapping_add(8 * it));
