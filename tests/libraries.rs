@@ -61,6 +61,11 @@ impl Fixture {
     /// The sizes of the objects that a run with these options has compressed, and its errors.
     fn compressed(&self, options: &str) -> (Vec<u64>, String) {
         let (output, errors) = self.ptrpress(&format!("run {options} --stats stats -- ./reader"));
+        (self.compressed_by(output), errors)
+    }
+
+    /// The same for the run that has left this output and the file `stats`.
+    fn compressed_by(&self, output: String) -> Vec<u64> {
         assert_eq!(
             output,
             printed(Command::new(self.path("reader")).output().unwrap()).0
@@ -71,7 +76,7 @@ impl Fixture {
             pools.filter(|it| it["state"] == "compressed" && it["peak_objects"] == 30000);
         let mut sizes = Vec::from_iter(compressed.map(|it| it["object_bytes"].as_u64().unwrap()));
         sizes.sort_unstable();
-        (sizes, errors)
+        sizes
     }
 
     fn cached_summaries(&self) -> Vec<PathBuf> {
@@ -240,7 +245,15 @@ fn a_plan_loses_only_the_part_of_a_library_that_has_changed() {
 
 #[test]
 fn rewrite_plans_what_the_program_touches_and_leaves_the_rest_to_run_time() {
-    let account = Fixture::new(BESIDE).ptrpress("rewrite reader -o out").0;
+    let fixture = Fixture::new(BESIDE);
+    let account = fixture.ptrpress("rewrite --threshold 64K reader -o out").0;
+    let mut out = Command::new(fixture.path("out"));
+    let output = printed(
+        out.env("PTRPRESS_STATS", fixture.path("stats"))
+            .output()
+            .unwrap(),
+    );
+    assert_eq!(fixture.compressed_by(output.0), [16, 24, 40]);
     let (planned, rest) = account.split_once("in-library").unwrap();
     assert!(planned.contains("objects of 16 bytes") && planned.contains("objects of 40 bytes"));
     assert!(rest.contains("libshelf.so+0x"), "{account}");

@@ -1,7 +1,7 @@
 //! The plan that goes into the output.
 //!
 //! It keeps only the pools that it has something to say about: those with a layout, their targets,
-//! and those that the user excludes. Every other site is left to the runtime, as under `run`.
+//! those that the user excludes, and which of the libraries' sites share a pool. Every other site is left to the runtime, as under `run`.
 
 use analysis::graph::Graph;
 use analysis::layout::Encoding;
@@ -16,6 +16,9 @@ use super::Args;
 use super::input::Input;
 use super::transfers::Transfers;
 use crate::modules::Modules;
+
+const IN_LIBRARY: &str =
+    "in-library: it is mostly touched by libraries, and gets its layout at run time";
 
 pub struct Planned {
     pub plan: Plan,
@@ -85,16 +88,16 @@ fn leave_libraries(plan: &mut Plan, name: &str, mode: Mode) -> Vec<(String, Site
         excess[access.pool] += if access.at.module == name { -1 } else { 1 };
     }
     plan.accesses.retain(|it| it.at.module == name);
-    let why = "in-library: it is mostly touched by libraries, and gets its layout at run time";
     let mut sites = Vec::new();
     for (pool, excess) in plan.pools.iter_mut().zip(excess) {
         let is_librarys = || excess == 0 && pool.sites.iter().all(|path| path[0].module != name);
         if mode == Mode::Dynamic && pool.is_compressed() && (excess > 0 || is_librarys()) {
-            pool.reason = Some(why.to_owned());
+            pool.reason = Some(IN_LIBRARY.to_owned());
+            pool.fields.clear();
             sites.extend(
                 pool.sites
                     .iter()
-                    .map(|path| (why.to_owned(), path[0].clone())),
+                    .map(|path| (IN_LIBRARY.to_owned(), path[0].clone())),
             );
         }
     }
@@ -137,7 +140,10 @@ fn worth_keeping(plan: &Plan) -> Vec<usize> {
     targets.sort_unstable();
     targets.dedup();
     kept.extend(targets.into_iter().take(room));
-    let is_excluded = |position: &usize| plan.pools[*position].exclude && !kept.contains(position);
-    let excluded: Vec<usize> = (0..plan.pools.len()).filter(is_excluded).collect();
-    [kept, excluded].concat()
+    let is_wanted = |position: &usize| {
+        let pool = &plan.pools[*position];
+        (pool.exclude || pool.reason.as_deref() == Some(IN_LIBRARY)) && !kept.contains(position)
+    };
+    let others: Vec<usize> = (0..plan.pools.len()).filter(is_wanted).collect();
+    [kept, others].concat()
 }

@@ -105,9 +105,12 @@ impl Program for Offline<'_> {
             [site] => site.address == address && site.module == self.input.name,
             _ => false,
         };
+        // Only a pool with a layout is sure to have its position for a number.
         let mut pools = self.plan.pools.iter().enumerate();
         let (position, pool) = pools.find(|(position, pool)| {
-            !self.plan.blocks.contains_key(position) && pool.sites.iter().any(is_here)
+            pool.is_compressed()
+                && !self.plan.blocks.contains_key(position)
+                && pool.sites.iter().any(is_here)
         })?;
         Some((pool.object_bytes, position as PoolId))
     }

@@ -4,10 +4,10 @@
 //! |---|---|---|
 //! | local | [`local`] | each function's [`summary`]: its accesses, calls and pointer flow |
 //! | link | [`unit`] | the summaries of all modules, and which functions the first can get to |
-//! | sites | [`allocators`] | which functions are wrappers, and so which calls are sites |
+//! | sites | [`allocators`], [`makers`] | which functions hand on a block, and so which calls are sites |
 //! | bottom-up | [`bottom_up`] | one graph, with each callee's part cloned into its callers |
 //! | top-down | [`top_down`] | which of the final heap nodes each function's pointers stand for |
-//! | shapes | [`shape`], [`paths`] | each node's fields, and the call paths that feed it |
+//! | shapes | [`credible`], [`shape`], [`paths`] | each node's fields, and the call paths that feed it |
 //!
 //! The result decides what is profitable, never what is safe. So where a binary does not say what
 //! a value is, the analysis takes the likely reading instead of collapsing, and each of its tables

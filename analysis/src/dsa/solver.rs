@@ -2,7 +2,7 @@
 //!
 //! A *class* is a set of pointer values, and an *object* is memory: heap blocks, a stack frame, or
 //! the file's data. Both have fields, and a field that holds pointers has one target class, so
-//! everything stored in one field is unified.
+//! everything stored in one field is unified, unless the classes' accesses show them to be of different types.
 //!
 //! The paper gives an edge an offset, and unifies at every merge of pointers. In machine code that
 //! would collapse any node walked by `link = &node->next`, and fuse a frame with the heap. Here a
@@ -11,7 +11,7 @@
 //! offset 0 turn into unification after all.
 //!
 //! Invariants, once [`Solver::settle`] returns:
-//! - each field of a class is also on its sources, with the same target;
+//! - each field of a class is also on those of its sources that have room for it and its [`View`];
 //! - the heap objects of one size that a class points to at one offset are one object;
 //! - whatever a *shared* node reaches is shared. Globals are; shared nodes are never cloned.
 

@@ -70,7 +70,20 @@ pub fn alternatives(fields: &[Field]) -> Vec<Vec<Field>> {
 impl Planned {
     /// Gives a rewritten file's pools and first generations the numbers that its code uses.
     pub fn reserve(&mut self, store: &mut Store, policy: &mut Policy) {
-        let pools = rewritten::program().map_or(0, |_| self.pools.len().min(RESERVED_POOLS));
+        let laid_out = self
+            .pools
+            .iter()
+            .enumerate()
+            .filter(|it| it.1.is_compressed());
+        let named = laid_out.flat_map(|(position, pool)| {
+            let targets = pool.fields.iter().filter_map(|field| match field.encoding {
+                Encoding::Index { target, .. } => Some(usize::from(target)),
+                _ => None,
+            });
+            targets.chain([position])
+        });
+        let last = rewritten::program().and_then(|_| named.max());
+        let pools = last.map_or(0, |it| (it + 1).min(RESERVED_POOLS));
         (0..pools).for_each(|position| _ = self.pool(position, store, policy));
         store.next_generation += generation_number(pools as PoolId, 0, false);
     }
