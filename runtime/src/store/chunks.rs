@@ -147,11 +147,20 @@ impl Store {
         let indices = first_of(chunks.start)..first_of(chunks.end).min(limit);
         let is_dense = !self.state(pool).is_sparse;
         let is_large = to.end(limit) - to.start(0) >= HUGE_FROM;
+        let is_collapsed = is_dense
+            && to.end(limit) - to.start(0) >= COLLAPSED_FROM
+            && !self.state(pool).has_holes;
 
+        // Moved pages merge only if they were as far apart before.
         let mut filled = View::empty(match is_shared {
-            true => STAGING.start + new.start % HUGE_PAGE,
+            true => STAGING.start + HUGE_PAGE + (new.start - (to.start(0) & !(HUGE_PAGE - 1))),
             false => new.start,
         });
+        let relative = match is_shared {
+            _ if !is_collapsed || room::has_limit() => None,
+            true => self.staging_root(),
+            false => self.nearest_in(to, &chunks),
+        };
         let mut rest = old;
         let mut fill = || {
             // Only a run that cannot misfit may give anything up before its end.
@@ -169,6 +178,7 @@ impl Store {
             if is_dense && (is_large || new.len() >= HUGE_PAGE) {
                 filled.advise(libc::MADV_HUGEPAGE);
             }
+            relative.inspect(|&it| filled.relate_to(it));
             if is_shared {
                 old.protect(libc::PROT_READ)?;
             }
@@ -204,7 +214,7 @@ impl Store {
             }
             rest.drop_below(rest.end);
             filled.stretch_to(end).unwrap_or_else(out_of_memory);
-            Ok(is_dense && touched.is_all)
+            Ok(touched.is_all)
         };
         let is_filled = match fill() {
             Ok(is_filled) => is_filled,
@@ -217,10 +227,8 @@ impl Store {
         };
         if is_shared {
             filled.move_into(new).unwrap_or_else(out_of_memory);
-        } else if is_filled
-            && to.end(limit) - to.start(0) >= COLLAPSED_FROM
-            && !self.state(pool).has_holes
-        {
+        }
+        if is_filled && is_collapsed {
             new.collapse_around();
         }
 
@@ -234,6 +242,25 @@ impl Store {
         }
         EPOCH.fetch_add(1, SeqCst);
         Ok(old.start..old.end)
+    }
+
+    /// The chunk of `home` that is nearest to `chunks`, which are not there.
+    fn nearest_in(&self, home: Home, chunks: &Range<u64>) -> Option<View> {
+        let (pool, all) = (home.0, home.0.chunks());
+        let mut around =
+            (0..all).flat_map(|it| [chunks.end + it, chunks.start.wrapping_sub(it + 1)]);
+        let nearest = around.find(|&it| it < all && self.home(pool, it).is(home))?;
+        Some(home.span(nearest..nearest + 1, pool.limit()))
+    }
+
+    /// A page that stays where chunks are filled, for all of them to be related to.
+    fn staging_root(&mut self) -> Option<View> {
+        if self.staging_root.len() == 0 {
+            let root = self.staging_root.map_to(STAGING.start + PAGE).ok()?;
+            root.advise(libc::MADV_HUGEPAGE);
+            root.advise(libc::MADV_POPULATE_WRITE);
+        }
+        Some(self.staging_root)
     }
 
     /// Gives the kernel the whole pages of the objects at `indices`, wherever they are.

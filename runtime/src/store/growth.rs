@@ -13,7 +13,7 @@ use super::chunks::{Home, SLACK, chunks_below};
 use super::codec::Windows;
 use super::view::View;
 use super::{CLOSED, Contents, EPOCH, Generation, Handle, table};
-use crate::os::ranges::RECORDS;
+use crate::os::ranges::{RECORDS, STAGING};
 use crate::os::sys::{self, Errno, HUGE_PAGE, PAGE};
 use crate::policy::memory::{HUGE_FROM, LARGEST_SMALL_STEP, affords_huge_page};
 
@@ -34,6 +34,7 @@ pub struct Store {
     pub(super) index_bytes: u8,
     /// Pools are large by the time that they are compressed.
     pub(super) mature: bool,
+    pub(super) staging_root: View,
 }
 
 pub(super) struct PoolState {
@@ -94,6 +95,7 @@ impl Store {
             seed,
             index_bytes,
             mature,
+            staging_root: View::empty(STAGING.start),
         }
     }
 

@@ -3,12 +3,14 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use analysis::layout::{Encoding, Field, WINDOW_BITS, low_bytes};
-use emitter::descriptors::WINDOWS;
+use emitter::descriptors::{GROUP, WINDOWS};
 use fastrand::Rng;
 
 use super::access::{self, Stopped};
 use super::{Change, Handle, Home, Sample, Store, Stuck, codec, fixture};
+use crate::os::phase::THREADED;
 use crate::os::sys;
+use crate::policy::memory::COLLAPSED_FROM;
 
 /// Values of every magnitude and sign, and addresses in and around `pool`'s objects.
 fn value(random: &mut Rng, pool: Handle) -> u64 {
@@ -199,8 +201,8 @@ fn write(store: &mut Store, pool: Handle, mut address: u64, mut bytes: &[u8]) {
     }
 }
 
-/// What the kernel has mapped in any of these views of a pool.
-fn mapped_in(homes: &[Home]) -> u64 {
+/// The size of each mapping that the kernel has in any of these views of a pool.
+fn mappings_in(homes: &[Home]) -> Vec<u64> {
     let views = homes
         .iter()
         .map(|it| it.start(0)..it.end(it.0.limit()) + sys::HUGE_PAGE);
@@ -213,7 +215,29 @@ fn mapped_in(homes: &[Home]) -> u64 {
         [start, end].map(|it| u64::from_str_radix(it, 16).unwrap())
     });
     let ours = mappings.filter(|it| views.iter().any(|view| view.contains(&it[0])));
-    ours.map(|[start, end]| end - start).sum()
+    ours.map(|[start, end]| end - start).collect()
+}
+
+fn mapped_in(homes: &[Home]) -> u64 {
+    mappings_in(homes).iter().sum()
+}
+
+/// No huge page could span two.
+#[test]
+fn chunks_that_are_converted_in_any_order_become_one_mapping() {
+    let (store, mut random) = (&mut *fixture::store(), Rng::with_seed(3));
+    for is_threaded in [false, true] {
+        let was_threaded = THREADED.swap(is_threaded, Relaxed);
+        let pool = fixture::pool(store, 32, COLLAPSED_FROM / 16 / GROUP);
+        let fields = [0, 8, 16].map(|offset| Field::new(offset, 8, Encoding::Raw));
+        let layout = store.layout(pool, &fields);
+        assert!(store.pack(pool, layout, None));
+        let mut chunks = Vec::from_iter(0..pool.chunks());
+        random.shuffle(&mut chunks);
+        chunks.into_iter().for_each(|it| bring(store, pool, it));
+        THREADED.store(was_threaded, Relaxed);
+        assert_eq!(mappings_in(&[pool.home()]).len(), 1, "{is_threaded}");
+    }
 }
 
 #[test]

@@ -1,5 +1,8 @@
 //! Some of the memory of a view, which grows at its end and is given up from either.
 
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::os::room;
 use crate::os::sys::{self, Errno, HUGE_PAGE};
 use crate::policy::memory::{HUGE_FROM, POPULATE_FROM};
 
@@ -92,6 +95,19 @@ impl View {
         // SAFETY: nothing uses either yet.
         unsafe { sys::attempt(libc::SYS_mremap, [self.start, len, len, flags, other.start]) }
             .map(drop)
+    }
+
+    /// Lets this, which is still untouched, become one mapping with `other` once the space between them is filled.
+    /// Both must have been advised to have huge pages, and nothing may be looking between them.
+    ///
+    /// A huge page lies within one mapping, and the kernel merges two only if their pages have one `anon_vma`. A
+    /// mapping gets its own at its first fault, unless it has been part of one that has one.
+    pub fn relate_to(self, other: Self) {
+        let mut gap = Self::empty(self.end.min(other.end));
+        if !room::LOCKED.load(Relaxed) && gap.map_to(self.start.max(other.start)).is_ok() {
+            gap.advise(libc::MADV_HUGEPAGE);
+            gap.drop_below(gap.end);
+        }
     }
 
     /// Makes huge pages of those that this has completed. The kernel passes over any that is partly unmapped.
