@@ -18,6 +18,8 @@ pub const MAX_OBJECT_BYTES: usize = 1024;
 pub const WINDOW_BITS: u32 = 20;
 /// Triples take an instruction more to load, so they must save one part in this many of a record.
 const LEAST_SAVING_OF_TRIPLES: usize = 16;
+/// 3, 5 or 9 times an operand's scale of 4 or 8.
+const REACHED_BY_LEA: [usize; 5] = [12, 20, 24, 36, 40];
 const UNUSED: Encoding = Encoding::Constant { value: 0 };
 
 /// The distance between objects in the wide view, which keeps malloc's alignment.
@@ -237,7 +239,23 @@ impl Layout {
         let has_triples = packing == Packing::Tight
             && tight.record_bytes > 3
             && saved * LEAST_SAVING_OF_TRIPLES >= roomy.record_bytes;
-        Ok(if has_triples { tight } else { roomy })
+        Ok(if has_triples {
+            tight.for_searches()
+        } else {
+            roomy
+        })
+    }
+
+    /// Each step down a tree waits for a triple's mask, and then for a multiplication by the size of a record. A byte
+    /// more is worth it if that leaves only an `lea` to wait for, and makes the record a multiple of 4.
+    fn for_searches(mut self) -> Self {
+        let is_link = |it: &&Field| matches!(it.encoding, Encoding::Index { bytes: 3, .. });
+        let links = Vec::from_iter(self.fields.iter().filter(is_link).map(|it| it.encoding));
+        let is_tree = links.windows(2).any(|it| it[0] == it[1]);
+        if is_tree && REACHED_BY_LEA.contains(&(self.record_bytes + 1)) {
+            self.record_bytes += 1;
+        }
+        self
     }
 
     fn place(mut fields: Vec<Field>, packing: Packing) -> Self {
@@ -380,6 +398,27 @@ mod tests {
         );
         let aligned = Layout::new(16, &[triple], Packing::Aligned).unwrap();
         assert_eq!(aligned.fields()[0].bytes(), 4);
+    }
+
+    #[test]
+    fn only_a_trees_record_gets_a_byte_to_be_reached_by_lea() {
+        let record_bytes = |targets: [u16; 2]| {
+            let link = |target| Encoding::Index {
+                target,
+                bytes: 3,
+                outliers: false,
+            };
+            let fields = [
+                Field::new(0, 8, link(targets[0])),
+                Field::new(8, 8, link(targets[1])),
+                Field::new(16, 4, Encoding::Raw),
+                Field::new(20, 1, Encoding::Raw),
+            ];
+            Layout::new(32, &fields, Packing::Tight)
+                .unwrap()
+                .record_bytes()
+        };
+        assert_eq!([[0, 0], [0, 1]].map(record_bytes), [12, 11]);
     }
 
     #[test]

@@ -24,6 +24,8 @@ fn pools_in_line(tier: Tier) -> usize {
 
 /// Up to this many pools are tried in turn. With more, the address says which to try.
 const MAX_TRIED_POOLS: usize = 2;
+/// Up to this many are picked from the smallest up. More would be too many tests to pass for the largest.
+const MAX_SMALLEST_FIRST: usize = 4;
 /// Up to this many offsets in a pool get a test each.
 const MAX_FIXED_OFFSETS: usize = 2;
 const MAX_SHAPES: usize = 8;
@@ -95,6 +97,11 @@ impl Access<'_> {
                 own.extend(is_whole.err().map(Attempt::Generic));
                 cases.push((target.pool, own.into()));
             }
+        }
+        // Each test that parts the largest pool from the rest is a toss-up, and so is the next one. With the largest
+        // last, an access is mispredicted once at most, and not at all for that pool.
+        if (MAX_TRIED_POOLS + 1..=MAX_SMALLEST_FIRST).contains(&cases.len()) {
+            cases.reverse();
         }
         if !cases.is_empty() {
             attempts.push(Attempt::ByPool(cases));

@@ -227,18 +227,26 @@ fn in_array(m: &mut Machine, array: &Array, rest: &Chain) -> Path {
         prefetch::array(m, &links, [holder, element, spare], 0);
         m.release(spare);
     }
+    // Where the index itself will do, only the test waits for the element's number.
+    let (picker, skipped) = match array.step_bits {
+        0 => (
+            index,
+            i64::from(array.first_index) * array.record_step as i64,
+        ),
+        _ => (element, 0),
+    };
     let record = if array.record_step == 3 {
         let tripled = if element == index {
             m.temporary()
         } else {
             element
         };
-        m.multiply(tripled, element, 3);
+        m.multiply(tripled, picker, 3);
         Record::at(holder).indexed(tripled, 1)
     } else {
-        Record::at(holder).indexed(element, array.record_step)
+        Record::at(holder).indexed(picker, array.record_step)
     };
-    operand::run(m, &array.shape, record.plus(array.record_offset))
+    operand::run(m, &array.shape, record.plus(array.record_offset - skipped))
 }
 
 fn varying(m: &mut Machine, attempt: &Varying, rest: &Chain) -> Path {

@@ -220,11 +220,12 @@ fn elements(
             Form::Tripled(shift) => (shift, 3),
             _ => element.is_plain().then_some((0, 1))?,
         };
-        ((element.names.offset(operand.index?)?, shift) == (known.first, known.shift))
-            .then_some(())?;
+        // What the register holds for the first element. One that has been rotated must be the one that was tested.
+        let least = known.first - element.names.offset(operand.index?)?;
+        (shift == known.shift && (least == 0 || shift == 0)).then_some(())?;
         let start = names.offset(operand.base?)? + operand.displacement;
         let position = |number| Position {
-            record: memory.displacement + memory.scale * factor * number,
+            record: memory.displacement + memory.scale * factor * (least + number),
             object: start + operand.scale * (known.first + (number << shift)),
         };
         Some((0..known.count).map(position).collect())
