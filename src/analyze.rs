@@ -19,6 +19,7 @@ use lifter::Image;
 
 use crate::atomic;
 use crate::modules::{Module, Modules};
+use crate::stats::Stats;
 use seen::Seen;
 
 #[derive(clap::Args)]
@@ -70,7 +71,7 @@ pub fn main(args: Args) -> anyhow::Result<()> {
             args.stats.clone().unwrap_or_default().display()
         )
     };
-    let stats = (args.stats.as_deref().map(seen::read).transpose()).with_context(in_stats)?;
+    let stats = (args.stats.as_deref().map(Stats::read).transpose()).with_context(in_stats)?;
     let mut modules = open(&args.file).with_context(cannot)?;
     let graph = modules.graph().with_context(cannot)?;
     let seen = stats.map(|it| Seen::new(&it, &modules, &graph)).transpose();

@@ -30,6 +30,8 @@ pub struct Module {
     pub name: String,
     pub path: PathBuf,
     file: Mapped,
+    /// Some libraries are only tables, of tens of megabytes.
+    exports_code: bool,
 }
 
 /// The program first, and then its libraries in the order in which the loader searches them for symbols.
@@ -38,8 +40,9 @@ pub struct Modules(Vec<Module>);
 impl Module {
     fn open(path: &Path) -> anyhow::Result<Module> {
         let file = binary::map(path)?;
-        Image::parse(file.bytes())?;
+        let image = Image::parse(file.bytes())?;
         Ok(Module {
+            exports_code: (image.linkage().exports.iter()).any(|it| image.is_code(it.1)),
             name: binary::module_name(path)?,
             path: path.to_owned(),
             file,
@@ -111,15 +114,8 @@ impl Modules {
                 }
             }
         }
-        // Some are only tables, of tens of megabytes.
-        let has_code = |it: Image| {
-            it.linkage()
-                .exports
-                .iter()
-                .any(|export| it.is_code(export.1))
-        };
         let libraries = modules.0.split_off(1).into_iter();
-        (modules.0).extend(libraries.filter(|it| it.image().is_ok_and(has_code)));
+        modules.0.extend(libraries.filter(|it| it.exports_code));
         Ok(modules)
     }
 
@@ -133,11 +129,7 @@ impl Modules {
 
     /// The name of one of the graph's addresses.
     pub fn site(&self, address: u64) -> Site {
-        let Address { module, file } = Address::split(address);
-        Site {
-            module: self.0[module].name.clone(),
-            address: file,
-        }
+        Address::split(address).site(|it| &self.0[it].name)
     }
 
     /// Also drops the libraries whose code turns out to be damaged.

@@ -7,11 +7,11 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use anyhow::Context;
-use runtime::stats::{ADVICE, Advice, Blocks, Exec, Ledger, Memory, describe_contents};
+use anyhow::{Context, ensure};
+use runtime::stats::{ADVICE, Advice, Blocks, Exec, Ledger, Memory, VERSION, describe_contents};
 use serde::{Deserialize, Serialize};
 
-use crate::units;
+use crate::{binary, units};
 
 /// A report lists the largest pools, and none that holds under 1% of what is pooled.
 const MOST_POOLS_SHOWN: usize = 12;
@@ -83,7 +83,20 @@ pub struct Event {
 
 impl Stats {
     pub fn read(file: &Path) -> anyhow::Result<Self> {
-        serde_json::from_slice(&fs::read(file)?).context("cannot read the stats of a run")
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u32,
+        }
+
+        let file = binary::map(file)?;
+        let text = (file.bytes().strip_prefix("\u{feff}".as_bytes())).unwrap_or(file.bytes());
+        let not_stats = "it is not from `run --stats`";
+        let Versioned { version } = serde_json::from_slice(text).context(not_stats)?;
+        ensure!(
+            version == VERSION,
+            "it has version {version}, and this ptrpress reads version {VERSION}"
+        );
+        serde_json::from_slice(text).context(not_stats)
     }
 
     /// Reads `file` and the `file.PID` that `--follow-exec` adds, and keeps the one with the most
@@ -97,7 +110,7 @@ impl Stats {
             let suffix = name.strip_prefix(stem);
             // Any other suffix is of a file that is still being written.
             if suffix.is_some_and(|suffix| suffix.iter().skip(1).all(u8::is_ascii_digit)) {
-                all.push(Self::read(&path)?);
+                all.push(Self::read(&path).context("cannot read the stats of a run")?);
             }
         }
         let mut advice = Vec::new();

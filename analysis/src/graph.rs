@@ -11,6 +11,7 @@ use std::fmt;
 use serde::Serialize;
 
 use crate::layout::MAX_OBJECT_BYTES;
+use crate::site::Site;
 
 /// User addresses end here, unless a process asks for five-level paging.
 const MODULE_SHIFT: u32 = 47;
@@ -29,6 +30,14 @@ impl Address {
         Address {
             module: (address >> MODULE_SHIFT) as usize,
             file: address % (1 << MODULE_SHIFT),
+        }
+    }
+
+    /// Its name, given that of each module by number.
+    pub fn site<'a>(self, name_of: impl FnOnce(usize) -> &'a str) -> Site {
+        Site {
+            module: name_of(self.module).to_owned(),
+            address: self.file,
         }
     }
 

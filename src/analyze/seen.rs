@@ -2,14 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::path::Path;
 
 use analysis::graph::{Graph, Node};
-use anyhow::{Context, ensure};
-use runtime::stats::VERSION;
-use serde::{Deserialize, Serialize};
+use anyhow::ensure;
+use serde::Serialize;
 
-use crate::binary;
 use crate::modules::Modules;
 use crate::stats::{Pool, Stats};
 
@@ -39,26 +36,6 @@ pub struct Values {
     pub held: Held,
     /// What a record needed for them.
     pub bytes: u64,
-}
-
-pub fn read(path: &Path) -> anyhow::Result<Stats> {
-    #[derive(Deserialize)]
-    struct Versioned {
-        version: u32,
-    }
-
-    let file = binary::map(path)?;
-    let text = file
-        .bytes()
-        .strip_prefix("\u{feff}".as_bytes())
-        .unwrap_or(file.bytes());
-    let not_stats = "it is not from `run --stats`";
-    let Versioned { version } = serde_json::from_slice(text).context(not_stats)?;
-    ensure!(
-        version == VERSION,
-        "it has version {version}, and this ptrpress reads version {VERSION}"
-    );
-    serde_json::from_slice(text).context(not_stats)
 }
 
 impl Seen {

@@ -4,7 +4,6 @@
 //! those that the user excludes, and which of the libraries' sites share a pool. Every other site is left to the runtime, as under `run`.
 
 use analysis::graph::Graph;
-use analysis::layout::Encoding;
 use analysis::plan::{Module, Plan};
 use analysis::reason::Reason;
 use analysis::site::Site;
@@ -130,11 +129,7 @@ fn worth_keeping(plan: &Plan) -> Vec<usize> {
         .collect();
     kept.sort_by_key(|&position| std::cmp::Reverse(accesses[position]));
     kept.truncate(RESERVED_POOLS);
-    let fields = kept.iter().flat_map(|&it| &plan.pools[it].fields);
-    let targets = fields.filter_map(|field| match field.encoding {
-        Encoding::Index { target, .. } => Some(usize::from(target)),
-        _ => None,
-    });
+    let targets = kept.iter().flat_map(|&it| plan.pools[it].targets());
     let room = RESERVED_POOLS - kept.len();
     let mut targets: Vec<usize> = targets.filter(|it| !kept.contains(it)).collect();
     targets.sort_unstable();

@@ -11,7 +11,6 @@ use super::{Access, Blocks, MAX_POOLS, Module, Plan, Pool};
 use crate::dsa;
 use crate::graph::{self, Address, Extent, Graph, Kind, Node};
 use crate::layout::{Encoding, Field, Layout, MAX_OBJECT_BYTES, Packing, stride_of, tile};
-use crate::site::Site;
 
 /// How many lengths of a node that ends in an array are planned.
 const GROWING_POOLS: u64 = 4;
@@ -30,13 +29,7 @@ impl Plan {
 
     /// The same for the graph of several `modules`, in its order.
     pub fn from_whole_graph(modules: Vec<Module>, graph: &Graph) -> Plan {
-        let site = |address| {
-            let Address { module, file } = Address::split(address);
-            Site {
-                module: modules[module].name.clone(),
-                address: file,
-            }
-        };
+        let site = |address| Address::split(address).site(|it| &modules[it].name);
         let sizes = |(id, node)| pool_sizes(node).map(move |bytes| (id, bytes));
         let nodes = graph.nodes.iter().enumerate();
         let pooled: Vec<(usize, u64)> = nodes.flat_map(sizes).take(MAX_POOLS).collect();

@@ -156,6 +156,14 @@ impl Pool {
         !self.exclude && self.reason.is_none()
     }
 
+    /// The positions of the pools that its indices lead into.
+    pub fn targets(&self) -> impl Iterator<Item = usize> {
+        self.fields.iter().filter_map(|field| match field.encoding {
+            Encoding::Index { target, .. } => Some(usize::from(target)),
+            _ => None,
+        })
+    }
+
     /// For a pool of objects. [`Plan::layout`] is for any.
     pub fn layout(&self, packing: Packing) -> Result<Layout, BadField> {
         Layout::new(stride_of(self.object_bytes), &self.fields, packing)

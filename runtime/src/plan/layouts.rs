@@ -75,13 +75,7 @@ impl Planned {
             .iter()
             .enumerate()
             .filter(|it| it.1.is_compressed());
-        let named = laid_out.flat_map(|(position, pool)| {
-            let targets = pool.fields.iter().filter_map(|field| match field.encoding {
-                Encoding::Index { target, .. } => Some(usize::from(target)),
-                _ => None,
-            });
-            targets.chain([position])
-        });
+        let named = laid_out.flat_map(|(position, pool)| pool.targets().chain([position]));
         let last = rewritten::program().and_then(|_| named.max());
         let pools = last.map_or(0, |it| (it + 1).min(RESERVED_POOLS));
         (0..pools).for_each(|position| _ = self.pool(position, store, policy));
