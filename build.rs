@@ -4,6 +4,7 @@
 //! source and builds that with a Cargo of its own.
 
 use std::error::Error;
+use std::hash::{DefaultHasher, Hasher};
 use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs};
@@ -20,6 +21,8 @@ const FLAGS: [&str; 3] = [
 fn main() -> Result<(), Box<dyn Error>> {
     // With the unwinder linked in, a launch does not load libgcc_s.
     println!("cargo::rustc-link-lib=static:-bundle,+whole-archive=gcc_eh");
+    // Relocating the tables of the other commands would take a tenth of a launch.
+    println!("cargo::rustc-link-arg-bins=-no-pie");
     let source = env::var("DEP_PTRPRESS_RUNTIME_SOURCE")?;
     let out = PathBuf::from(env::var("OUT_DIR")?);
     // The object is the same for every profile and for clippy, and slow to build, so they share it:
@@ -66,6 +69,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     let copy = out.join("runtime.so");
     fs::copy(built.with_extension("so"), &copy)?;
     println!("cargo::rustc-env=PTRPRESS_RUNTIME={}", copy.display());
+    let mut hash = DefaultHasher::new();
+    hash.write(&fs::read(&copy)?);
+    println!("cargo::rustc-env=PTRPRESS_RUNTIME_HASH={:x}", hash.finish());
     // A Makefile rule, in which a space that is part of a path has a backslash before it.
     let rule = fs::read_to_string(built.with_extension("d"))?.replace("\\ ", "\0");
     for input in rule

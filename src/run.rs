@@ -1,9 +1,10 @@
-//! `ptrpress run`: becomes the program, with the runtime preloaded from a memfd.
+//! `ptrpress run`: becomes the program, with the runtime preloaded from a descriptor.
 
 mod detach;
 pub mod graphs;
 mod image;
 pub mod planning;
+mod seccomp;
 mod tuning;
 pub mod valgrind;
 
@@ -136,9 +137,8 @@ fn launch(args: &Args, path: &Path, elf: &Path, arguments: &[CString]) -> anyhow
         plan_at: plan.is_some().then_some(RUNTIME.len()),
         ..args.tuning.config()
     };
-    let plan = plan.map(|plan| plan.to_json()).unwrap_or_default();
-    config.image = match image::create(plan.as_bytes()) {
-        Ok(image) => image,
+    (config.image, config.plan_file) = match image::open(plan.map(|plan| plan.to_json())) {
+        Ok(descriptors) => descriptors,
         Err(error) => return Ok(Failure::Image(error)),
     };
 

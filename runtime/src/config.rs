@@ -68,9 +68,12 @@ pub struct Config {
     pub wrong_offset: bool,
     /// The process that the launcher became.
     pub process: u64,
-    /// The open memfd that holds the runtime.
+    /// The open file that holds the runtime.
     pub image: u64,
-    /// Where a plan starts in that file.
+    /// An open file that counts as the rest of that one, and holds only the plan.
+    #[doc(hidden)]
+    pub plan_file: Option<u64>,
+    /// Where a plan starts in the image.
     pub plan_at: Option<usize>,
     /// The plan gives layouts and accesses, and not only which sites share a pool.
     pub planned_layouts: bool,

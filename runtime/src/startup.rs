@@ -42,20 +42,22 @@ pub unsafe extern "C" fn start(
         .unwrap_or_default();
     let advice = (config.wants_report()).then(|| report::advice(&environment));
     let text_end = environment.remove_last_two();
-    let image = File(config.image);
+    let files = Vec::from_iter([config.image].into_iter().chain(config.plan_file).map(File));
     let is_handed_on = config.follow_exec || rewritten::program().is_none();
-    // A mapping of its own for the plan, so that reading it leaves nothing resident.
-    let [kept, contents] = [is_handed_on, config.plan_at.is_some()]
-        .map(|is_wanted| is_wanted.then(|| Mapped::new(&image)).flatten());
-    drop(image);
+    let kept = is_handed_on.then(|| files.iter().map(Mapped::new).collect());
+    let kept: Option<Vec<Mapped>> = kept.flatten();
+    // A mapping of its own, so that reading it leaves nothing resident.
+    let plan = config.plan_at.and_then(|at| {
+        let start = config.plan_file.map_or(at, |_| 0);
+        Plan::parse(&Mapped::new(files.last()?)?.bytes()[start..]).ok()
+    });
+    drop(files);
     if kept.is_some() {
         kernel::exports::hand_on_from(config.process);
     }
     // The stub's variable lies apart from the text that the kernel knows of.
     bounds::adjust(is_launched.then_some(text_end));
-    let plan = (contents.zip(config.plan_at))
-        .and_then(|(contents, start)| Plan::parse(&contents.bytes()[start..]).ok())
-        .or_else(|| rewritten::program()?.plan());
+    let plan = plan.or_else(|| rewritten::program()?.plan());
     // SAFETY: constructors run before any thread is created, and this one is the first.
     unsafe { engine::install(config, clock, plan, kept) };
 

@@ -16,8 +16,8 @@ use crate::report::memory;
 use crate::report::peaks::block_bytes;
 use crate::stats::{Ledger, Overhead, Stats};
 
-/// How the kernel names the runtime's file, under the launcher and in a rewritten program.
-const IMAGE: &str = "/memfd:ptrpress";
+/// How the name of the runtime's file ends, as a memfd and in the cache.
+const IMAGES: [&str; 2] = ["/memfd:ptrpress", ".runtime"];
 /// Limits on the search for the sign. The runtime has one data segment, of a few pages.
 const MAX_SEGMENTS: usize = 16;
 const MAX_SEGMENT_BYTES: u64 = 1 << 20;
@@ -73,7 +73,8 @@ impl Process<'_> {
 
     fn find_board(&self, areas: &[Area]) -> Result<u64, Unreadable> {
         let mappings = areas.iter().map(|area| &area.0);
-        let segments = mappings.filter(|it| it.path == IMAGE && it.permissions == "rw-p");
+        let is_image = |path: &str| IMAGES.iter().any(|end| path.ends_with(end));
+        let segments = mappings.filter(|it| is_image(it.path) && it.permissions == "rw-p");
         let mut failure = Unreadable::NoRuntime;
         for Mapping { range, .. } in segments.take(MAX_SEGMENTS) {
             let mut bytes = vec![0; (range.end - range.start).min(MAX_SEGMENT_BYTES) as usize];

@@ -13,6 +13,8 @@ use nix::sys::signal::{SIGCHLD, SigSet};
 use nix::sys::wait::waitpid;
 use nix::unistd::Pid;
 
+use super::seccomp;
+
 /// A run that ends sooner than this would gain nothing from work on the side.
 const LONG_RUN_MILLISECONDS: c_int = 200;
 const CLONE_FLAGS: c_int = libc::CLONE_VM | libc::SIGCHLD;
@@ -40,10 +42,11 @@ pub fn when_the_run_is_long(arguments: impl IntoIterator<Item = CString>) -> Opt
     let program = std::process::id();
     // Orphans would come back to this very process, and its SIGCHLD could be left pending.
     let child_signal_blocked = SigSet::thread_get_mask().is_ok_and(|mask| mask.contains(SIGCHLD));
-    // A seccomp filter need not allow the calls that the process makes.
-    // SAFETY: it takes no more arguments.
-    let is_filtered = unsafe { libc::prctl(libc::PR_GET_SECCOMP) } > 0;
-    if is_filtered || program == 1 || get_child_subreaper() != Ok(false) || child_signal_blocked {
+    if seccomp::is_filtered()
+        || program == 1
+        || get_child_subreaper() != Ok(false)
+        || child_signal_blocked
+    {
         return None;
     }
     let errand = Box::into_raw(Box::new(Errand {

@@ -1,4 +1,6 @@
-//! The memfd that the loader preloads the runtime from.
+//! The file that the loader preloads the runtime from.
+//!
+//! A copy in the cache takes a launch no time, and all processes share its pages. Otherwise each launch fills a memfd.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -7,33 +9,95 @@ use std::os::fd::{AsRawFd, RawFd};
 
 use nix::libc;
 use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::statfs::{self, FsType};
 use runtime::program;
+
+use super::seccomp;
+use crate::cache::Entry;
 
 /// The runtime, as a shared object.
 pub static RUNTIME: &[u8] = include_bytes!(env!("PTRPRESS_RUNTIME"));
 
 const PAGE: usize = 4096;
 const HUGE_PAGE: usize = 2 << 20;
+/// How much of the runtime is resident at a time while it is copied.
+const CHUNK: usize = 256 << 10;
 
-/// A descriptor that survives `exec`, for the runtime followed by `plan`.
-pub fn create(plan: &[u8]) -> io::Result<u64> {
-    let mut file = File::from(memfd_create(c"ptrpress", MFdFlags::MFD_CLOEXEC)?);
-    file.set_len((RUNTIME.len() + plan.len()) as u64)?;
-    release(&raw const __executable_start..&raw const etext);
-    start_with_huge_page(file.as_raw_fd());
-    for chunk in RUNTIME.chunks(256 << 10) {
-        file.write_all(chunk)?;
-        release(chunk.as_ptr_range());
-    }
-    file.write_all(plan)?;
+/// On these a file that is mapped outlasts its deletion, which one on a network need not.
+const LOCAL_FILE_SYSTEMS: [FsType; 7] = [
+    statfs::BTRFS_SUPER_MAGIC,
+    statfs::EXT4_SUPER_MAGIC,
+    statfs::F2FS_SUPER_MAGIC,
+    statfs::OVERLAYFS_SUPER_MAGIC,
+    statfs::TMPFS_MAGIC,
+    statfs::XFS_SUPER_MAGIC,
+    // ZFS, which the kernel's headers do not have.
+    FsType(0x2fc1_2fc1),
+];
+
+/// Descriptors that survive `exec`, for the runtime and for the `plan`.
+pub fn open(plan: Option<String>) -> io::Result<(u64, Option<u64>)> {
+    let runtime = cached().map_or_else(copied, Ok)?;
+    let plan = plan.map(|plan| {
+        let mut file = memfd()?;
+        file.write_all(plan.as_bytes())?;
+        inherit(file)
+    });
+    Ok((inherit(runtime)?, plan.transpose()?))
+}
+
+fn inherit(file: File) -> io::Result<u64> {
     program::move_high(file.as_raw_fd() as u64, libc::F_DUPFD)
         .ok_or_else(|| io::Error::other("no descriptor is free"))
 }
 
-unsafe extern "C" {
-    /// The linker's names for the ends of the executable's code and what lies before it.
-    static __executable_start: u8;
-    static etext: u8;
+fn cached() -> Option<File> {
+    (!seccomp::is_filtered()).then_some(())?;
+    let key = format!(
+        "{} {}",
+        env!("PTRPRESS_RUNTIME_HASH"),
+        nix::unistd::geteuid()
+    );
+    let entry = Entry::new("runtime", key.as_bytes());
+    let file = entry.open_sealed(RUNTIME.len()).or_else(|| {
+        // The page cache keeps what one call writes in one folio, and a fault maps all of that.
+        entry.write_sealed(|file| fill(file, PAGE));
+        entry.open_sealed(RUNTIME.len())
+    })?;
+    let kind = statfs::fstatfs(&file).ok()?.filesystem_type();
+    (LOCAL_FILE_SYSTEMS.contains(&kind) && is_executable(&file)).then_some(file)
+}
+
+/// A mount or a security module may forbid it, and the loader would only complain and go on.
+fn is_executable(file: &File) -> bool {
+    let (anywhere, flags) = (std::ptr::null_mut(), libc::MAP_PRIVATE);
+    // SAFETY: a new mapping that nothing reads.
+    unsafe {
+        let mapped = libc::mmap(anywhere, PAGE, libc::PROT_EXEC, flags, file.as_raw_fd(), 0);
+        mapped != libc::MAP_FAILED && libc::munmap(mapped, PAGE) == 0
+    }
+}
+
+fn memfd() -> io::Result<File> {
+    Ok(memfd_create(c"ptrpress", MFdFlags::MFD_CLOEXEC)?.into())
+}
+
+fn copied() -> io::Result<File> {
+    let mut file = memfd()?;
+    file.set_len(RUNTIME.len() as u64)?;
+    start_with_huge_page(file.as_raw_fd());
+    fill(&mut file, CHUNK)?;
+    Ok(file)
+}
+
+fn fill(file: &mut File, at_once: usize) -> io::Result<()> {
+    for chunk in RUNTIME.chunks(CHUNK) {
+        chunk
+            .chunks(at_once)
+            .try_for_each(|it| file.write_all(it))?;
+        release(chunk.as_ptr_range());
+    }
+    Ok(())
 }
 
 /// The launcher's peak RSS counts as the program's, so `constant`'s pages make room for the next.

@@ -48,8 +48,8 @@ pub struct Engine {
     pub jit: Jit,
     pub history: History,
     pub chunks: chunks::Chunks,
-    /// The runtime's own file, if the next program is to have it too.
-    pub image: Option<Mapped>,
+    /// The parts of the runtime's own file, if the next program is to have it too.
+    pub image: Option<Vec<Mapped>>,
     store: Store,
     plan: Planned,
     sites: Sites,
@@ -71,7 +71,12 @@ static WANTS_REPORT: AtomicBool = AtomicBool::new(false);
 
 /// # Safety
 /// No other thread may exist.
-pub unsafe fn install(config: Config, clock: Clock, plan: Option<Plan>, image: Option<Mapped>) {
+pub unsafe fn install(
+    config: Config,
+    clock: Clock,
+    plan: Option<Plan>,
+    image: Option<Vec<Mapped>>,
+) {
     WANTS_REPORT.store(config.wants_report(), Relaxed);
     let pools = plan.iter().flat_map(|it| &it.pools);
     let layouts = pools.filter(|it| it.is_compressed()).count();

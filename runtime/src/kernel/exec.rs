@@ -138,6 +138,7 @@ unsafe fn extend(
     let preload = entries.find_map(|entry| entry.strip_prefix(PRELOAD));
     let ours = Config {
         image: image.0,
+        plan_file: None,
         ..engine.config.clone()
     }
     .environment(preload.unwrap_or_default());

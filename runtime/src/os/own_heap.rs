@@ -84,11 +84,6 @@ impl Lists {
             .next_multiple_of(1 << size.trailing_zeros().min(6));
         if block + size > self.end {
             block = room::map(CHUNK);
-            // The decoder's tables fill most of the first chunk, and one call beats a fault for each page.
-            if self.end == 0 {
-                // SAFETY: this advice changes no contents.
-                unsafe { sys::advise(block, CHUNK / 2, libc::MADV_POPULATE_WRITE) };
-            }
             self.end = block + CHUNK;
         }
         self.next = block + size;

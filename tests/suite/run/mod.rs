@@ -2,6 +2,7 @@
 
 mod advice;
 mod blocks;
+mod caching;
 mod confined;
 mod executing;
 mod launching;
@@ -19,6 +20,7 @@ pub fn tests() -> Vec<Trial> {
     let tests = [
         advice::tests(),
         blocks::tests(),
+        caching::tests(),
         confined::tests(),
         executing::tests(),
         launching::tests(),

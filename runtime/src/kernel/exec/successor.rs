@@ -86,7 +86,7 @@ pub fn image_for(path: &CStr, engine: &Engine) -> Result<File, Refusal> {
 
     let copy = engine
         .image
-        .as_ref()
+        .as_deref()
         .and_then(copy)
         .ok_or(Refusal::NoImage)?;
     let name = CString::new(format!("/proc/self/fd/{}", copy.0)).expect("a number has no NUL");
@@ -94,15 +94,16 @@ pub fn image_for(path: &CStr, engine: &Engine) -> Result<File, Refusal> {
     Ok(copy)
 }
 
-fn copy(image: &Mapped) -> Option<File> {
+fn copy(image: &[Mapped]) -> Option<File> {
+    let parts = image.iter().map(Mapped::bytes);
     // Passing a limit on file sizes would raise SIGXFSZ.
-    if image.bytes().len() as u64 > sys::soft_limit(libc::RLIMIT_FSIZE) {
+    if parts.clone().map(<[u8]>::len).sum::<usize>() as u64 > sys::soft_limit(libc::RLIMIT_FSIZE) {
         return None;
     }
     let (name, flags) = (address_of(c"ptrpress"), libc::MFD_CLOEXEC.into());
     // SAFETY: the name is terminated.
     let created = File(unsafe { sys::attempt(libc::SYS_memfd_create, [name, flags]) }.ok()?);
-    for chunk in image.bytes().chunks(CHUNK) {
+    for chunk in parts.flat_map(|it| it.chunks(CHUNK)) {
         let written = file::write_all(created.0, chunk);
         // This process's peak RSS counts as the next program's.
         // SAFETY: the pages are unchanged ones of a file.
