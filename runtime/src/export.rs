@@ -92,7 +92,10 @@ macro_rules! export {
             "6: mov cl, [rsi]; mov [rdi], cl; inc rsi; inc rdi; dec edx; jnz 6b",
             "7: ret",
             "routine memset",
-            "mov r8, rdi; mov eax, esi; mov rcx, rdx; rep stosb; mov rax, r8; ret",
+            // `rep stosb` takes as long to start as these take to end.
+            "lea rcx, [rdx - 16]; cmp rcx, 1024; ja 3f; test esi, esi; jnz 3f; xorps xmm0, xmm0",
+            "2: movups [rdi + rcx], xmm0; sub rcx, 16; ja 2b; movups [rdi], xmm0; mov rax, rdi; ret",
+            "3: mov r8, rdi; mov eax, esi; mov rcx, rdx; rep stosb; mov rax, r8; ret",
             "routine bcmp",
             "routine memcmp",
             "xor eax, eax; test rdx, rdx; jz 3f",
