@@ -75,6 +75,7 @@ pub unsafe extern "C" fn start(
         entry.store(address, Relaxed);
     }
     kernel::prepare();
+    malloc::heap::follow();
     engine::locked(|engine| {
         engine.reporter().advice = advice.unwrap_or_default();
         engine.start_pooling(claimed.err());

@@ -22,6 +22,13 @@ static LOWEST: AtomicI64 = AtomicI64::new(0);
 static PEAK: AtomicI64 = AtomicI64::new(0);
 /// How much it has handed out when the next block is noted.
 static NEXT_NOTE: AtomicI64 = AtomicI64::new(0);
+/// A block at the top of glibc's heap, which keeps the free memory below it from going back to the kernel.
+static STOPPER: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
+/// What glibc had handed out when that was placed.
+static STOPPED_AT: AtomicI64 = AtomicI64::new(0);
+
+/// Too large for glibc's cache, where a block would count as in use.
+const UNCACHED_BYTES: usize = 2048;
 
 /// The next definitions of the malloc family.
 pub(super) mod next {
@@ -119,6 +126,9 @@ fn publish(bytes: i64) {
     LOWEST.store(live.min(LOWEST.load(Relaxed)), Relaxed);
     let latest = live.saturating_add_unsigned(longest_interval(live.max(0) as u64));
     NEXT_NOTE.store(latest.min(NEXT_NOTE.load(Relaxed)), Relaxed);
+    if live < STOPPED_AT.load(Relaxed) - WORTH_MOVING {
+        remove_stopper();
+    }
 }
 
 /// If the latest block is one to note, the growth that it stands for, and whether that has made a new peak.
@@ -155,6 +165,7 @@ pub fn trim_if_due() {
 }
 
 pub fn trim(pad: usize) -> c_int {
+    remove_stopper();
     next!(MALLOC_TRIM(pad: usize) -> c_int)
 }
 
@@ -167,10 +178,44 @@ pub fn mallinfo2() -> libc::mallinfo2 {
 }
 
 pub fn introduce_thread() {
-    // Too large for glibc's cache, where it would count as in use.
-    let size = 2048;
-    let block = next!(MALLOC(size: usize) -> *mut c_void);
+    uncounted_free(uncounted_malloc(UNCACHED_BYTES));
+}
+
+fn uncounted_malloc(size: usize) -> *mut c_void {
+    next!(MALLOC(size: usize) -> *mut c_void)
+}
+
+#[inline(always)]
+fn uncounted_free(block: *mut c_void) {
     next!(FREE(block: *mut c_void) -> ());
+}
+
+/// Makes glibc's heap reach `end`, which is at most a huge page away, with free memory. Says whether it does.
+pub fn stretch_heap_to(end: u64) -> bool {
+    /// Just below the least size that glibc gives a mapping of its own, unless it is told otherwise.
+    const STEP_BYTES: usize = 120 << 10;
+    let (mut steps, mut stopper) = ([std::ptr::null_mut(); 24], std::ptr::null_mut());
+    for step in &mut steps {
+        *step = uncounted_malloc(STEP_BYTES);
+        if step.is_null() || mapping_of(*step).is_some() {
+            break;
+        }
+        if *step as u64 >= end {
+            let (block, size) = (std::mem::take(step), UNCACHED_BYTES);
+            stopper = next!(REALLOC(block: *mut c_void, size: usize) -> *mut c_void);
+            break;
+        }
+    }
+    STOPPED_AT.store(LIVE.load(Relaxed), Relaxed);
+    uncounted_free(STOPPER.swap(stopper, Relaxed));
+    steps.into_iter().for_each(uncounted_free);
+    !stopper.is_null()
+}
+
+fn remove_stopper() {
+    if !STOPPER.load(Relaxed).is_null() {
+        uncounted_free(STOPPER.swap(std::ptr::null_mut(), Relaxed));
+    }
 }
 
 pub fn free_sized() -> Option<unsafe extern "C" fn(*mut c_void, usize)> {
@@ -184,7 +229,7 @@ pub fn free_aligned_sized() -> Option<unsafe extern "C" fn(*mut c_void, usize, u
 }
 
 pub fn malloc(size: usize) -> *mut c_void {
-    counted(next!(MALLOC(size: usize) -> *mut c_void))
+    counted(uncounted_malloc(size))
 }
 
 pub fn calloc(items: usize, size: usize) -> *mut c_void {
@@ -230,7 +275,7 @@ pub unsafe fn realloc(block: *mut c_void, size: usize) -> *mut c_void {
 pub unsafe extern "C" fn free(block: *mut c_void) {
     if !block.is_null() {
         count(-bytes_of(block));
-        next!(FREE(block: *mut c_void) -> ());
+        uncounted_free(block);
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod blocks;
 mod classes;
+pub mod heap;
 pub mod inspection;
 pub mod libraries;
 mod slow;

@@ -7,6 +7,7 @@ use analysis::layout::MAX_OBJECT_BYTES;
 use emitter::PoolId;
 use emitter::descriptors::GROUP;
 
+use super::heap;
 use crate::alloc::free::FreeList;
 use crate::alloc::table::{self, Frame, kind};
 use crate::alloc::{Supply, cursor, leftovers, sweep, underneath};
@@ -94,7 +95,10 @@ pub fn unpooled(size: usize, mut allocate: impl FnMut() -> *mut c_void) -> *mut 
     }
     match allocate() {
         none if none.is_null() => retry(size, allocate),
-        block => block,
+        block => {
+            heap::notice(block);
+            block
+        }
     }
 }
 

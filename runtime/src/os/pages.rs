@@ -94,6 +94,22 @@ impl Pages {
     }
 }
 
+/// Whether nearly every page of `range` holds anything but zeros, going by a sample. In a huge page, nothing else
+/// tells which parts have been used. The kernel does the reading, since the program may have protected some.
+pub fn is_mostly_written(range: Range<u64>) -> bool {
+    /// In pages. A prime, which no size of blocks keeps in step with.
+    const STEP: usize = 31;
+    let (Ok(memory), mut bytes) = (
+        File::open(c"/proc/thread-self/mem", libc::O_RDONLY),
+        [0; PAGE as usize],
+    ) else {
+        return false;
+    };
+    let is_blank =
+        |&page: &u64| memory.read_at(page, &mut bytes) == 0 || bytes.iter().all(|&it| it == 0);
+    range.step_by(STEP * PAGE as usize).filter(is_blank).count() <= 1
+}
+
 /// The pages of modules that the runtime has made resident by reading code or unwind tables. It
 /// gives them back, since a large program runs little of what the runtime looks at.
 #[derive(Default)]

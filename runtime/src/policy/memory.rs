@@ -7,6 +7,8 @@ pub const LARGEST_SMALL_STEP: u64 = 256 << 10;
 pub const HUGE_FROM: u64 = 6 << 20;
 /// Converted chunks of a view this large are copied once more, into huge pages. The TLB reaches most of a smaller one.
 pub const COLLAPSED_FROM: u64 = 16 << 20;
+/// glibc's heap grows by huge pages from this size on.
+pub const HEAP_HUGE_FROM: u64 = 16 << 20;
 /// A view this large has its new pages faulted in by one call, which is cheaper than one by one.
 pub const POPULATE_FROM: u64 = 1 << 20;
 /// A pool this large may hold room that a program under a limit will want back.
@@ -71,6 +73,27 @@ impl Reserve {
         (2 * self.reused as u64)
             .max(2 * WORTH_MOVING as u64)
             .max((pooled / 32).min(4 * SWEPT_AT_ONCE))
+    }
+}
+
+/// Whether glibc's heap is being filled. A program may leave most of each block untouched, and a huge page would give
+/// that memory, so each one that turns out so doubles the evidence that the next one takes.
+#[derive(Default)]
+pub struct Heap {
+    full_in_a_row: u32,
+    mistakes: u32,
+}
+
+impl Heap {
+    /// Comes each time that the heap has grown by a huge page, with whether the last one `is_full`.
+    pub fn wants_huge_page(&mut self, is_full: bool) -> bool {
+        self.mistakes += u32::from(!is_full && self.is_convinced());
+        self.full_in_a_row = if is_full { self.full_in_a_row + 1 } else { 0 };
+        self.is_convinced()
+    }
+
+    fn is_convinced(&self) -> bool {
+        self.full_in_a_row >> self.mistakes > 0
     }
 }
 

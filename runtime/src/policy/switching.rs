@@ -4,7 +4,7 @@ use analysis::reason::Reason;
 use emitter::PoolId;
 
 use super::ledger::Ledger;
-use super::memory::Reserve;
+use super::memory::{Heap, Reserve};
 use crate::config::{Config, Mode};
 
 /// Pointers into a pool this large are too common to be outliers.
@@ -53,6 +53,7 @@ pub struct Policy {
     widenings: u64,
     pub ledger: Ledger,
     pub reserve: Reserve,
+    pub heap: Heap,
     /// Why no pool will be compressed any more.
     pub gave_up: Option<Reason>,
 }
@@ -93,6 +94,7 @@ impl Policy {
                 Self::is_large(config.threshold) && config.stress.is_none(),
             ),
             reserve: Reserve::default(),
+            heap: Heap::default(),
             gave_up: None,
         }
     }

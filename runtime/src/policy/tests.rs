@@ -123,3 +123,14 @@ fn links_are_near_only_if_nearly_all_are() {
     assert!(Policy::are_near(lengths(10)));
     assert!(!Policy::are_near(lengths(20)) && !Policy::are_near(std::iter::empty()));
 }
+
+#[test]
+fn each_huge_page_that_the_heap_leaves_sparse_doubles_the_evidence_for_the_next() {
+    let mut heap = policy(Mode::Dynamic, 0).heap;
+    assert!(!heap.wants_huge_page(false));
+    for needed in [1, 2, 4, 8] {
+        assert_eq!((1..).find(|_| heap.wants_huge_page(true)), Some(needed));
+        assert!(heap.wants_huge_page(true));
+        assert!(!heap.wants_huge_page(false) && !heap.wants_huge_page(false));
+    }
+}
