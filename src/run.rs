@@ -1,10 +1,10 @@
 //! `ptrpress run`: becomes the program, with the runtime preloaded from a descriptor.
 
+mod confinement;
 mod detach;
 pub mod graphs;
 mod image;
 pub mod planning;
-mod seccomp;
 mod tuning;
 pub mod valgrind;
 

@@ -13,7 +13,7 @@ use nix::sys::signal::{SIGCHLD, SigSet};
 use nix::sys::wait::waitpid;
 use nix::unistd::Pid;
 
-use super::seccomp;
+use super::confinement;
 
 /// A run that ends sooner than this would gain nothing from work on the side.
 const LONG_RUN_MILLISECONDS: c_int = 200;
@@ -42,7 +42,7 @@ pub fn when_the_run_is_long(arguments: impl IntoIterator<Item = CString>) -> Opt
     let program = std::process::id();
     // Orphans would come back to this very process, and its SIGCHLD could be left pending.
     let child_signal_blocked = SigSet::thread_get_mask().is_ok_and(|mask| mask.contains(SIGCHLD));
-    if seccomp::is_filtered()
+    if confinement::is_filtered()
         || program == 1
         || get_child_subreaper() != Ok(false)
         || child_signal_blocked

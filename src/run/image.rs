@@ -10,9 +10,10 @@ use std::os::fd::{AsRawFd, RawFd};
 use nix::libc;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::statfs::{self, FsType};
+use nix::sys::statvfs::FsFlags;
 use runtime::program;
 
-use super::seccomp;
+use super::confinement;
 use crate::cache::Entry;
 
 /// The runtime, as a shared object.
@@ -52,7 +53,8 @@ fn inherit(file: File) -> io::Result<u64> {
 }
 
 fn cached() -> Option<File> {
-    (!seccomp::is_filtered()).then_some(())?;
+    // A program that may not map the file would start with the loader's complaint, and without the runtime.
+    (!confinement::is_filtered() && !confinement::is_labelled()).then_some(())?;
     let key = format!(
         "{} {}",
         env!("PTRPRESS_RUNTIME_HASH"),
@@ -64,18 +66,9 @@ fn cached() -> Option<File> {
         entry.write_sealed(|file| fill(file, PAGE));
         entry.open_sealed(RUNTIME.len())
     })?;
-    let kind = statfs::fstatfs(&file).ok()?.filesystem_type();
-    (LOCAL_FILE_SYSTEMS.contains(&kind) && is_executable(&file)).then_some(file)
-}
-
-/// A mount or a security module may forbid it, and the loader would only complain and go on.
-fn is_executable(file: &File) -> bool {
-    let (anywhere, flags) = (std::ptr::null_mut(), libc::MAP_PRIVATE);
-    // SAFETY: a new mapping that nothing reads.
-    unsafe {
-        let mapped = libc::mmap(anywhere, PAGE, libc::PROT_EXEC, flags, file.as_raw_fd(), 0);
-        mapped != libc::MAP_FAILED && libc::munmap(mapped, PAGE) == 0
-    }
+    let mount = statfs::fstatfs(&file).ok()?;
+    let is_local = LOCAL_FILE_SYSTEMS.contains(&mount.filesystem_type());
+    (is_local && !mount.flags().contains(FsFlags::ST_NOEXEC)).then_some(file)
 }
 
 fn memfd() -> io::Result<File> {

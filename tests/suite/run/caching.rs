@@ -2,10 +2,11 @@
 
 use crate::harness::check::stats_of;
 use crate::harness::compile::Build;
-use crate::harness::{repository, tests};
-use crate::script::{quietly, succeeds};
-use anyhow::{Result, ensure};
+use crate::harness::{Skip, repository, tests};
+use crate::script::{quietly, shell, succeeds};
+use anyhow::{Result, bail, ensure};
 use libtest_mimic::Trial;
+use std::fs;
 use std::path::Path;
 
 pub fn tests() -> Vec<Trial> {
@@ -14,6 +15,7 @@ pub fn tests() -> Vec<Trial> {
         launches_share_one_runtime,
         a_changed_runtime_is_replaced,
         a_memfd_serves_without_a_cache,
+        a_memfd_serves_where_the_cache_is_noexec,
         the_plan_is_handed_on,
         status_finds_the_runtime,
         unused_entries_of_other_builds_go
@@ -31,6 +33,10 @@ const PRELUDE: &str = r#"export XDG_CACHE_HOME="$PWD/cache"
 "#;
 
 fn holds(directory: &Path, script: &str) -> Result<()> {
+    let is_filtered = !fs::read_to_string("/proc/self/status")?.contains("Seccomp:\t0");
+    if is_filtered || fs::read("/proc/self/attr/current").is_ok() {
+        bail!(Skip::Unsupported("a confined launch uses a memfd".into()));
+    }
     quietly(directory, &format!("{PRELUDE}{script}")).map(drop)
 }
 
@@ -63,6 +69,18 @@ fn a_memfd_serves_without_a_cache(directory: &Path) -> Result<()> {
         test "$(loaded)" = /memfd:ptrpress
         compresses"#;
     holds(directory, script)
+}
+
+fn a_memfd_serves_where_the_cache_is_noexec(directory: &Path) -> Result<()> {
+    if !shell(directory, "unshare -rm true")?.status.success() {
+        bail!(Skip::Unsupported("there are no user namespaces".into()));
+    }
+    let script = r#"mkdir cache; mount -t tmpfs -o noexec none cache
+        test "$(loaded)" = /memfd:ptrpress
+        test -f cache/ptrpress/*.runtime
+        compresses"#;
+    fs::write(directory.join("inside"), format!("{PRELUDE}{script}"))?;
+    holds(directory, "unshare -rm sh -e inside")
 }
 
 /// The launcher gives the plan a file of its own, and the next program gets one file with both.
