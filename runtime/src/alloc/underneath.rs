@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicI64, AtomicPtr};
 
 use crate::host::symbols::lookup;
 use crate::host::thread;
+use crate::os::phase::SEALED;
 use crate::policy::blocks::{longest_interval, sampling_interval};
 use crate::policy::memory::{COUNTED_AT_ONCE, WORTH_MOVING};
 
@@ -213,7 +214,8 @@ pub fn stretch_heap_to(end: u64) -> bool {
 }
 
 fn remove_stopper() {
-    if !STOPPER.load(Relaxed).is_null() {
+    // glibc would call `brk`, where natively it might not have.
+    if !STOPPER.load(Relaxed).is_null() && !SEALED.load(Relaxed) {
         uncounted_free(STOPPER.swap(std::ptr::null_mut(), Relaxed));
     }
 }
