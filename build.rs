@@ -12,10 +12,11 @@ use std::{env, fs};
 /// `initfirst` runs the runtime's constructor before any library can read the environment, and
 /// `now` keeps the loader out of its signal handler. These replace the user's flags, because the
 /// runtime saves only the registers of baseline x86-64.
-const FLAGS: [&str; 3] = [
+const FLAGS: [&str; 4] = [
     "-Clink-arg=-Wl,-z,initfirst",
     "-Clink-arg=-Wl,-z,now",
     "-Cforce-unwind-tables",
+    "-Csymbol-mangling-version=v0",
 ];
 
 fn main() -> Result<(), Box<dyn Error>> {
@@ -24,6 +25,20 @@ fn main() -> Result<(), Box<dyn Error>> {
     // Relocating the tables of the other commands would take a tenth of a launch.
     println!("cargo::rustc-link-arg-bins=-no-pie");
     let source = env::var("DEP_PTRPRESS_RUNTIME_SOURCE")?;
+    let mut flags = Vec::from(FLAGS.map(String::from));
+    let mut root = String::from("ptrpress_runtime::export!();\n");
+    // The scripts put the functions that most runs need together. A linker that the user has chosen may not read them.
+    if env::var_os("RUSTC_LINKER").is_none()
+        && !env::var("CARGO_ENCODED_RUSTFLAGS")?.contains("link")
+    {
+        let folders = [env::var("CARGO_MANIFEST_DIR")? + "/src", source.clone()];
+        let [own, runtime] = folders.map(|it| it + "/order.ld");
+        println!("cargo::rerun-if-changed={own}");
+        println!("cargo::rustc-link-arg-bins=-T{own}");
+        flags.push(format!("-Clink-arg=-T{runtime}"));
+        // So that Cargo links again when it changes.
+        root += &format!("const _: &str = include_str!({runtime:?});\n");
+    }
     let out = PathBuf::from(env::var("OUT_DIR")?);
     // The object is the same for every profile and for clippy, and slow to build, so they share it:
     // OUT_DIR is TARGET/PROFILE/build/PACKAGE/out.
@@ -43,8 +58,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     );
     fs::create_dir_all(&folder)?;
     fs::write(folder.join("Cargo.toml"), manifest)?;
-    if !folder.join("lib.rs").exists() {
-        fs::write(folder.join("lib.rs"), "ptrpress_runtime::export!();\n")?;
+    if !fs::read_to_string(folder.join("lib.rs")).is_ok_and(|it| it == root) {
+        fs::write(folder.join("lib.rs"), root)?;
     }
     fs::copy("Cargo.lock", folder.join("Cargo.lock"))?;
     println!("cargo::rerun-if-changed=Cargo.lock");
@@ -55,7 +70,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .arg(folder.join("Cargo.toml"))
         .arg("--target-dir")
         .arg(folder.join("target"))
-        .env("CARGO_ENCODED_RUSTFLAGS", FLAGS.join("\x1f"))
+        .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
         .env_remove("RUSTC_WORKSPACE_WRAPPER")
         .status()?;
     if !status.success() {

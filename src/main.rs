@@ -14,6 +14,7 @@ mod exit;
 mod lift;
 mod live;
 mod manual;
+mod math;
 mod modules;
 mod process;
 mod rewrite;
