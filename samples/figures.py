@@ -7,6 +7,7 @@ sections:
   static     the samples and some of Debian's programs in static mode
   graph      what a cached DS Graph gives the default mode
   passes     what each of the emitter's passes contributes
+  launch     what programs that never compress pay, with and without the cache
   sizes      time and memory against the size of the heap
   threshold  the default threshold beside others
   large      one run of a heap of 12 GiB, and one of a tenth of that
@@ -329,6 +330,22 @@ def passes(bench: Bench) -> None:
     print_table("Passes", ["sample", "native", *variants], rows)
 
 
+def launch(bench: Bench) -> None:
+    rows: list[list[Cell]] = []
+    for command in ["true"], ["ls", "/"]:
+        command[0] = str(shutil.which(command[0]))
+        cells: list[Cell] = [Path(command[0]).name]
+        # A relative path turns the cache off.
+        for environment in {}, {"XDG_CACHE_HOME": "none"}:
+            also = {"launched": bench.launched(command)}
+            comparison = bench.compare(command, [], also, 60 * bench.runs, environment)
+            native, ours = comparison["native"], comparison["launched"]
+            time, memory = ours.seconds - native.seconds, ours.mebibytes - native.mebibytes
+            cells.append(f"+{1e3 * time:.1f} ms, +{memory:.1f} MiB")
+        rows.append(cells)
+    print_rows("A launch", ["program", "from the cache", "from a memfd"], rows)
+
+
 def sizes(bench: Bench) -> None:
     heading = ["sample"]
     for size in SCAN_SIZES:
@@ -471,6 +488,7 @@ SECTIONS: dict[str, Callable[[Bench], None]] = {
         static,
         graph,
         passes,
+        launch,
         sizes,
         threshold,
         large,
