@@ -134,7 +134,7 @@ def write_script(path: Path, place: str, traps: Traps, tiers: list[set[str]]) ->
     body = "\n".join(lines)
     path.write_text(
         "/* Written by samples/link_order.py. */\n"
-        f"SECTIONS {{ .text.used : {{\n{body}\n}} }} INSERT BEFORE {place};\n"
+        f"SECTIONS {{ .text.used : {{\n{body}\n}} }} INSERT {place};\n"
     )
 
 
@@ -160,10 +160,11 @@ def main() -> None:
         with_options, allocation = trace(bench.launched(["ls", "/"], "--threshold=4M"))
     common = {name for name, count in uses.items() if 2 * count > max(uses.values())}
     tiers = [runtime.seen, allocation.seen, common, set(uses)]
-    write_script(root / "runtime/order.ld", ".text", runtime, tiers)
+    write_script(root / "runtime/order.ld", "BEFORE .text", runtime, tiers)
     # There it is a mapping of its own, beyond which no fault reaches, however large the file's folios are.
+    # Before .rodata it would be one too, but lld then sorts the unwinder's index wrongly.
     tiers = [launcher.seen, with_options.seen, with_graph]
-    write_script(root / "src/order.ld", ".rodata", launcher, tiers)
+    write_script(root / "src/order.ld", "AFTER .bss", launcher, tiers)
 
 
 if __name__ == "__main__":

@@ -920,4 +920,4 @@ KEEP(*(.init)) KEEP(*(.fini))
 *(.text*._RNvXsq_NtCs*_5alloc6stringNtB*_6StringNtNtCs*_4core3fmt7Display3fmt*)
 *(.text*._RNvXsy_NtNtNtCs*_5alloc11collections5btree3mapINtB*_8IntoIterj*)
 *(.text*._RNvYNtNtCs*_3std2fs4FileNtNtB*_2io5*)
-} } INSERT BEFORE .rodata;
+} } INSERT AFTER .bss;

@@ -112,3 +112,18 @@ fn every_command_has_a_manual_page() {
         assert!(page.contains(".SH SYNOPSIS"), "{name}");
     }
 }
+
+/// An error takes a backtrace then, which needs the unwinder to find code in both of the binary's code segments.
+#[test]
+fn an_error_stays_an_error_under_rust_backtrace() {
+    let output = Command::new(env!("CARGO_BIN_EXE_ptrpress"))
+        .args(["run", "--plan", "/nonexistent", "--", "true"])
+        .env("RUST_BACKTRACE", "1")
+        .output()
+        .unwrap();
+    let errors = String::from_utf8_lossy(&output.stderr);
+    assert!(
+        output.status.code().is_some() && errors.contains("cannot use the plan"),
+        "{output:?}"
+    );
+}
