@@ -31,6 +31,12 @@ INVALID = b"\x06"
 UNSTABLE = re.compile(
     r"(?<=Cs)[0-9A-Za-z]{8,12}(?=_)|(?<=B)[0-9A-Za-z]{0,2}(?=_)|\.llvm\.\d+"
 )
+RUNTIME_SCRIPT = "SECTIONS { .text.used : {\n%s\n} } INSERT BEFORE .text;"
+# There it is a mapping of its own, beyond which no fault reaches, however large the file's folios are.
+# Without the gap, GNU ld would share the data's. Before .rodata, the unwinder could not find it.
+LAUNCHER_SCRIPT = (
+    "SECTIONS { .text.used ALIGN(4096) + 4096 : {\n%s\n} } INSERT AFTER .bss;"
+)
 
 
 def ptrace(request: int, process: int, address: int = 0, data: int = 0) -> int:
@@ -121,7 +127,7 @@ def patterns(used: set[str], unused: set[str]) -> list[str]:
     return sorted(starts)
 
 
-def write_script(path: Path, place: str, traps: Traps, tiers: list[set[str]]) -> None:
+def write_script(path: Path, frame: str, traps: Traps, tiers: list[set[str]]) -> None:
     """`tiers` are the functions that are used, from those that every run needs on."""
     # What has no section of its own is the C runtime's, and the unwinder's.
     lines, rest = (
@@ -132,10 +138,7 @@ def write_script(path: Path, place: str, traps: Traps, tiers: list[set[str]]) ->
         lines += (f"*(.text*.{it})" for it in patterns(tier & rest, rest - tier))
         rest -= tier
     body = "\n".join(lines)
-    path.write_text(
-        "/* Written by samples/link_order.py. */\n"
-        f"SECTIONS {{ .text.used : {{\n{body}\n}} }} INSERT {place};\n"
-    )
+    path.write_text(f"/* Written by samples/link_order.py. */\n{frame % body}\n")
 
 
 def main() -> None:
@@ -160,11 +163,9 @@ def main() -> None:
         with_options, allocation = trace(bench.launched(["ls", "/"], "--threshold=4M"))
     common = {name for name, count in uses.items() if 2 * count > max(uses.values())}
     tiers = [runtime.seen, allocation.seen, common, set(uses)]
-    write_script(root / "runtime/order.ld", "BEFORE .text", runtime, tiers)
-    # There it is a mapping of its own, beyond which no fault reaches, however large the file's folios are.
-    # Before .rodata it would be one too, but lld then sorts the unwinder's index wrongly.
+    write_script(root / "runtime/order.ld", RUNTIME_SCRIPT, runtime, tiers)
     tiers = [launcher.seen, with_options.seen, with_graph]
-    write_script(root / "src/order.ld", "AFTER .bss", launcher, tiers)
+    write_script(root / "src/order.ld", LAUNCHER_SCRIPT, launcher, tiers)
 
 
 if __name__ == "__main__":

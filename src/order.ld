@@ -1,5 +1,5 @@
 /* Written by samples/link_order.py. */
-SECTIONS { .text.used : {
+SECTIONS { .text.used ALIGN(4096) + 4096 : {
 KEEP(*(.init)) KEEP(*(.fini))
 *(.plt .text)
 *(.text*._RINvMNtCs*_4core4boolb4thenN*)

@@ -116,8 +116,7 @@ fn every_command_has_a_manual_page() {
 /// An error takes a backtrace then, which needs the unwinder to find code in both of the binary's code segments.
 #[test]
 fn an_error_stays_an_error_under_rust_backtrace() {
-    let output = Command::new(env!("CARGO_BIN_EXE_ptrpress"))
-        .args(["run", "--plan", "/nonexistent", "--", "true"])
+    let output = ptrpress(&["run", "--plan", "/nonexistent", "--", "true"])
         .env("RUST_BACKTRACE", "1")
         .output()
         .unwrap();

@@ -176,6 +176,8 @@ fn check_stress(ours: &Outcome, fate: Fate, options: &[String]) -> Result<()> {
             let is_small = (pool.peak_objects + 64) * pool.object_bytes < 32 << 10;
             pool.compressions > u64::from(!(is_small && has_usual_threshold))
                 || pool.reason.as_deref() == Some("stress")
+                // Its stores can also widen a pool out of all worth before the program has touched it.
+                || pool.widenings > 0 && stats.faults == 0
         };
         ensure!(stats.pools.iter().any(is_struck), "no blow fell: {stats:?}");
     }
