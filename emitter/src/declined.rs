@@ -34,4 +34,6 @@ pub enum Declined {
     Unrepeatable,
     /// It is a masked store or a string instruction, and does more than clear whole fields.
     NotClearing,
+    /// It is to a hop, whose value may be an exception.
+    Exception,
 }

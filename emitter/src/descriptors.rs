@@ -44,6 +44,13 @@ pub const PALETTE_MIX: u32 = 0x9e37_79b1;
 #[doc(hidden)]
 pub const PALETTE_SHIFT: u32 = 25;
 
+/// A hop's code is 0 for null, or this for an exception. Any higher one is the index that it leads to, less its own
+/// object's, plus [`HOP_TO_ITSELF`].
+#[doc(hidden)]
+pub const HOP_EXCEPTION: u8 = 1;
+#[doc(hidden)]
+pub const HOP_TO_ITSELF: u8 = 128;
+
 /// The objects in a [`Group`].
 pub const GROUP: u64 = 64;
 

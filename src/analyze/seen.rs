@@ -90,7 +90,7 @@ impl Seen {
                 "constant" if part.value == Some(0) => Held::Zero,
                 "constant" => Held::Constant,
                 "palette" => Held::FewValues,
-                "index" | "window" => Held::Pointers,
+                "index" | "hop" | "window" => Held::Pointers,
                 _ if bytes < size => Held::Small,
                 _ => Held::Anything,
             });

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 /// Between them, their code has a place for every kind of fault.
-const PROGRAMS: [&str; 12] = [
+const PROGRAMS: [&str; 13] = [
     "cases/access/clearing.c",
     "cases/access/field_pointers.c",
     "cases/access/live_registers.c",
@@ -18,6 +18,7 @@ const PROGRAMS: [&str; 12] = [
     "cases/access/sse_moves.c",
     "cases/allocator/in_line.c",
     "cases/control/returned_index.c",
+    "cases/layout/hops.c",
     "cases/layout/outliers.c",
     "cases/layout/triples.c",
     "cases/values/few_pointers.c",
@@ -45,7 +46,11 @@ fn finds_planted_faults(directory: &Path) -> Result<()> {
             let source = repository().join("tests").join(program);
             let name = &stem(&source);
             let job = Job::new(Build::USUAL.cached(&source, &[], name)?, "");
-            let options = words(&format!("--threshold 64K --tier {tier} --dump-code code"));
+            // The way to a hop's exception gives registers back and saves them again, where no fault would matter.
+            let bits = if program.contains("layout/") { 24 } else { 32 };
+            let options = words(&format!(
+                "--threshold 64K --index-bits {bits} --tier {tier} --dump-code code"
+            ));
             let directory = directory.join(format!("{name}-{tier}"));
             let outcome = check(&directory, &job, &options, &Fate::AnyPool.into())?;
             checker::plant_faults(&outcome.directory.join("code"), &mut tallies)?;

@@ -247,7 +247,7 @@ fn survives_stress(directory: &Path, source: &Path) -> Result<()> {
 /// Tests the tests: a planted fault in the emitter must show as changed behaviour.
 fn wrong_offset_is_noticed(directory: &Path) -> Result<()> {
     compresses(&directory.join("sound"), &tree()?, OPTIONS)?;
-    let options = format!("{OPTIONS} --tier full --malfunction wrong-offset");
+    let options = format!("{OPTIONS} --tier full --index-bits 32 --malfunction wrong-offset");
     match compresses(&directory.join("planted"), &tree()?, &options) {
         Ok(_) => bail!("the check passed with a wrong offset"),
         Err(error) if !error.is::<Differs>() => Err(error),

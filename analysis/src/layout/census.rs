@@ -170,7 +170,7 @@ impl Census {
                     [most >> 1, !(most >> 1) & low_bytes(size)]
                 }
                 Encoding::Narrow { .. } | Encoding::Raw => [0, most],
-                Encoding::Index { .. } | Encoding::Window => [0, !0],
+                Encoding::Index { .. } | Encoding::Window | Encoding::Hop { .. } => [0, !0],
                 // Its values are for the caller to add.
                 Encoding::Palette { .. } => [0, 0],
             };
@@ -190,7 +190,7 @@ impl Census {
                     census.was_index = Some((target, outliers));
                     census.saturate();
                 }
-                Encoding::Window => {
+                Encoding::Window | Encoding::Hop { .. } => {
                     census.saturate();
                     census.windows = None;
                 }

@@ -72,6 +72,11 @@ pub enum Encoding {
     Palette {
         palette: u8,
     },
+    /// One byte: null, an object near this one in their pool `target`, or a mark that the value is an *exception*,
+    /// which is kept aside.
+    Hop {
+        target: u16,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -111,7 +116,7 @@ impl Field {
         usize::from(match self.encoding {
             Encoding::Constant { .. } => 0,
             Encoding::Narrow { bytes, .. } | Encoding::Index { bytes, .. } => bytes,
-            Encoding::Palette { .. } => 1,
+            Encoding::Palette { .. } | Encoding::Hop { .. } => 1,
             Encoding::Window => 4,
             Encoding::Raw => self.size,
         })
@@ -119,10 +124,24 @@ impl Field {
 
     #[inline]
     pub fn is_pointer(&self) -> bool {
-        matches!(
-            self.encoding,
-            Encoding::Index { .. } | Encoding::Window | Encoding::Palette { .. }
-        )
+        self.target().is_some()
+            || matches!(self.encoding, Encoding::Window | Encoding::Palette { .. })
+    }
+
+    /// The pool that its codes lead into.
+    #[doc(hidden)]
+    #[inline]
+    pub fn target(&self) -> Option<u16> {
+        match self.encoding {
+            Encoding::Index { target, .. } | Encoding::Hop { target } => Some(target),
+            _ => None,
+        }
+    }
+
+    #[doc(hidden)]
+    #[inline]
+    pub fn is_hop(&self) -> bool {
+        matches!(self.encoding, Encoding::Hop { .. })
     }
 
     /// Whether it can only be written whole. In any other field, each byte is either stored as
@@ -167,7 +186,7 @@ impl Field {
                 Encoding::Index {
                     bytes, outliers, ..
                 } => size == 8 && (bytes == 4 || matches!(bytes, 1..=3) && !outliers),
-                Encoding::Window | Encoding::Palette { .. } => size == 8,
+                Encoding::Window | Encoding::Palette { .. } | Encoding::Hop { .. } => size == 8,
                 Encoding::Raw => true,
             }
     }
@@ -188,6 +207,7 @@ impl fmt::Display for Encoding {
             Self::Window => write!(out, "window"),
             Self::Raw => write!(out, "raw"),
             Self::Palette { .. } => write!(out, "palette"),
+            Self::Hop { .. } => write!(out, "hop"),
         }
     }
 }
@@ -229,7 +249,7 @@ impl Layout {
         fields.extend(tile(fields.last().map_or(0, Field::end)..stride, UNUSED));
 
         // A triple takes two stores, which another thread could come between. One that is all of
-        // its record has no byte beside it to be loaded with.
+        // its record has no byte beside it to be loaded with. Hops have mostly been triples, and may be again.
         let roomy = Self::place(
             fields.iter().map(|it| it.without_triple()).collect(),
             packing,
@@ -238,7 +258,8 @@ impl Layout {
         let saved = roomy.record_bytes.saturating_sub(tight.record_bytes);
         let has_triples = packing == Packing::Tight
             && tight.record_bytes > 3
-            && saved * LEAST_SAVING_OF_TRIPLES >= roomy.record_bytes;
+            && (saved * LEAST_SAVING_OF_TRIPLES >= roomy.record_bytes
+                || tight.fields.iter().any(Field::is_hop));
         Ok(if has_triples {
             tight.for_searches()
         } else {

@@ -348,6 +348,10 @@ impl Plan {
             return Err(BadPlan::Path(position));
         }
         (self.layout(position, Packing::Tight)).map_err(|field| BadPlan::Field(position, field))?;
+        // Only a run can tell which fields have few enough exceptions.
+        if let Some(hop) = pool.fields.iter().find(|it| it.is_hop()) {
+            return Err(BadPlan::Field(position, BadField(hop.offset)));
+        }
         let dangles = |field: &&Field| match field.encoding {
             Encoding::Index { target, .. } => usize::from(target) >= self.pools.len(),
             _ => false,

@@ -88,6 +88,7 @@ fn follow(m: &mut Machine, mut path: Path) {
             Path::Continues => (m.node.next.or(m.node.target)).map_or(Path::Ended, Path::Goes),
             Path::Goes(id) => version(m, id),
             Path::Restarts => instruction(m),
+            Path::MeetsException => access::exception(m),
             Path::Ended => match m.resume() {
                 Some(path) => path,
                 None => return,

@@ -4,7 +4,6 @@
 //! forwards through copies, stack slots, vectors, index fields and direct calls, along the first path that
 //! reaches each instruction. A wrong guess costs a test that fails.
 
-use analysis::layout::Encoding;
 use iced_x86::{Code, ConditionCode, Register};
 use lifter::x86::{ARGUMENTS, CALLEE_SAVED, Control, Regs, Step, Walk, each, forms, has, number};
 
@@ -96,8 +95,8 @@ impl Pointers {
 /// What the word that `access` starts at points to, if it is an index.
 fn link(program: &dyn Program, access: &Foreseen) -> Option<Pointer> {
     let word = (program.compressed(access.pool)?.layout).overlapping(access.offset, 8);
-    match word.first()?.encoding {
-        Encoding::Index { target, .. } if word.len() == 1 => Some((target, 0)),
+    match word {
+        [field] => Some((field.target()?, 0)),
         _ => None,
     }
 }

@@ -96,7 +96,8 @@ impl Engine {
             self.clock.pace()
         });
         let mut news = None;
-        if let Some((pool, (_, offset))) = pool.and_then(|pool| Some((pool, pool.locate(touched)?)))
+        let object = pool.and_then(|pool| Some((pool, pool.locate(touched)?)));
+        if let Some((pool, (_, offset))) = object
             && let Some((exit, _)) = self.jit.regions.exit_before(place, code)
             && cost == Cost::GenericAccesses
         {
@@ -109,6 +110,15 @@ impl Engine {
         }
         if is_current {
             self.jit.regions.pass(self.threads.current());
+        }
+        if let Some((pool, (index, offset))) = object
+            && self
+                .store
+                .exceptions_for(pool, index)
+                .get(index, offset)
+                .is_some()
+        {
+            self.count_exception(pool, offset, f64::from(SAMPLE_PERIOD) / 1e9);
         }
         self.review_costs();
     }

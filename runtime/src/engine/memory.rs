@@ -8,7 +8,8 @@ use analysis::layout::MAX_OBJECT_BYTES;
 use super::chunks::{self, Presence};
 use super::locked;
 use crate::os::guarded;
-use crate::store::access::{self, STEP_BYTES, Stopped};
+use crate::policy::hops::LOCKED_SECONDS;
+use crate::store::access::{self, Given, STEP_BYTES, Stopped};
 use crate::store::{self, EPOCH, Handle, Wide};
 
 /// An access that the program may not make either.
@@ -37,17 +38,20 @@ impl BadAddress {
     }
 }
 
-/// Runs `step` until it gets through, bringing its chunk or changing the layout as needed. It is told
-/// whether the chunk is held wide.
+/// Runs `step` until it gets through, bringing its chunk or changing the layout as needed.
 #[inline(always)]
 fn persist<T>(
     access: BadAddress,
-    mut step: impl FnMut(bool) -> Result<T, Stopped>,
+    mut step: impl FnMut(Given) -> Result<T, Stopped>,
 ) -> Result<T, BadAddress> {
     let mut is_held = false;
     loop {
         let epoch = EPOCH.load(SeqCst);
-        match step(is_held) {
+        let outcome = match step(if is_held { Given::Held } else { Given::Nothing }) {
+            Err(Stopped::Exception) => with_exceptions(access.address, &mut step),
+            outcome => outcome,
+        };
+        match outcome {
             Ok(done) => return Ok(done),
             Err(stopped) => match mend(access.address, stopped, epoch, is_held) {
                 Some(is_held_now) => is_held = is_held_now,
@@ -55,6 +59,25 @@ fn persist<T>(
             },
         }
     }
+}
+
+/// A signal's handler could move the exceptions, so only the lock's holder may have them.
+#[inline(never)]
+fn with_exceptions<T>(
+    address: u64,
+    step: &mut dyn FnMut(Given) -> Result<T, Stopped>,
+) -> Result<T, Stopped> {
+    let pool = store::containing(address).ok_or(Stopped::Fault)?;
+    locked(|engine| {
+        let (index, offset) = pool.locate(address).ok_or(Stopped::Fault)?;
+        engine.count_exception(pool, offset, LOCKED_SECONDS);
+        // It could not take a fault.
+        if chunks::bring_at(engine, pool, address) == Presence::Held || pool.generation().is_none()
+        {
+            return Err(Stopped::Fault);
+        }
+        step(Given::Exceptions(engine.store.exceptions_for(pool, index)))
+    })
 }
 
 /// Whether the next attempt should take the chunk for held, or `None` if there is no point in one.
@@ -82,7 +105,7 @@ pub fn place_of_futex(address: u64) -> Option<u64> {
         len,
         writes,
     };
-    persist(bad, |is_held| access::place_of_futex(address, is_held)).ok()
+    persist(bad, |given| access::place_of_futex(address, given)).ok()
 }
 
 pub fn read(mut address: u64, mut bytes: &mut [u8]) -> Result<(), BadAddress> {
@@ -92,7 +115,7 @@ pub fn read(mut address: u64, mut bytes: &mut [u8]) -> Result<(), BadAddress> {
             len: bytes.len(),
             writes: false,
         };
-        let len = persist(bad, |is_held| access::read_some(address, bytes, is_held))?;
+        let len = persist(bad, |given| access::read_some(address, bytes, given))?;
         (address, bytes) = (address + len as u64, &mut bytes[len..]);
     }
     Ok(())
@@ -135,8 +158,8 @@ pub unsafe fn write_masked(
             writes: true,
         };
         // SAFETY: the caller's.
-        let len = persist(bad, |is_held| unsafe {
-            access::write_some(address, bytes, mask, is_held)
+        let len = persist(bad, |given| unsafe {
+            access::write_some(address, bytes, mask, given)
         })?;
         (address, bytes) = (address + len as u64, &bytes[len..]);
         mask = mask.map(|mask| mask.checked_shr(len as u32).unwrap_or(0));

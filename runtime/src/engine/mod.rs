@@ -278,6 +278,7 @@ impl Engine {
         let run = Run {
             config: &self.config,
             policy: &self.policy,
+            store: &self.store,
             jit: &self.jit,
             plan: &self.plan,
             sites: &self.sites,

@@ -203,7 +203,7 @@ impl Engine {
             return true;
         }
         match stopped {
-            Stopped::Fault => {}
+            Stopped::Fault | Stopped::Exception => {}
             Stopped::Demand {
                 offset,
                 len,
@@ -228,6 +228,18 @@ impl Engine {
                 .store
                 .admit(pool, &generation.layout, offset, len, value);
             self.apply(pool, &generation.layout, change);
+        }
+    }
+
+    /// An access at `offset` has taken so many `seconds` for an exception. Hops that are too slow are widened.
+    pub(super) fn count_exception(&mut self, pool: Handle, offset: usize, seconds: f64) {
+        let (offset, now) = (offset & !7, self.clock.wall_seconds());
+        if let Some(layout) = pool.generation().map(|it| &it.layout)
+            && layout.overlapping(offset, 8)[0].is_hop()
+            && !self.policy.bears_exception(pool.id, seconds, now)
+            && !self.is_memory_scarce()
+        {
+            self.apply(pool, layout, Change::widen(offset));
         }
     }
 

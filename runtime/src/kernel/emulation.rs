@@ -6,7 +6,8 @@ use lifter::x86::forms;
 
 use super::context::Context;
 use super::strings::{ARITHMETIC, flags_of};
-use crate::store::{self, access};
+use crate::store;
+use crate::store::access::{self, Given};
 
 /// Where xmm0 is in an XSAVE area. The kernel always fills and restores that part of it.
 const FIRST_VECTOR: u64 = 160;
@@ -48,13 +49,15 @@ fn attempt(instruction: &Instruction, context: &mut Context) -> Option<()> {
     };
     if operand.writes {
         // SAFETY: the program's own store.
-        return unsafe { access::write_some(address, &given.to_le_bytes()[..size], None, false) }
-            .ok()
-            .map(drop);
+        return unsafe {
+            access::write_some(address, &given.to_le_bytes()[..size], None, Given::Nothing)
+        }
+        .ok()
+        .map(drop);
     }
 
     let mut bytes = [0; 16];
-    access::read_some(address, &mut bytes[..size], false).ok()?;
+    access::read_some(address, &mut bytes[..size], Given::Nothing).ok()?;
     let loaded = u128::from_le_bytes(bytes);
     if let Some(place) = vector {
         // SAFETY: as above.

@@ -12,8 +12,9 @@ use std::sync::atomic::Ordering::Release;
 
 use analysis::layout::WINDOW_BITS;
 use emitter::descriptors::{
-    ARENA_START, Local, OUTLIER_BIT, PALETTE_MIX, PALETTE_SHIFT, PoolDescriptor, Request,
-    SLOT_BITS, Scratch, TABLE_ADDRESS, Table, WINDOW_ENTRIES, WINDOW_PROBES, WindowEntry,
+    ARENA_START, HOP_EXCEPTION, HOP_TO_ITSELF, Local, OUTLIER_BIT, PALETTE_MIX, PALETTE_SHIFT,
+    PoolDescriptor, Request, SLOT_BITS, Scratch, TABLE_ADDRESS, Table, WINDOW_ENTRIES,
+    WINDOW_PROBES, WindowEntry,
 };
 
 #[cfg(not(test))]
@@ -21,6 +22,7 @@ use super::helper;
 use crate::os::ranges::RECORDS;
 use crate::policy::code::GENERIC_ACCESS_COST;
 use crate::store;
+use crate::store::exceptions::{self, Directory, Place, Shelf};
 use crate::store::routes::{Entry, Header, kind};
 #[cfg(test)]
 use tests::helper;
@@ -34,7 +36,7 @@ const WINDOW_TABLE: usize = TABLE_ADDRESS + offset_of!(Table, window_entries);
 global_asm!(
     r"
     .set .Lsize, -48; .set .Ldone, -56; .set .Lfirst, -64; .set .Llast, -72; .set .Lbytes, -80
-    .set .Lvalue, -88; .set .Lkept, -96; .set .Lcode, -104
+    .set .Lvalue, -88; .set .Lkept, -96; .set .Lcode, -104; .set .Lindex, -112
 
     .macro generic_enter size, slow
         mov [rsp - 8], rax; mov [rsp - 16], rcx; mov [rsp - 24], rdx; mov [rsp - 32], rsi; mov [rsp - 40], rdi
@@ -48,12 +50,12 @@ global_asm!(
         mov rax, [rsp - 8]; mov rcx, [rsp - 16]; mov rdx, [rsp - 24]; mov rsi, [rsp - 32]; mov rdi, [rsp - 40]
     .endm
 
-    // From an address in rax to its record in rsi, its word's entry in rdi and its byte in ecx.
+    // From an address in rax to its index, its record in rsi, its word's entry in rdi and its byte in ecx.
     .macro generic_locate slow
         mov rdi, rax; shr rdi, {slot_bits}; mov rdi, [8 * rdi + {routes}]; test rdi, rdi; jz \slow
         sub rax, [rdi + {base}]; mov rcx, rax; mul qword ptr [rdi + {reciprocal}]
         cmp rdx, [rdi + {capacity}]; jae \slow
-        mov rsi, rdx; imul rdx, [rdi + {stride}]; imul rsi, [rdi + {record_bytes}]
+        mov [rsp + .Lindex], rdx; mov rsi, rdx; imul rdx, [rdi + {stride}]; imul rsi, [rdi + {record_bytes}]
         sub ecx, edx; add rsi, [rdi + {pool_base}]
         mov edx, ecx; and ecx, 7; and edx, -8; lea rdi, [rdi + 4 * rdx + {header_bytes}]
     .endm
@@ -78,6 +80,34 @@ global_asm!(
         shl edi, 5; add rdi, [rsp + .Lbytes]; jmp \again
     .endm
 
+    // From a hop's entry to the place of its exception, in rdx, which it may have to take. It changes rax too.
+    .macro generic_exception slow, takes
+        mov rdx, [rdi + {mask}]; mov rax, [rsp + .Lindex]; dec rax; shr rax, {chunk_bits}
+        cmp rax, [rdx + {shelf_count}]; jae \slow
+        imul rax, rax, {shelf_bytes}; add rax, [rdx + {shelves}]; cmp qword ptr [rax + {places}], 0; je \slow
+        mov [rsp + .Lbytes], rax
+        mov rax, [rsp + .Lindex]; shl rax, {word_bits}; or al, [rdi + {end}]; mov [rsp + .Lcode], rax
+        imul eax, eax, {key_mix}; shr eax, {key_shift}
+    50: mov rdx, [rsp + .Lbytes]; and rax, [rdx + {shelf_mask}]; mov [rsp + .Lkept], rax
+        imul rax, rax, {place_bytes}; add rax, [rdx + {places}]; mov rdx, rax
+        mov rax, [rdx + {key}]; cmp rax, [rsp + .Lcode]; je 51f; test rax, rax
+        mov rax, [rsp + .Lkept]; lea rax, [rax + 1]; jnz 50b
+        .if \takes
+            mov rax, [rsp + .Lbytes]; cmp qword ptr [rax + {room}], 0; je \slow; dec qword ptr [rax + {room}]
+            mov rax, [rsp + .Lcode]; mov [rdx + {key}], rax
+        .else
+            jmp \slow
+        .endif
+    51:
+    .endm
+
+    // From an address in rax to the index of the object that starts there.
+    .macro generic_index other
+        mov rdx, [rdi + {addend}]; sub rax, rdx; shr rdx, {slot_bits}; imul edx, edx, {pool_bytes}
+        imul rax, [rdx + {inverses}]; mov cl, [rdi + {above_size}]; ror rax, cl
+        lea rcx, [rax - 1]; cmp rcx, [rdx + {reaches}]; jae \other
+    .endm
+
     // Leaves the value in rax, with other bytes of its word above it.
     .macro generic_load size, slow
         generic_locate \slow
@@ -86,8 +116,12 @@ global_asm!(
         cmp byte ptr [rdi + {kind}], {index}; ja 23f; je 22f
         xor rax, [rdi + {operand}]; add rax, [rdi + {addend}]; jmp 27f
     22: btr eax, {outlier_bit}; jc 23f
-        mov rdx, [rdi + {addend}]; test eax, eax; cmovz rdx, rax; imul rax, [rdi + {operand}]; add rax, rdx; jmp 27f
-    25: generic_first_field; test byte ptr [rdi + {sizes}], \size; jz \slow
+    21: mov rdx, [rdi + {addend}]; test eax, eax; cmovz rdx, rax; imul rax, [rdi + {operand}]; add rax, rdx; jmp 27f
+    29: movzx eax, word ptr [rdi + {record_offset}]; movzx eax, byte ptr [rsi + rax]
+        mov rdx, [rsp + .Lindex]; lea edx, [rdx + rax - {hop_to_itself}]; cmp eax, {mark}; cmova eax, edx; jne 21b
+        generic_exception \slow, 0; mov rax, [rdx + {kept_value}]; jmp 27f
+    25: cmp byte ptr [rdi + {kind}], {hop}; je 29b
+        generic_first_field; test byte ptr [rdi + {sizes}], \size; jz \slow
         mov [rsp + .Lfirst], ecx; add ecx, \size; mov [rsp + .Llast], ecx; xor edx, edx
     26: generic_number; or rdx, rax; generic_next_field 26b, 24f
     24: mov rax, rdx; mov ecx, [rsp + .Lfirst]; jmp 27f
@@ -121,11 +155,12 @@ global_asm!(
             cmp byte ptr [rdi + {kind}], {index}; je 30f
             and rax, [rdi + {mask}]; mov rcx, rax; xor rcx, [rdi + {operand}]; add rcx, [rdi + {addend}]
             cmp rcx, [rsp + .Lvalue]; je 34f; jmp \slow
+        47: test rax, rax; jz 34f
+            generic_index 48f; sub rax, [rsp + .Lindex]; add rax, {hop_to_itself}
+            lea rcx, [rax - {mark} - 1]; cmp rcx, 255 - {mark}; jb 34f
+        48: generic_exception \slow, 1; mov rax, [rsp + .Lvalue]; mov [rdx + {kept_value}], rax; mov eax, {mark}; jmp 34f
         30: test rax, rax; jz 34f
-            mov rdx, [rdi + {addend}]; sub rax, rdx; shr rdx, {slot_bits}; imul edx, edx, {pool_bytes}
-            imul rax, [rdx + {inverses}]; mov cl, [rdi + {above_size}]; ror rax, cl
-            cmp rax, [rdi + {mask}]; ja 31f
-            lea rcx, [rax - 1]; cmp rcx, [rdx + {reaches}]; jb 34f
+            generic_index 31f; cmp rax, [rdi + {mask}]; jbe 34f
         31: cmp byte ptr [rdi + {above_end}], 0; je \slow
         32: cmp byte ptr [rdi + {stored}], 1; jne 45f
             mov rcx, rax; mov rdx, [rdi + {operand}]; imul eax, eax, {palette_mix}; shr eax, {palette_shift}
@@ -144,7 +179,9 @@ global_asm!(
             cmp byte ptr [rdi + {stored}], 8; jne 36f
             movzx edx, word ptr [rdi + {record_offset}]; add edx, ecx; mov [rsi + rdx], \part; jmp 39f
         .endif
-    35: generic_first_field
+    35: cmp byte ptr [rdi + {kind}], {hop}
+        .if \size == 8; je 47b; .else; je \slow; .endif
+        generic_first_field
     36: test byte ptr [rdi + {sizes}], \size << 4; jz \slow
         lea edx, [rcx + \size]; mov [rsp + .Llast], edx
         mov rdx, -1; shr rdx, 64 - 8 * \size; and rax, rdx
@@ -294,6 +331,22 @@ global_asm!(
     sizes = const offset_of!(Entry, sizes),
     index = const kind::INDEX,
     window = const kind::WINDOW,
+    hop = const kind::HOP,
+    mark = const HOP_EXCEPTION,
+    hop_to_itself = const HOP_TO_ITSELF,
+    chunk_bits = const store::CHUNK_OBJECTS.ilog2(),
+    shelves = const offset_of!(Directory, start),
+    shelf_count = const offset_of!(Directory, len),
+    shelf_bytes = const size_of::<Shelf>(),
+    places = const offset_of!(Shelf, start),
+    shelf_mask = const offset_of!(Shelf, mask),
+    room = const offset_of!(Shelf, room),
+    place_bytes = const size_of::<Place>(),
+    key = const offset_of!(Place, key),
+    kept_value = const offset_of!(Place, value),
+    word_bits = const exceptions::WORD_BITS,
+    key_mix = const exceptions::MIX as i32,
+    key_shift = const exceptions::SHIFT,
 );
 
 /// The addresses of some of the labels above.

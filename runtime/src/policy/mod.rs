@@ -5,6 +5,7 @@
 
 pub mod blocks;
 pub mod code;
+pub mod hops;
 pub mod ledger;
 pub mod memory;
 pub mod sites;

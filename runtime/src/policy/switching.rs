@@ -3,6 +3,7 @@
 use analysis::reason::Reason;
 use emitter::PoolId;
 
+use super::hops::Debt;
 use super::ledger::Ledger;
 use super::memory::{Heap, Reserve};
 use crate::config::{Config, Mode};
@@ -71,6 +72,7 @@ struct Account {
     misfits: (u64, u8),
     /// By word.
     widenings: Vec<u8>,
+    exceptions: Debt,
 }
 
 impl Policy {
@@ -229,6 +231,11 @@ impl Policy {
         (counts[offset / 8] <= MAX_WIDENINGS)
             .then_some(())
             .ok_or(Reason::Instruction)
+    }
+
+    /// An exception has taken so many `seconds`. Says whether its pool should keep its hops.
+    pub fn bears_exception(&mut self, id: PoolId, seconds: f64, now: f64) -> bool {
+        self.account(id).exceptions.bears(seconds, now)
     }
 
     /// A `fault` has taught nothing. An error is why its pool is expanded.

@@ -134,3 +134,15 @@ fn each_huge_page_that_the_heap_leaves_sparse_doubles_the_evidence_for_the_next(
         assert!(!heap.wants_huge_page(false) && !heap.wants_huge_page(false));
     }
 }
+
+#[test]
+fn exceptions_may_have_a_share_of_the_time_and_a_short_burst() {
+    let lasts_for = |share: f64| {
+        let mut policy = policy(Mode::Dynamic, 0);
+        let mut times = (1..=10_000).map(|it| 100.0 + f64::from(it) * 1e-3);
+        times.position(|now| !policy.bears_exception(0, share * 1e-3, now))
+    };
+    assert_eq!(lasts_for(0.04), None);
+    assert!(lasts_for(0.06).is_some_and(|milliseconds| milliseconds > 400));
+    assert!(lasts_for(0.5).is_some_and(|milliseconds| milliseconds < 20));
+}

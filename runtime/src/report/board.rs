@@ -204,6 +204,9 @@ enum EncodingForm {
     Palette {
         palette: u8,
     },
+    Hop {
+        target: u16,
+    },
 }
 
 /// `value` as a note.

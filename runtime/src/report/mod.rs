@@ -26,7 +26,7 @@ use crate::os::sys::{self, Errno};
 use crate::plan::Planned;
 use crate::policy::Policy;
 use crate::stats::{Advice, Exec, Stats};
-use crate::store::{Handle, pooled_bytes};
+use crate::store::{Handle, Store, pooled_bytes};
 pub use advice::advice;
 pub use history::History;
 use output::{Diagnostics, with_suffix};
@@ -38,6 +38,7 @@ use seat::Seat;
 pub struct Run<'a> {
     pub config: &'a Config,
     pub policy: &'a Policy,
+    pub store: &'a Store,
     pub jit: &'a Jit,
     pub plan: &'a Planned,
     pub sites: &'a Sites,

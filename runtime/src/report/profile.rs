@@ -53,7 +53,7 @@ pub fn plan(run: &Run) -> Plan {
         sites.retain(|path| path.iter().all(|site| is_listed(&site.module)) && !is_taken(path));
         let mut fields = pool
             .generation()
-            .map(|it| it.layout.fields().to_vec())
+            .map(|it| run.store.without_hops(pool, it.layout.fields()))
             .unwrap_or_default();
         for field in &mut fields {
             match &mut field.encoding {
@@ -130,17 +130,14 @@ fn worth_planning(run: &Run) -> Vec<PoolId> {
     };
     let mut ids = Vec::new();
     for pool in store::all().filter(is_wanted) {
-        let fields = run
-            .history
-            .of(pool)
-            .last_layout
-            .into_iter()
-            .flat_map(|it| it.fields());
+        let fields = (run.history.of(pool).last_layout).map_or(&[][..], |it| it.fields());
         ids.push(pool.id);
-        ids.extend(fields.filter_map(|field| match field.encoding {
-            Encoding::Index { target, .. } => Some(target),
-            _ => None,
-        }));
+        ids.extend(
+            run.store
+                .without_hops(pool, fields)
+                .iter()
+                .filter_map(|it| it.target()),
+        );
     }
     ids.sort_unstable();
     ids.dedup();

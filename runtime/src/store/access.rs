@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use analysis::layout::{Demand, Encoding, Field, low_bytes};
 
+use super::exceptions::Exceptions;
 use super::{Generation, Handle, Misfit, Record, Wide, codec};
 use crate::os::guarded::{self, Loaded};
 use crate::os::phase::THREADED;
@@ -18,6 +19,8 @@ pub const STEP_BYTES: usize = 64;
 
 pub enum Stopped {
     Fault,
+    /// It needs the exceptions.
+    Exception,
     /// The layout has to change first.
     Misfit(Misfit),
     Demand {
@@ -25,6 +28,23 @@ pub enum Stopped {
         len: usize,
         demand: Demand,
     },
+}
+
+/// What the caller has found out or got hold of, after an attempt that stopped.
+pub enum Given<'a> {
+    Nothing,
+    /// The chunk is held wide.
+    Held,
+    Exceptions(&'a mut Exceptions),
+}
+
+impl Given<'_> {
+    fn exceptions(&mut self) -> Result<&mut Exceptions, Stopped> {
+        match self {
+            Self::Exceptions(it) => Ok(it),
+            _ => Err(Stopped::Exception),
+        }
+    }
 }
 
 fn succeeded(ok: bool) -> Result<(), Stopped> {
@@ -35,6 +55,7 @@ fn succeeded(ok: bool) -> Result<(), Stopped> {
 #[derive(Clone, Copy)]
 struct Part {
     generation: &'static Generation,
+    index: u64,
     record: Record,
     offset: usize,
     len: usize,
@@ -50,7 +71,7 @@ impl Part {
             .take_while(move |field| field.start() < self.offset + self.len)
     }
 
-    fn load(self, field: &Field) -> Result<u64, Stopped> {
+    fn code(self, field: &Field) -> Result<u64, Stopped> {
         // SAFETY: reading cannot do harm, and a fault is caught.
         let Loaded { value, ok } = unsafe {
             guarded::load(
@@ -58,7 +79,7 @@ impl Part {
                 field.bytes(),
             )
         };
-        succeeded(ok).map(|()| codec::decode(field, value))
+        succeeded(ok).map(|()| value)
     }
 
     /// With threads, what the CPU would do in one access has to be one access to the record.
@@ -77,7 +98,7 @@ impl Part {
         }
     }
 
-    fn read(self, bytes: &mut [u8]) -> Result<(), Stopped> {
+    fn read(self, bytes: &mut [u8], mut given: Given) -> Result<(), Stopped> {
         self.check_single()?;
         let mut words = [0u64; STEP_BYTES / 8 + 1];
         let mut touched = false;
@@ -85,7 +106,12 @@ impl Part {
             let value = if field.bytes() == 0 && touched {
                 field.constant()
             } else {
-                self.load(field)?
+                match self.code(field)? {
+                    code if codec::is_mark(field, code) => {
+                        given.exceptions()?.marked(self.index, field)
+                    }
+                    code => codec::decode(field, self.index, code),
+                }
             };
             words[field.start() / 8 - self.offset / 8] |= value << (field.start() % 8 * 8);
             touched = true;
@@ -107,7 +133,8 @@ impl Part {
                 break;
             };
             let value = u64::from_le_bytes(word) >> (field.start() % 8 * 8);
-            let Some(code) = codec::encode(field, value & low_bytes(field.size.into())) else {
+            let Some(code) = codec::encode(field, self.index, value & low_bytes(field.size.into()))
+            else {
                 return false;
             };
             if field.bytes() > 0 {
@@ -159,7 +186,7 @@ impl Part {
 
     /// Stores the bytes whose bit is set in `mask`.
     #[inline(always)]
-    fn write(self, bytes: &[u8], mask: u64) -> Result<(), Stopped> {
+    fn write(self, bytes: &[u8], mask: u64, given: Given) -> Result<(), Stopped> {
         let whole = mask == !0 && (self.offset | self.len).is_multiple_of(8);
         let is_done = match whole {
             _ if THREADED.load(Relaxed) => false,
@@ -169,12 +196,12 @@ impl Part {
         if is_done {
             return Ok(());
         }
-        self.write_fields(bytes, mask)
+        self.write_fields(bytes, mask, given)
     }
 
-    /// Checks every field before it stores any.
+    /// Checks every field before it stores any. An exception may get its value sooner, which only a thread could notice.
     #[inline(never)]
-    fn write_fields(self, bytes: &[u8], mask: u64) -> Result<(), Stopped> {
+    fn write_fields(self, bytes: &[u8], mask: u64, mut given: Given) -> Result<(), Stopped> {
         self.check_single()?;
         // Each is a value, its offset in the record and its size. None is smaller than a byte.
         let mut stores = [MaybeUninit::<(u64, u16, u8)>::uninit(); STEP_BYTES];
@@ -210,7 +237,11 @@ impl Part {
                     .fold(0, |value, &byte| value << 8 | u64::from(byte)),
             };
             let whole = field.constant() & !(low_bytes(len) << (8 * skip)) | value << (8 * skip);
-            let code = codec::encode(field, whole).ok_or(Stopped::Misfit(Misfit {
+            let code = match codec::encode(field, self.index, whole) {
+                None if field.is_hop() => given.exceptions()?.keep(field, self.index, whole),
+                code => code,
+            };
+            let code = code.ok_or(Stopped::Misfit(Misfit {
                 offset: start,
                 len,
                 value,
@@ -242,20 +273,19 @@ impl Part {
         }
         if count == 0 {
             // The constants that were matched may be a retired generation's.
-            self.load(&self.generation.layout.fields()[0])?;
+            self.code(&self.generation.layout.fields()[0])?;
         }
         Ok(())
     }
 }
 
-/// How many of `len` bytes from `address` are alike, and their object if that is compressed. The caller
-/// may know that its chunk `is_held` wide.
+/// How many of `len` bytes from `address` are alike, and their object if that is compressed.
 #[inline(always)]
-fn first_part(address: u64, len: usize, is_held: bool) -> Result<(usize, Option<Part>), Stopped> {
+fn first_part(address: u64, len: usize, given: &Given) -> Result<(usize, Option<Part>), Stopped> {
     let Some(pool) = super::containing(address) else {
         return Ok((len, None));
     };
-    let Some(generation) = pool.generation().filter(|_| !is_held) else {
+    let Some(generation) = pool.generation().filter(|_| !matches!(given, Given::Held)) else {
         return Ok((len.min((PAGE - address % PAGE) as usize), None));
     };
     let (index, offset) = pool.locate(address).ok_or(Stopped::Fault)?;
@@ -268,6 +298,7 @@ fn first_part(address: u64, len: usize, is_held: bool) -> Result<(usize, Option<
         len,
         Some(Part {
             generation,
+            index,
             record: generation.record(index),
             offset,
             len,
@@ -277,10 +308,10 @@ fn first_part(address: u64, len: usize, is_held: bool) -> Result<(usize, Option<
 
 /// Reads the first of `bytes`, and says how many.
 #[inline(always)]
-pub fn read_some(address: u64, bytes: &mut [u8], is_held: bool) -> Result<usize, Stopped> {
-    let (len, part) = first_part(address, bytes.len(), is_held)?;
+pub fn read_some(address: u64, bytes: &mut [u8], given: Given) -> Result<usize, Stopped> {
+    let (len, part) = first_part(address, bytes.len(), &given)?;
     match part {
-        Some(part) => part.read(&mut bytes[..len])?,
+        Some(part) => part.read(&mut bytes[..len], given)?,
         // SAFETY: writes only `bytes`.
         None => succeeded(unsafe { guarded::copy(bytes.as_mut_ptr() as u64, address, len) })?,
     }
@@ -296,13 +327,15 @@ pub unsafe fn write_some(
     address: u64,
     bytes: &[u8],
     mask: Option<u64>,
-    is_held: bool,
+    given: Given,
 ) -> Result<usize, Stopped> {
-    let (len, part) = first_part(address, bytes.len(), is_held)?;
+    let (len, part) = first_part(address, bytes.len(), &given)?;
     // SAFETY: the caller's.
     unsafe {
         match (part, mask) {
-            (Some(part), _) => part.write(&bytes[..len], mask.unwrap_or(!0)).map(|()| len),
+            (Some(part), _) => part
+                .write(&bytes[..len], mask.unwrap_or(!0), given)
+                .map(|()| len),
             (None, None) => {
                 succeeded(guarded::copy(address, bytes.as_ptr() as u64, len)).map(|()| len)
             }
@@ -315,8 +348,8 @@ pub unsafe fn write_some(
 
 /// Where the four aligned bytes at `address` are at this moment, as they are. That is `address`
 /// itself if its chunk is wide.
-pub fn place_of_futex(address: u64, is_held: bool) -> Result<u64, Stopped> {
-    let place = match first_part(address, 4, is_held)?.1 {
+pub fn place_of_futex(address: u64, given: Given) -> Result<u64, Stopped> {
+    let place = match first_part(address, 4, &given)?.1 {
         None => address,
         Some(part) => match part.fields().next() {
             Some(it) if it.encoding == Encoding::Raw && it.size >= 4 => {

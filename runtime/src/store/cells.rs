@@ -6,6 +6,7 @@ use emitter::descriptors::GROUP;
 
 use super::chunks::{chunk_of, first_of};
 use super::convert::{Converter, Place, wide_fields};
+use super::exceptions::Exceptions;
 use super::touched::Touched;
 use super::{Handle, Home, Misfit, Store, codec};
 use crate::os::guarded;
@@ -58,8 +59,9 @@ pub unsafe fn copy(
     store: &Store,
     [to, from]: [Cells; 2],
     nths: Range<u64>,
-    stride: usize,
+    pool: Handle,
 ) -> Result<bool, Misfit> {
+    let stride = pool.stride();
     let [(to_home, to), (from_home, from)] =
         [to, from].map(|it| it.find(store, nths.start, stride as u64));
     let count = nths.end - nths.start;
@@ -72,9 +74,11 @@ pub unsafe fn copy(
     }
     let fields = |home: Option<Home>| home.map_or_else(|| wide_fields(stride), Home::fields);
     let converter = Converter::new(&fields(from_home), &fields(to_home));
+    // Cells have no hops.
+    let unused = &mut Exceptions::new(pool);
     for start in (0..count).step_by(GROUP as usize) {
         // SAFETY: as above, and places with different layouts do not overlap.
-        unsafe { converter.convert(from, to, start..count.min(start + GROUP), !0) }?;
+        unsafe { converter.convert(from, to, start..count.min(start + GROUP), !0, unused) }?;
     }
     Ok(true)
 }
@@ -101,7 +105,7 @@ pub fn likely_target(pool: Handle, index: u64) -> Option<u64> {
             field.bytes(),
         )
     };
-    let address = code.ok.then(|| codec::decode(field, code.value))?;
+    let address = code.ok.then(|| codec::decode(field, index, code.value))?;
     let record =
         super::containing(address).and_then(|it| Some(likely_place(it, it.index_of(address)?)));
     Some(record.unwrap_or(address))

@@ -10,6 +10,7 @@ use analysis::layout::Field;
 use emitter::descriptors::GROUP;
 
 use super::convert::{Converter, Misfit, Place, wide_fields};
+use super::exceptions::Exceptions;
 use super::touched::Touched;
 use super::view::View;
 use super::{EPOCH, Generation, Handle, Store};
@@ -127,6 +128,17 @@ impl Store {
         Home(pool, self.pools[usize::from(pool.id)].homes[chunk as usize])
     }
 
+    /// A pool's exceptions, for an access to the object at `index`.
+    pub fn exceptions_for(&mut self, pool: Handle, index: u64) -> &mut Exceptions {
+        let chunk = chunk_of(index);
+        let home = self.home(pool, chunk);
+        let exceptions = &mut self.state(pool).exceptions;
+        if exceptions.are_full(chunk) {
+            exceptions.tidy(chunk, home);
+        }
+        exceptions
+    }
+
     /// Moves `chunks`, which have one home, to another. Returns the addresses that they have left. `live`
     /// tells, once nothing can change that, which objects of a group hold values.
     ///
@@ -161,7 +173,7 @@ impl Store {
             true => self.staging_root(),
             false => self.nearest_in(to, &chunks),
         };
-        let mut rest = old;
+        let (mut rest, exceptions) = (old, &mut self.state(pool).exceptions);
         let mut fill = || {
             // Only a run that cannot misfit may give anything up before its end.
             let may_step = to.1.is_none() && room::held() == 0;
@@ -210,7 +222,8 @@ impl Store {
                         .unwrap_or_else(out_of_memory);
                 }
                 // SAFETY: both views cover the piece, and the new one is fresh.
-                unsafe { converter.convert(source, target, piece, live) }.map_err(Stuck::Misfit)?;
+                unsafe { converter.convert(source, target, piece, live, exceptions) }
+                    .map_err(Stuck::Misfit)?;
             }
             rest.drop_below(rest.end);
             filled.stretch_to(end).unwrap_or_else(out_of_memory);
@@ -234,6 +247,7 @@ impl Store {
 
         let state = self.state(pool);
         state.homes[chunks.start as usize..chunks.end as usize].fill(to.1);
+        chunks.clone().for_each(|it| state.exceptions.tidy(it, to));
         state.mapped = state.mapped + new.len() - old.len();
         pool.count_chunks(from, -((chunks.end - chunks.start) as i64));
         pool.count_chunks(to, (chunks.end - chunks.start) as i64);

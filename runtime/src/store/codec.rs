@@ -5,17 +5,24 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use analysis::layout::{Encoding, Field, WINDOW_BITS, low_bytes, sign_extend};
 use emitter::descriptors::{
-    GROUP, OUTLIER_BIT, PALETTE_MIX, PALETTE_PLACES, PALETTE_SHIFT, PALETTES, WINDOW_ENTRIES,
-    WINDOW_PROBES, WINDOWS, WindowEntry,
+    GROUP, HOP_EXCEPTION, HOP_TO_ITSELF, OUTLIER_BIT, PALETTE_MIX, PALETTE_PLACES, PALETTE_SHIFT,
+    PALETTES, WINDOW_ENTRIES, WINDOW_PROBES, WINDOWS, WindowEntry,
 };
 
+use super::exceptions::Exceptions;
 use super::table;
 
 const OUTLIER: u64 = 1 << OUTLIER_BIT;
 
-/// `code` may have other bytes of the record above it.
+/// Whether `code` only marks an exception.
 #[inline(always)]
-pub fn decode(field: &Field, code: u64) -> u64 {
+pub fn is_mark(field: &Field, code: u64) -> bool {
+    field.is_hop() && code as u8 == HOP_EXCEPTION
+}
+
+/// For the object at `index`. `code` may have other bytes of the record above it, and is no mark.
+#[inline(always)]
+pub fn decode(field: &Field, index: u64, code: u64) -> u64 {
     let code = code & low_bytes(field.bytes());
     match field.encoding {
         Encoding::Constant { value } => value,
@@ -24,7 +31,11 @@ pub fn decode(field: &Field, code: u64) -> u64 {
             signed: true,
         } => sign_extend(code, bytes.into()) as u64 & low_bytes(field.size.into()),
         Encoding::Narrow { .. } | Encoding::Raw => code,
-        Encoding::Index { .. } if code == 0 => 0,
+        Encoding::Index { .. } | Encoding::Hop { .. } if code == 0 => 0,
+        Encoding::Hop { target } => {
+            let there = (index + code).wrapping_sub(HOP_TO_ITSELF.into());
+            super::get(target).address(there).0
+        }
         Encoding::Index { target, .. } => decode_index(target, code),
         Encoding::Window => decode_window(code),
         Encoding::Palette { palette } => {
@@ -43,12 +54,17 @@ pub fn decode_index(target: emitter::PoolId, code: u64) -> u64 {
     }
 }
 
-/// `None` for a misfit.
+/// For the object at `index`. `None` for a misfit or an exception.
 #[inline(always)]
-pub fn encode(field: &Field, value: u64) -> Option<u64> {
+pub fn encode(field: &Field, index: u64, value: u64) -> Option<u64> {
     let code = value & low_bytes(field.bytes());
     match field.encoding {
-        Encoding::Index { .. } if value == 0 => Some(0),
+        Encoding::Index { .. } | Encoding::Hop { .. } if value == 0 => Some(0),
+        Encoding::Hop { target } => {
+            let there = super::get(target).index_of(value)?;
+            let code = u8::try_from((there + u64::from(HOP_TO_ITSELF)).wrapping_sub(index)).ok()?;
+            (code > HOP_EXCEPTION).then_some(code.into())
+        }
         Encoding::Index {
             target,
             bytes,
@@ -62,24 +78,41 @@ pub fn encode(field: &Field, value: u64) -> Option<u64> {
         },
         Encoding::Window => encode_window(value),
         Encoding::Palette { palette } => search(palette, value, value),
-        _ => (decode(field, code) == value).then_some(code),
+        _ => (decode(field, index, code) == value).then_some(code),
     }
 }
 
-/// Adds one field to the `words` of some objects, from the `code` in each row.
+/// Adds one field to the `words` of the objects from index `first` on, from the `code` in each row.
 #[inline(always)]
-pub fn decode_column(field: &Field, code: impl Fn(u64) -> u64, words: &mut [u64]) {
+pub fn decode_column(
+    field: &Field,
+    first: u64,
+    code: impl Fn(u64) -> u64,
+    words: &mut [u64],
+    exceptions: &Exceptions,
+) {
     let (rows, shift) = ((0..).zip(words), field.start() % 8 * 8);
     match field.encoding {
         Encoding::Raw if field.size == 8 => rows.for_each(|(row, word)| *word = code(row)),
-        _ => rows.for_each(|(row, word)| *word |= decode(field, code(row)) << shift),
+        Encoding::Hop { .. } => rows.for_each(|(row, word)| {
+            *word = match code(row) {
+                code if is_mark(field, code) => exceptions.marked(first + row, field),
+                code => decode(field, first + row, code),
+            }
+        }),
+        _ => rows.for_each(|(row, word)| *word |= decode(field, first + row, code(row)) << shift),
     }
 }
 
 /// [`encode`] for one field of a group's words. The common encodings get loops whose branches do not
 /// depend on the values. An error is a misfit.
 #[inline(always)]
-pub fn encode_column(field: &Field, words: &[u64]) -> Result<[u64; GROUP as usize], u64> {
+pub fn encode_column(
+    field: &Field,
+    first: u64,
+    words: &[u64],
+    exceptions: &mut Exceptions,
+) -> Result<[u64; GROUP as usize], u64> {
     let mut codes = [0; GROUP as usize];
     let (shift, mask) = (field.start() % 8 * 8, low_bytes(field.size.into()));
     let values = words.iter().map(|word| word >> shift & mask);
@@ -105,8 +138,12 @@ pub fn encode_column(field: &Field, words: &[u64]) -> Result<[u64; GROUP as usiz
         }
         _ => unusual = true,
     }
-    for (code, value) in codes.iter_mut().zip(values).filter(|_| unusual) {
-        *code = encode(field, value).ok_or(value)?;
+    for (index, (code, value)) in (first..)
+        .zip(codes.iter_mut().zip(values))
+        .filter(|_| unusual)
+    {
+        let found = encode(field, index, value).or_else(|| exceptions.keep(field, index, value));
+        *code = found.ok_or(value)?;
     }
     Ok(codes)
 }

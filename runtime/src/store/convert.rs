@@ -6,6 +6,7 @@ use analysis::layout::{Encoding, Field};
 use emitter::descriptors::GROUP;
 
 use super::codec;
+use super::exceptions::Exceptions;
 use crate::os::sys;
 
 /// A value that the `len` bytes at `offset` of an object have no room for.
@@ -104,6 +105,7 @@ impl Converter {
         to: Place,
         indices: Range<u64>,
         live: u64,
+        exceptions: &mut Exceptions,
     ) -> Result<(), Misfit> {
         for &(source, target, len) in &self.copies {
             // SAFETY: the caller's.
@@ -126,24 +128,26 @@ impl Converter {
                 macro_rules! decode {
                     ($unit:ty) => {
                         // SAFETY: the caller's. No more than the field is read, as the next page may be another chunk's.
-                        codec::decode_column(field, |row| unsafe {
+                        codec::decode_column(field, indices.start, |row| unsafe {
                             ((address + row * from.step) as *const $unit).read_unaligned().into()
-                        }, words)
+                        }, words, exceptions)
                     };
                 }
                 match field.bytes() {
-                    0 => codec::decode_column(field, |_| 0, words),
+                    0 => codec::decode_column(field, indices.start, |_| 0, words, exceptions),
                     1 => decode!(u8),
                     2 => decode!(u16),
                     // SAFETY: as above.
                     3 => codec::decode_column(
                         field,
+                        indices.start,
                         |row| unsafe {
                             let [low, middle, high] =
                                 *((address + row * from.step) as *const [u8; 3]);
                             u32::from_le_bytes([low, middle, high, 0]).into()
                         },
                         words,
+                        exceptions,
                     ),
                     4 => decode!(u32),
                     _ => decode!(u64),
@@ -159,11 +163,13 @@ impl Converter {
                 dead &= dead - 1;
             }
             for field in new {
-                let codes = codec::encode_column(field, words).map_err(|value| Misfit {
-                    offset: field.start(),
-                    len: field.size.into(),
-                    value,
-                })?;
+                let codes = codec::encode_column(field, indices.start, words, exceptions).map_err(
+                    |value| Misfit {
+                        offset: field.start(),
+                        len: field.size.into(),
+                        value,
+                    },
+                )?;
                 if field.bytes() == 0 {
                     continue;
                 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 
-use analysis::layout::{Hints, MAX_OBJECT_BYTES, WINDOW_BITS, stride_of};
+use analysis::layout::{Field, Hints, MAX_OBJECT_BYTES, WINDOW_BITS, stride_of};
 use emitter::PoolId;
 use emitter::descriptors::{
     self, ARENA_START, GROUP, KEPT_BITS, MAX_POOLS, SLOT_BITS, WINDOW_ENTRIES,
@@ -11,6 +11,7 @@ use emitter::descriptors::{
 
 use super::chunks::{Home, SLACK, chunks_below};
 use super::codec::Windows;
+use super::exceptions::Exceptions;
 use super::view::View;
 use super::{CLOSED, Contents, EPOCH, Generation, Handle, table};
 use crate::os::ranges::{RECORDS, STAGING};
@@ -55,6 +56,9 @@ pub(super) struct PoolState {
     pub words: Vec<Word>,
     /// The offsets at which threads move two words atomically.
     pub pairs: Vec<usize>,
+    pub exceptions: Exceptions,
+    /// The fields that its census found, if some have been made hops.
+    pub before_hops: Vec<Field>,
 }
 
 /// What is known of one word of a pool's objects.
@@ -151,6 +155,8 @@ impl Store {
             latest: None,
             words: Vec::new(),
             pairs: Vec::new(),
+            exceptions: Exceptions::new(pool),
+            before_hops: Vec::new(),
         });
         Some(id)
     }

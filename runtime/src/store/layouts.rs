@@ -13,6 +13,7 @@ use super::touched::Touched;
 use super::{Handle, Home, Store, codec};
 use crate::os::sys;
 use crate::policy::Policy;
+use crate::policy::hops;
 
 /// What a compressed pool needs before an instruction can go on.
 pub enum Change {
@@ -22,6 +23,14 @@ pub enum Change {
     Pair(Vec<Field>, usize),
     /// No layout will do.
     Expand,
+}
+
+impl Change {
+    /// For the word at `offset`, with no value to hold.
+    pub fn widen(offset: usize) -> Self {
+        let (offset, stored) = (offset & !7, None);
+        Self::Widen(Widening { offset, stored })
+    }
 }
 
 /// The word at `offset`, and a part of it with a value that it must hold: (offset, length, value).
@@ -54,6 +63,29 @@ impl Sample {
             pool,
             groups: groups.collect(),
         }
+    }
+
+    fn indices(&self) -> impl Iterator<Item = u64> {
+        self.groups.iter().flat_map(|&(number, live)| {
+            let objects = (0..GROUP).filter(move |it| live >> it & 1 != 0);
+            objects.map(move |it| number * GROUP + it)
+        })
+    }
+
+    /// Whether nearly all values of the word at `offset` have a code as a hop.
+    fn suits_hop(&self, offset: usize) -> bool {
+        let (pool, objects) = (
+            self.pool,
+            self.groups.iter().map(|it| u64::from(it.1.count_ones())),
+        );
+        let hop = Field::new(offset, 8, Encoding::Hop { target: pool.id });
+        // SAFETY: the pool is wide.
+        let value = |index| unsafe { pool.address(index).word(offset) };
+        let mut exceptions =
+            (self.indices()).filter(|&it| codec::encode(&hop, it, value(it)).is_none());
+        exceptions
+            .nth(hops::exceptions_at_first(objects.sum()))
+            .is_none()
     }
 
     /// How far each pointer into a pool leads, from one object of each group.
@@ -146,10 +178,53 @@ impl Store {
     }
 
     pub fn layout(&mut self, pool: Handle, fields: &[Field]) -> Layout {
-        let layout = Layout::new(pool.stride(), fields, super::packing());
-        layout
+        let fields = match super::packing() {
+            Packing::Tight => fields.to_vec(),
+            Packing::Aligned => self.without_hops(pool, fields),
+        };
+        Layout::new(pool.stride(), &fields, super::packing())
             .expect("a census gives valid fields")
             .with_pairs(&self.state(pool).pairs)
+    }
+
+    /// Makes hops of the pointers that suit one, if that saves enough. A pool has one try. Cells have none, since their
+    /// records are copied as they are.
+    fn with_hops(&mut self, sample: &Sample, fields: Vec<Field>) -> Vec<Field> {
+        let pool = sample.pool;
+        if !self.has_triples() || pool.has_blocks() || !self.state(pool).before_hops.is_empty() {
+            return fields;
+        }
+        let mut hopping = fields.clone();
+        for field in hopping
+            .iter_mut()
+            .filter(|it| it.is_pointer() && it.bytes() >= 3)
+        {
+            if sample.suits_hop(field.start()) {
+                field.encoding = Encoding::Hop { target: pool.id };
+            }
+        }
+        let [with, without] = [&hopping, &fields].map(|it| self.layout(pool, it).record_bytes());
+        if !hops::are_worthwhile(with, without) {
+            return fields;
+        }
+        self.state(pool).before_hops = fields;
+        hopping
+    }
+
+    /// The same fields, with the encodings that any hops stand in for. A conversion finds the exceptions that do not
+    /// fit those.
+    pub fn without_hops(&self, pool: Handle, fields: &[Field]) -> Vec<Field> {
+        let before = &self.pools[usize::from(pool.id)].before_hops;
+        let instead = |field: &Field| {
+            before
+                .iter()
+                .find(|it| field.is_hop() && it.offset == field.offset)
+        };
+        (fields.iter().map(|it| *instead(it).unwrap_or(it))).collect()
+    }
+
+    fn has_triples(&self) -> bool {
+        self.index_bytes < 4 && super::packing() == Packing::Tight
     }
 
     /// A census of each word of a wide pool. A group at a time, so that it is read from memory once.
@@ -183,16 +258,15 @@ impl Store {
                 .flat_map(|(offset, census)| store.choose(sample.pool, *offset, census, None))
                 .collect()
         };
-        let fields = choose(self);
+        let mut fields = choose(self);
         let is_number = |field: &&Field| field.constant() != 0 && !sys::is_mapped(field.constant());
         let numbers: Vec<&Field> = fields.iter().filter(is_number).collect();
-        if Policy::affords_constants(numbers.len()) {
-            return fields;
+        if !Policy::affords_constants(numbers.len()) {
+            (numbers.iter())
+                .for_each(|it| self.word(sample.pool, it.start()).hints.no_constant = true);
+            fields = choose(self);
         }
-        numbers
-            .iter()
-            .for_each(|it| self.word(sample.pool, it.start()).hints.no_constant = true);
-        choose(self)
+        self.with_hops(sample, fields)
     }
 
     /// The same for each word, as a plan would have them, and without taking any windows.
@@ -208,25 +282,20 @@ impl Store {
     }
 
     /// Whether `field` can hold every object's value in a wide pool, with new windows where it takes them.
-    pub fn holds_all(&mut self, Sample { pool, groups }: &Sample, field: &Field) -> bool {
+    pub fn holds_all(&mut self, sample: &Sample, field: &Field) -> bool {
         let takes_windows = matches!(
             field.encoding,
             Encoding::Window | Encoding::Index { outliers: true, .. }
         );
-        let objects = |&(number, live): &(u64, u64)| {
-            (0..GROUP)
-                .filter(move |it| live >> it & 1 != 0)
-                .map(move |it| number * GROUP + it)
-        };
-        groups.iter().flat_map(objects).all(|index| {
+        sample.indices().all(|index| {
             // SAFETY: the pool is wide.
-            let word = unsafe { pool.address(index).word(field.start() / 8 * 8) };
+            let word = unsafe { sample.pool.address(index).word(field.start() / 8 * 8) };
             let value = (word >> (field.start() % 8 * 8)) & low_bytes(field.size.into());
-            codec::encode(field, value).is_some()
+            codec::encode(field, index, value).is_some()
                 || takes_windows
                     && (super::containing(value).is_some() || sys::is_mapped(value))
                     && self.windows.cover(value).is_some()
-                    && codec::encode(field, value).is_some()
+                    && codec::encode(field, index, value).is_some()
         })
     }
 
@@ -241,7 +310,7 @@ impl Store {
     ) -> Vec<Field> {
         loop {
             let mut hints = self.word(pool, offset).hints;
-            hints.triples = self.index_bytes < 4 && super::packing() == Packing::Tight;
+            hints.triples = self.has_triples();
             let fields = census.choose(offset, hints, &self.heap());
             let mut values = census.window_examples().to_vec();
             let reach = match fields[0].encoding {
@@ -295,8 +364,11 @@ impl Store {
         let heap = self.heap();
         if let [field] = layout.overlapping(offset, len)
             && len == usize::from(field.size)
+            && !field.is_hop()
         {
-            if codec::encode(field, value).is_some() {
+            // Only a hop depends on its object.
+            let fits = || codec::encode(field, 0, value).is_some();
+            if fits() {
                 return Change::Nothing;
             }
             let takes_windows = match field.encoding {
@@ -312,10 +384,7 @@ impl Store {
                 let word = self.word(pool, offset);
                 word.strays += u8::from(!heap.is_mapped(value));
                 let is_affordable = Policy::affords_strays(word.strays);
-                if is_affordable
-                    && self.windows.cover(value).is_some()
-                    && codec::encode(field, value).is_some()
-                {
+                if is_affordable && self.windows.cover(value).is_some() && fits() {
                     return Change::Nothing;
                 }
                 let hints = &mut self.word(pool, offset).hints;
@@ -360,34 +429,42 @@ impl Store {
         self.word(pool, offset)
             .hints
             .demand(demand, offset % 8, len);
-        Change::Widen(Widening {
-            offset: offset & !7,
-            stored: None,
-        })
+        Change::widen(offset)
     }
 
     /// The extremes of the old encoding stand in for the pool's contents, so this takes no census.
-    pub fn widened_fields(
+    fn widened_word(
         &mut self,
         pool: Handle,
-        layout: &Layout,
-        Widening { offset, stored }: Widening,
+        old: &[Field],
+        stored: Option<(usize, usize, u64)>,
     ) -> Vec<Field> {
+        let offset = old[0].start();
         self.word(pool, offset).hints.count_widening();
-        let old = layout.overlapping(offset, 8);
         let mut census = Census::of_fields(old, &self.heap());
         if let Encoding::Palette { palette } = old[0].encoding {
             census.add_all(&codec::values_in_palette(palette), &self.heap());
             self.word(pool, offset).hints.palette = None;
         }
         stored.inspect(|&(at, len, value)| census.add_part(at, len, value, &self.heap()));
-        let indexed = match old[0].encoding {
-            Encoding::Index { target, .. } => Some(target),
-            _ => None,
-        };
-        let mut fields = self.choose(pool, offset, &census, indexed);
-        let others = (layout.fields().iter()).filter(|field| field.start() & !7 != offset);
-        fields.extend(others.copied());
+        self.choose(pool, offset, &census, old[0].target())
+    }
+
+    pub fn widened_fields(
+        &mut self,
+        pool: Handle,
+        layout: &Layout,
+        Widening { offset, stored }: Widening,
+    ) -> Vec<Field> {
+        let mut fields = layout.fields().to_vec();
+        match layout.overlapping(offset, 8) {
+            // Links that are moved far mostly take the others with them, and each switch converts the pool again.
+            [hop] if hop.is_hop() => fields = self.without_hops(pool, &fields),
+            old => {
+                fields.retain(|field| field.start() & !7 != offset);
+                fields.extend(self.widened_word(pool, old, stored));
+            }
+        }
         // An index that has outgrown a triple has neighbours that soon would, and one that was not worth it may be now.
         for field in &mut fields {
             if let Encoding::Index {

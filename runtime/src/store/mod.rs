@@ -10,6 +10,7 @@ pub mod cells;
 mod chunks;
 pub mod codec;
 mod convert;
+pub mod exceptions;
 mod growth;
 mod layouts;
 pub mod routes;
@@ -89,6 +90,8 @@ pub struct Generation {
     first_fields: Vec<u16>,
     /// A record of zeros is an object of zeros.
     keeps_zero: bool,
+    /// How many of its fields are hops.
+    hops: u64,
 }
 
 impl Generation {
@@ -133,6 +136,7 @@ struct Pool {
     vacant: AtomicU64,
     /// The most that have been seen to take some.
     most_filled: AtomicU64,
+    shelves: exceptions::Directory,
 }
 
 static POOLS: [Pool; MAX_POOLS] = [const {
@@ -150,6 +154,10 @@ static POOLS: [Pool; MAX_POOLS] = [const {
         steps: AtomicU64::new(0),
         vacant: AtomicU64::new(0),
         most_filled: AtomicU64::new(0),
+        shelves: exceptions::Directory {
+            start: AtomicU64::new(0),
+            len: AtomicU64::new(0),
+        },
     }
 }; MAX_POOLS];
 

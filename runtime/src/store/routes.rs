@@ -2,6 +2,7 @@
 //! word of an object. It never changes, so a thread may be reading it during a switch.
 
 use analysis::layout::{Encoding, Field, low_bytes};
+use emitter::PoolId;
 
 use super::{Generation, Handle, codec};
 use crate::os::sys::address_of;
@@ -28,6 +29,8 @@ pub mod kind {
     pub const WINDOW: u8 = 2;
     /// A word of several numbers. `mask` is the address of an entry for each of its bytes.
     pub const SPLIT: u8 = 3;
+    /// It leads to an index, as above. `mask` is the address of its pool's shelves, and `end` the number of its word.
+    pub const HOP: u8 = 4;
 }
 
 #[repr(C)]
@@ -53,6 +56,18 @@ pub struct Entry {
 const _: () = assert!(size_of::<Entry>() == 32 && size_of::<Header>() == 64);
 
 impl Entry {
+    fn into_pool(self, target: PoolId, outliers: bool) -> Self {
+        let target = super::get(target);
+        Self {
+            kind: kind::INDEX,
+            operand: target.stride() as u64,
+            addend: target.base(),
+            above_size: target.stride().trailing_zeros() as u8,
+            above_end: outliers.into(),
+            ..self
+        }
+    }
+
     fn of(field: &Field, sizes: u8) -> Self {
         let (stored, end) = (field.bytes(), field.start() % 8 + usize::from(field.size));
         let plain = Self {
@@ -78,17 +93,13 @@ impl Entry {
             }
             Encoding::Index {
                 target, outliers, ..
-            } => {
-                let target = super::get(target);
-                Self {
-                    kind: kind::INDEX,
-                    operand: target.stride() as u64,
-                    addend: target.base(),
-                    above_size: target.stride().trailing_zeros() as u8,
-                    above_end: outliers.into(),
-                    ..plain
-                }
-            }
+            } => plain.into_pool(target, outliers),
+            Encoding::Hop { target } => Self {
+                kind: kind::HOP,
+                mask: address_of(&super::get(target).pool.shelves),
+                end: (field.start() / 8) as u8,
+                ..plain.into_pool(target, false)
+            },
             Encoding::Window => Self {
                 kind: kind::WINDOW,
                 ..plain

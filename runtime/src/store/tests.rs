@@ -6,7 +6,7 @@ use analysis::layout::{Encoding, Field, WINDOW_BITS, low_bytes};
 use emitter::descriptors::{GROUP, WINDOWS};
 use fastrand::Rng;
 
-use super::access::{self, Stopped};
+use super::access::{self, Given, Stopped};
 use super::{Change, Handle, Home, Sample, Store, Stuck, codec, fixture};
 use crate::os::phase::THREADED;
 use crate::os::sys;
@@ -104,15 +104,16 @@ fn an_encoding_holds_exactly_its_values_and_gives_them_back() {
                 Ok(position) => (position as i128 + 1) < 2 * half,
                 Err(_) => value == 0 || outliers && window.is_some_and(|it| it < WINDOWS / 2),
             },
+            Encoding::Hop { .. } => unreachable!("it depends on its object"),
             Encoding::Window => window.is_some(),
             Encoding::Palette { .. } => {
                 value == 0 || fixture::palette_values().any(|it| it == value)
             }
         };
-        let code = codec::encode(&field, value);
+        let code = codec::encode(&field, 0, value);
         assert_eq!(code.is_some(), fits, "{value:#x} in {field:?}");
         assert_eq!(
-            codec::encode_column(&field, &[value])
+            codec::encode_column(&field, 0, &[value], store.exceptions_for(pool, 1))
                 .ok()
                 .map(|codes| codes[0]),
             code,
@@ -121,7 +122,7 @@ fn an_encoding_holds_exactly_its_values_and_gives_them_back() {
         // The rest of the record lies above a code.
         let noise = random.u64(..) & !low_bytes(field.bytes());
         assert!(
-            code.is_none_or(|code| codec::decode(&field, code | noise) == value),
+            code.is_none_or(|code| codec::decode(&field, 0, code | noise) == value),
             "{value:#x} in {field:?}"
         );
     }
@@ -138,9 +139,9 @@ fn a_palette_takes_half_of_its_places_at_least_and_then_refuses() {
         .collect();
     assert!((128..256).contains(&added.len()), "{}", added.len());
     for value in added.into_iter().chain([0]) {
-        let code = codec::encode(&field, value).expect("it has been added");
+        let code = codec::encode(&field, 0, value).expect("it has been added");
         assert_eq!(
-            (code == 0, codec::decode(&field, code)),
+            (code == 0, codec::decode(&field, 0, code)),
             (value == 0, value)
         );
     }
@@ -165,7 +166,7 @@ fn change(store: &mut Store, pool: Handle, stopped: Stopped) {
             len,
             demand,
         } => store.meet(pool, layout, offset, len, demand),
-        Stopped::Fault => panic!("the chunk has been brought"),
+        Stopped::Fault | Stopped::Exception => panic!("it has its chunk and the exceptions"),
     };
     if let Change::Widen(widening) = change {
         let fields = store.widened_fields(pool, layout, widening);
@@ -189,12 +190,18 @@ fn bring_at(store: &mut Store, pool: Handle, address: u64) {
     bring(store, pool, chunk.expect("it is in the pool"));
 }
 
+fn exceptions_at(store: &mut Store, pool: Handle, address: u64) -> Given<'_> {
+    let index = pool.locate(address).expect("it is in the pool").0;
+    Given::Exceptions(store.exceptions_for(pool, index))
+}
+
 /// Widens the pool until `bytes` are stored.
 fn write(store: &mut Store, pool: Handle, mut address: u64, mut bytes: &[u8]) {
     while !bytes.is_empty() {
         bring_at(store, pool, address);
+        let given = exceptions_at(store, pool, address);
         // SAFETY: the test owns the pool.
-        match unsafe { access::write_some(address, bytes, None, false) } {
+        match unsafe { access::write_some(address, bytes, None, given) } {
             Ok(len) => (address, bytes) = (address + len as u64, &bytes[len..]),
             Err(stopped) => change(store, pool, stopped),
         }
@@ -269,7 +276,11 @@ fn a_pool_keeps_its_bytes_through_stores_growth_and_half_finished_switches() {
 
             let (at, mut bytes) = (random.usize(..model.len() - 64), [0; 64]);
             bring_at(store, pool, start + at as u64);
-            let read = access::read_some(start + at as u64, &mut bytes, false);
+            let read = access::read_some(
+                start + at as u64,
+                &mut bytes,
+                exceptions_at(store, pool, start + at as u64),
+            );
             let len = read.ok().expect("it is in the pool");
             assert_eq!(bytes[..len], model[at..][..len]);
 
@@ -297,4 +308,80 @@ fn a_pool_keeps_its_bytes_through_stores_growth_and_half_finished_switches() {
         assert!(pool.is_wide() && wide == model);
         assert_eq!(mapped_in(&homes), mapped_in(&homes[..1]));
     }
+}
+
+/// A list in the order of its objects, in which one link in 200 leads anywhere. Returns its words.
+fn list_with_long_links(store: &mut Store, random: &mut Rng) -> (Handle, Vec<u64>) {
+    let pool = fixture::pool(store, 16, 3 * super::CHUNK_OBJECTS / GROUP);
+    while pool.take_new_groups(1).is_some() {}
+    let mut words = Vec::new();
+    for index in 1..pool.limit() {
+        let next = if index % 200 == 0 {
+            random.u64(1..pool.limit())
+        } else {
+            index
+        };
+        words.extend([pool.address(next).0, index]);
+    }
+    // SAFETY: the pool is wide, and the test owns it.
+    unsafe { (pool.address(1).0 as *mut u64).copy_from(words.as_ptr(), words.len()) };
+    let fields = store.fields_for(&Sample::of(pool, u64::MAX, |_| !0));
+    let layout = store.layout(pool, &fields);
+    assert!(layout.fields()[0].is_hop() && store.pack(pool, layout, None));
+    (pool, words)
+}
+
+fn assert_expands_to(store: &mut Store, pool: Handle, words: &[u64]) {
+    store.unpack(pool);
+    (0..pool.chunks()).for_each(|chunk| bring(store, pool, chunk));
+    // SAFETY: the pool is wide.
+    assert!(
+        words
+            == unsafe { std::slice::from_raw_parts(pool.address(1).0 as *const u64, words.len()) }
+    );
+}
+
+#[test]
+fn exceptions_outlast_other_widenings_and_stale_ones_take_no_room() {
+    let (store, mut random) = (&mut *fixture::store(), Rng::with_seed(4));
+    let (pool, mut words) = list_with_long_links(store, &mut random);
+    for step in 0..20_000 {
+        let word = 2 * random.usize(..words.len() / 2);
+        let address = pool.address(1).0 + 8 * word as u64;
+        write(store, pool, address, &random.u64(..).to_le_bytes());
+        write(store, pool, address, &words[word].to_le_bytes());
+        words[word + 1] = 1 << (step / 400);
+        write(store, pool, address + 8, &words[word + 1].to_le_bytes());
+    }
+    assert!(
+        pool.generation()
+            .is_some_and(|it| it.layout.fields()[0].is_hop())
+    );
+    assert_expands_to(store, pool, &words);
+}
+
+#[test]
+fn hops_with_many_exceptions_are_widened() {
+    let (store, mut random) = (&mut *fixture::store(), Rng::with_seed(5));
+    let (pool, mut words) = list_with_long_links(store, &mut random);
+    let mut moved = 0;
+    while pool
+        .generation()
+        .is_some_and(|it| it.layout.fields()[0].is_hop())
+    {
+        let word = 2 * random.usize(..words.len() / 2);
+        words[word] = pool.address(random.u64(1..pool.limit())).0;
+        write(
+            store,
+            pool,
+            pool.address(1).0 + 8 * word as u64,
+            &words[word].to_le_bytes(),
+        );
+        moved += 1;
+    }
+    assert!(
+        (pool.limit() / 100..pool.limit() / 16).contains(&moved),
+        "{moved}"
+    );
+    assert_expands_to(store, pool, &words);
 }

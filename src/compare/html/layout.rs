@@ -8,8 +8,9 @@ use crate::units::{self, printable};
 const BYTES_PER_ROW: u64 = 64;
 const BYTE_WIDTH: u64 = 13;
 const ROW_HEIGHT: u64 = 30;
-const ENCODINGS: [(&str, &str); 6] = [
+const ENCODINGS: [(&str, &str); 7] = [
     ("index", "an object in a pool"),
+    ("hop", "an object nearby"),
     ("palette", "one of a few pointers"),
     ("window", "any other pointer"),
     ("narrow", "a small integer"),

@@ -38,7 +38,7 @@ fn json(directory: &Path, name: &str) -> Result<Value> {
 }
 
 fn ensure_compressed(stats: &Value) -> Result<()> {
-    let is_list = |it: &Value| it["state"] == "compressed" && it["record_bytes"] == 4;
+    let is_list = |it: &Value| it["state"] == "compressed" && it["record_bytes"] == 2;
     ensure!(
         stats["pools"]
             .as_array()

@@ -86,6 +86,20 @@ pub fn dispatch(m: &mut Machine) -> Path {
     Chain(attempts.into(), 0).emit(m)
 }
 
+/// All versions of an instruction share this, in the original program's state, so that it adds few versions ahead.
+pub fn exception(m: &mut Machine) -> Path {
+    m.unpin();
+    m.settle();
+    if let Some(&shared) = m.exceptions.get(&m.node.id) {
+        asm!(m.out; jmp =>shared);
+        return Path::Ended;
+    }
+    let shared = m.out.label();
+    m.out.dynamic_label(shared);
+    m.exceptions.insert(m.node.id, shared);
+    generic::access(m, Declined::Exception)
+}
+
 /// How far the operand is from its base, if that is known.
 fn distance(m: &Machine) -> Option<i64> {
     let scale = i64::from(m.node.instruction.memory_index_scale());
@@ -242,9 +256,9 @@ fn in_array(m: &mut Machine, array: &Array, rest: &Chain) -> Path {
             element
         };
         m.multiply(tripled, picker, 3);
-        Record::at(holder).indexed(tripled, 1)
+        Record::at(holder).picking(tripled, 1)
     } else {
-        Record::at(holder).indexed(picker, array.record_step)
+        Record::at(holder).picking(picker, array.record_step)
     };
     operand::run(m, &array.shape, record.plus(array.record_offset - skipped))
 }
@@ -263,13 +277,11 @@ fn varying(m: &mut Machine, attempt: &Varying, rest: &Chain) -> Path {
         let first = attempt.table[first.offset].into();
         prefetch::array(m, &attempt.links, [holder, entry, spare], first);
     }
-    asm!(m.out; add Rq(holder), Rq(entry));
     let case = move |m: &mut Machine, number: usize, shape: &Shape, otherwise: DynamicLabel| {
         asm!(m.out; cmp Rd(entry), (number as i32 + 1) << SHAPE_SHIFT; jae =>otherwise);
-        m.release(entry);
         m.release(spare);
         let tag = (number as i64) << SHAPE_SHIFT;
-        operand::run(m, shape, Record::at(holder).plus(-tag))
+        operand::run(m, shape, Record::at(holder).picking(entry, 1).plus(-tag))
     };
     for (number, shape) in attempt.shapes.iter().cloned().enumerate().skip(1).rev() {
         otherwise = m.cold(move |m| case(m, number, &shape, otherwise));

@@ -169,6 +169,9 @@ impl<'a> Access<'a> {
         if operand.masked || does_more || operand.reads && high_byte {
             return Err(Declined::Unrepeatable);
         }
+        if operand.reads && pieces.iter().any(|it| it.field.is_hop() && it.is_whole()) {
+            return Err(Declined::Exception);
+        }
         let cut = (pieces.iter()).find(|piece| piece.field.is_coded() && !piece.is_whole());
         let split = cut.map(|piece| Method::Demand(Demand::Split, piece.at, piece.len));
         Ok(split.unwrap_or(Method::StandIn))

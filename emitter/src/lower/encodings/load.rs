@@ -1,11 +1,12 @@
 //! Loads that decode.
 
 use analysis::layout::{Encoding, low_bytes};
+use iced_x86::{Code, Instruction};
 use lifter::x86::Reg;
 
 use super::{Piece, extract, touch};
-use crate::descriptors::at;
-use crate::lower::machine::{Machine, Record};
+use crate::descriptors::{HOP_EXCEPTION, HOP_TO_ITSELF, at};
+use crate::lower::machine::{Machine, Path, Record};
 use crate::output::asm;
 
 /// Loads the 8 bytes at `at` in the operand, or as many as it has, zero-extended.
@@ -71,6 +72,33 @@ pub fn code(m: &mut Machine, to: Reg, piece: &Piece, start: Record) {
     }
 }
 
+/// Loads the index that a whole field at `start` leads to. A hop that has an exception leaves the path.
+pub fn index(m: &mut Machine, to: Reg, piece: &Piece, start: Record) {
+    let Encoding::Hop { target } = piece.field.encoding else {
+        return code(m, to, piece, start);
+    };
+    m.free_flags();
+    let pinned = m.pinned;
+    let own = m.index_holder(start, target);
+    let hop = if own == to { m.temporary() } else { to };
+    let exception = m.cold(|_| Path::MeetsException);
+    m.record_to_index(own, start, target);
+    m.snapshot();
+    let mark = i32::from(HOP_EXCEPTION);
+    (m.out).encode(Instruction::with2(
+        Code::Cmp_rm8_imm8,
+        start.operand(0),
+        mark,
+    ));
+    asm!(m.out; je =>exception);
+    code(m, hop, piece, start);
+    asm!(m.out
+        ; lea Rq(to), [Rq(own) + Rq(hop) - i32::from(HOP_TO_ITSELF)]
+        ; cmovb Rq(to), [at::ZERO]
+    );
+    m.pinned = pinned;
+}
+
 /// Loads a piece, zero-extended. The record is read once and first, so `to` may be one of
 /// the registers that address it. It is `alone` if it is all that the instruction does.
 pub fn piece(m: &mut Machine, to: Reg, piece: &Piece, record: Record, alone: bool) {
@@ -93,6 +121,10 @@ pub fn piece(m: &mut Machine, to: Reg, piece: &Piece, record: Record, alone: boo
         } => {
             code(m, to, piece, start);
             m.decode_index(to, target, outliers, true);
+        }
+        Encoding::Hop { target } => {
+            index(m, to, piece, start);
+            m.decode_index(to, target, false, true);
         }
         Encoding::Palette { palette } => {
             code(m, to, piece, start);

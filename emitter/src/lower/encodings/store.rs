@@ -8,8 +8,8 @@ use lifter::x86::Reg;
 
 use super::{Piece, extract, touch};
 use crate::descriptors::{
-    OUTLIER_BIT, PALETTE_MIX, PALETTE_PLACES, PALETTE_SHIFT, Scratch, WINDOW_ENTRIES,
-    WINDOW_PROBES, WindowEntry, at,
+    HOP_EXCEPTION, HOP_TO_ITSELF, OUTLIER_BIT, PALETTE_MIX, PALETTE_PLACES, PALETTE_SHIFT, PoolId,
+    Scratch, WINDOW_ENTRIES, WINDOW_PROBES, WindowEntry, at,
 };
 use crate::lower::machine::{Machine, Path, Record};
 use crate::output::{Trap, asm};
@@ -53,7 +53,7 @@ fn fits(piece: &Piece, value: u64) -> bool {
     let value = (value >> (8 * piece.at)) & low_bytes(piece.len);
     let len = piece.stored();
     match piece.field.encoding {
-        Encoding::Index { .. } | Encoding::Palette { .. } => value == 0,
+        Encoding::Index { .. } | Encoding::Palette { .. } | Encoding::Hop { .. } => value == 0,
         Encoding::Window => value >> WINDOW_BITS == 0,
         Encoding::Narrow { signed: true, .. } => {
             sign_extend(value, len) == sign_extend(value, piece.len)
@@ -80,7 +80,13 @@ pub fn pieces(m: &mut Machine, pieces: &[Piece], source: Source, record: Record)
         m.free_flags();
         let code = *spare.insert(m.temporary());
         for piece in (pieces.iter()).filter(|it| it.field.encoding != Encoding::Raw) {
-            check(m, code, *piece, source);
+            match piece.field.encoding {
+                Encoding::Hop { target } => hop(m, code, record, target, |m, null, far| {
+                    source.fetch(m, code, piece.at, piece.len);
+                    address_to_index(m, code, target, 4, [null, far]);
+                }),
+                _ => check(m, code, *piece, source),
+            }
             if piece.field.is_pointer() && pieces.len() > 1 {
                 m.out.store(m.out.buffer(piece.at), code, 8);
             }
@@ -128,6 +134,60 @@ pub fn index_in_triple(m: &mut Machine, index: Reg, start: Record) {
     m.out.store(start.operand(2), high, 1);
 }
 
+/// The same for a hop. An outlier is an exception, as a distant index is.
+pub fn index_in_hop(m: &mut Machine, index: Reg, start: Record, pool: PoolId) {
+    m.free_flags();
+    let code = m.temporary();
+    hop(m, code, start, pool, |m, null, _| {
+        asm!(m.out; mov Rq(code), Rq(index); test Rq(code), Rq(code); jz =>null);
+    });
+    m.snapshot();
+    m.out.store(start.operand(0), code, 1);
+}
+
+/// Leaves in `code` the hop from `record` to the index that `fetch` puts there, or leaves the path. `fetch` is told
+/// where to go with null, and with an exception.
+fn hop(
+    m: &mut Machine,
+    code: Reg,
+    record: Record,
+    pool: PoolId,
+    fetch: impl FnOnce(&mut Machine, DynamicLabel, DynamicLabel),
+) {
+    const LEAST: i32 = HOP_EXCEPTION as i32 + 1;
+    let pinned = m.pinned;
+    let own = m.index_holder(record, pool);
+    let (done, exception) = (m.out.label(), m.cold(|_| Path::MeetsException));
+    fetch(m, done, exception);
+    m.record_to_index(own, record, pool);
+    asm!(m.out
+        ; sub Rq(code), Rq(own)
+        ; add Rq(code), i32::from(HOP_TO_ITSELF) - LEAST
+        ; cmp Rq(code), (1 << 8) - LEAST
+        ; jae =>exception
+        ; add Rd(code), LEAST
+        ; =>done
+    );
+    m.pinned = pinned;
+}
+
+/// Turns the address in `code` into an index of so many `bytes`, or jumps.
+fn address_to_index(
+    m: &mut Machine,
+    code: Reg,
+    pool: PoolId,
+    bytes: usize,
+    [null, other]: [DynamicLabel; 2],
+) {
+    // Counting from object 1 keeps the address of object 0 from becoming null.
+    asm!(m.out; test Rq(code), Rq(code); jz =>null; sub Rq(code), [at::first(pool)]);
+    m.divide_exactly(code, pool);
+    if bytes < 4 {
+        asm!(m.out; cmp Rq(code), low_bytes(bytes) as i32; jae =>other);
+    }
+    asm!(m.out; cmp Rq(code), [at::reach(pool)]; jae =>other; inc Rd(code));
+}
+
 fn trap_misfit(m: &mut Machine, value: Reg, at: usize, len: usize) -> Path {
     m.out.save(offset_of!(Scratch, misfit), value);
     let (at, len) = (at as u8, len as u8);
@@ -142,7 +202,7 @@ fn check(m: &mut Machine, code: Reg, piece: Piece, source: Source) {
         Encoding::Constant { .. } => small.is_none(),
         Encoding::Narrow { signed, .. } => signed,
         Encoding::Index { outliers, .. } => outliers,
-        Encoding::Window | Encoding::Palette { .. } | Encoding::Raw => true,
+        _ => true,
     };
     let spare = if needs_spare { m.temporary() } else { code };
     let misfit = m.cold(move |m| {
@@ -167,13 +227,8 @@ fn check(m: &mut Machine, code: Reg, piece: Piece, source: Source) {
             };
             let other = if outliers { m.cold(outlier) } else { misfit };
             fetch(m);
-            // Counting from object 1 keeps the address of object 0 from becoming null.
-            asm!(m.out; test Rq(code), Rq(code); jz =>done; sub Rq(code), [at::first(target)]);
-            m.divide_exactly(code, target);
-            if stored < 4 {
-                asm!(m.out; cmp Rq(code), low_bytes(stored) as i32; jae =>other);
-            }
-            asm!(m.out; cmp Rq(code), [at::reach(target)]; jae =>other; inc Rd(code); =>done);
+            address_to_index(m, code, target, stored, [done, other]);
+            asm!(m.out; =>done);
         }
         Encoding::Narrow { signed: true, .. } => {
             fetch(m);

@@ -6,7 +6,7 @@ mod pointers;
 mod records;
 mod registers;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use dynasmrt::DynamicLabel;
 use lifter::x86::{Reg, Regs};
@@ -28,6 +28,8 @@ pub enum Path {
     Goes(NodeId),
     /// Nothing of the instruction has been done, and it starts again in the present state.
     Restarts,
+    /// The same, but it is left to the runtime, which has the exceptions.
+    MeetsException,
     /// In a jump or a trap.
     Ended,
 }
@@ -65,6 +67,8 @@ pub struct Machine<'a> {
     // These outlast the path.
     pub inputs: Inputs<'a>,
     pub versions: Versions,
+    /// Where each instruction that has met an exception goes with it.
+    pub exceptions: BTreeMap<NodeId, DynamicLabel>,
     /// The paths still to emit. The latest likely one comes first, which keeps a branch's arms together.
     likely: Vec<Pending>,
     unlikely: VecDeque<Pending>,
@@ -82,6 +86,7 @@ impl<'a> Machine<'a> {
             pinned: 0,
             trail: Trail::default(),
             versions: Versions::new(inputs.flow.nodes.len(), inputs.program.tier()),
+            exceptions: BTreeMap::new(),
             likely: Vec::new(),
             unlikely: VecDeque::new(),
             is_cold: false,

@@ -4,7 +4,7 @@ use iced_x86::{MemoryOperand, Mnemonic, Register};
 use lifter::x86::{RSP, Reg, Regs, each, sized};
 
 use super::Machine;
-use crate::descriptors::{PoolId, at};
+use crate::descriptors::{PoolId, at, inverse};
 use crate::options::Pass;
 use crate::output::asm;
 use crate::version::{Held, Holds};
@@ -14,6 +14,8 @@ use crate::version::{Held, Holds};
 pub struct Record {
     base: Reg,
     index: Option<(Reg, u32)>,
+    /// The index picks a field, and not the record.
+    picks_field: bool,
     displacement: i64,
 }
 
@@ -22,6 +24,7 @@ impl Record {
         Self {
             base,
             index: None,
+            picks_field: false,
             displacement: 0,
         }
     }
@@ -29,6 +32,19 @@ impl Record {
     pub fn indexed(self, index: Reg, scale: usize) -> Self {
         let index = Some((index, scale as u32));
         Self { index, ..self }
+    }
+
+    /// The field that `index` picks, in a record whose start is in one register.
+    pub fn picking(self, index: Reg, scale: usize) -> Self {
+        Self {
+            picks_field: true,
+            ..self.indexed(index, scale)
+        }
+    }
+
+    /// The register that is added to `PoolBase`, if there is one.
+    fn relative(self) -> Option<Reg> {
+        self.index.filter(|_| !self.picks_field).map(|it| it.0)
     }
 
     pub fn is_indexed(self) -> bool {
@@ -78,6 +94,44 @@ impl Machine<'_> {
     pub fn index_to_record(&mut self, to: Reg, index: Reg, pool: PoolId) {
         let (factor, scale) = self.record_factors(pool);
         self.add_pool_base(to, index, factor, scale, pool);
+    }
+
+    /// The register that has the index of the operand's object, whose `record` has been found.
+    fn own_index(&self, record: Record, pool: PoolId) -> Option<Reg> {
+        let base = (self.node.base()).filter(|&it| self.state.index_in(it) == Some(pool));
+        base.or(record
+            .relative()
+            .filter(|_| self.record_factors(pool).0 == 1))
+    }
+
+    /// A register for [`Self::record_to_index`].
+    pub fn index_holder(&mut self, record: Record, pool: PoolId) -> Reg {
+        (self.own_index(record, pool)).unwrap_or_else(|| self.temporary())
+    }
+
+    /// Makes sure that `holder` has the index of the operand's object, which is no cell. The flags must be free.
+    pub fn record_to_index(&mut self, holder: Reg, record: Record, pool: PoolId) {
+        if self.own_index(record, pool).is_some() {
+            return;
+        }
+        let (factor, scale) = self.record_factors(pool);
+        let multiple = factor
+            * if record.relative().is_some() {
+                1
+            } else {
+                scale
+            };
+        asm!(self.out; mov Rq(holder), Rq(record.relative().unwrap_or(record.base)));
+        if record.relative().is_none() {
+            let pool_base = self.pool_base(pool);
+            asm!(self.out; sub Rq(holder), [pool_base]);
+        }
+        if multiple.is_multiple_of(2) {
+            asm!(self.out; shr Rq(holder), multiple.trailing_zeros() as i8);
+        }
+        if !multiple.is_power_of_two() {
+            asm!(self.out; imul Rd(holder), Rd(holder), inverse(multiple as u64) as i32);
+        }
     }
 
     /// Computes `PoolBase + from * factor * scale`.

@@ -165,6 +165,7 @@ pub fn pointer_access(m: &mut Machine, piece: &Piece, start: Record) -> Option<P
         Encoding::Index {
             target, outliers, ..
         } => Some((target, outliers)),
+        Encoding::Hop { target } => Some((target, false)),
         Encoding::Window | Encoding::Palette { .. } => None,
         _ => return None,
     };
@@ -189,7 +190,7 @@ pub fn pointer_access(m: &mut Machine, piece: &Piece, start: Record) -> Option<P
     let reg = number(instruction.op_register(other)).filter(|&reg| reg != RSP)?;
     if instruction.code() == Code::Mov_r64_rm64 {
         (m.inputs.compressed(target)).filter(|_| m.has(Pass::Indices))?;
-        load::code(m, reg, piece, start);
+        load::index(m, reg, piece, start);
         m.state.overwrite(1 << reg);
         m.state.set_index(reg, target, outliers);
         return Some(Path::Continues);
@@ -207,13 +208,17 @@ pub fn pointer_access(m: &mut Machine, piece: &Piece, start: Record) -> Option<P
         store::index_in_triple(m, reg, start);
         return Some(Path::Continues);
     }
+    if instruction.code() == Code::Mov_rm64_r64 && field.is_hop() {
+        store::index_in_hop(m, reg, start, target);
+        return Some(Path::Continues);
+    }
     let either = outliers || m.state.may_be_outlier(reg);
     let is_comparison = instruction.mnemonic() == Mnemonic::Cmp && may_compare(m, !either);
     (is_comparison || forms::conditional_move(instruction).is_some()).then(|| {
         let (code, mut on_codes) = (m.temporary(), *instruction);
         on_codes.set_op_kind(1 - other, OpKind::Register);
         on_codes.set_op_register(1 - other, sized(code, 8));
-        load::code(m, code, piece, start);
+        load::index(m, code, piece, start);
         let path = control::run_on(m, on_codes);
         if !is_comparison {
             m.state.set_index(reg, target, either);

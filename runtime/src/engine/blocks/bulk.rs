@@ -61,7 +61,7 @@ unsafe fn copy_piece(engine: &mut Engine, sides: [Cells; 2], nths: Range<u64>, p
             chunks::bring_at(engine, target, target.address(first + nths.start).0);
         }
         // SAFETY: the caller's.
-        let copied = unsafe { cells::copy(&engine.store, sides, nths.clone(), pool.stride()) };
+        let copied = unsafe { cells::copy(&engine.store, sides, nths.clone(), pool) };
         match (copied, sides[0]) {
             (Ok(is_converted), _) => {
                 let bytes =

@@ -1,15 +1,17 @@
 //! The routines against the codec: what each does itself, and what it leaves to the helper.
 
 use std::arch::asm;
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
 use analysis::layout::{Encoding, Field, Layout, Packing, WINDOW_BITS, low_bytes};
-use emitter::descriptors::{ARENA_START, MAX_POOLS, Request, SLOT_BITS, WINDOW_ENTRIES};
+use emitter::descriptors::{ARENA_START, GROUP, MAX_POOLS, Request, SLOT_BITS, WINDOW_ENTRIES};
 use fastrand::Rng;
 
 use crate::host::{meter, thread};
 use crate::os::phase::THREADED;
+use crate::store::access::{self, Given};
 use crate::store::{self, Handle, Store, codec, fixture};
 
 const SIZES: [usize; 7] = [1, 2, 4, 8, 16, 32, 64];
@@ -236,7 +238,7 @@ impl Sampler {
     fn fitting_value(&mut self, field: &Field) -> u64 {
         loop {
             let value = self.any_value(field);
-            if codec::encode(field, value).is_some() {
+            if codec::encode(field, 0, value).is_some() {
                 return value;
             }
         }
@@ -276,7 +278,7 @@ impl Objects {
 
     fn fill(&self, sampler: &mut Sampler) {
         for (field, _, place) in self.fields() {
-            let code = codec::encode(field, sampler.fitting_value(field)).expect("it fits");
+            let code = codec::encode(field, 0, sampler.fitting_value(field)).expect("it fits");
             // SAFETY: bytes of a record that has memory, in a pool that the test owns.
             unsafe { place.copy_from(code.to_le_bytes().as_ptr(), field.bytes()) };
         }
@@ -287,7 +289,7 @@ impl Objects {
         for (field, range, place) in self.fields() {
             // SAFETY: as above, and records have a word of slack after them.
             let code = unsafe { place.cast::<u64>().read_unaligned() };
-            bytes.extend(&codec::decode(field, code).to_le_bytes()[..range.len()]);
+            bytes.extend(&codec::decode(field, 0, code).to_le_bytes()[..range.len()]);
         }
         bytes
     }
@@ -341,7 +343,7 @@ fn check_access(
     }
     new[operand.clone()].copy_from_slice(&drawn[operand.clone()]);
     let fits = (objects.overlapping(operand.clone()))
-        .all(|(field, range)| codec::encode(field, number(&new[range])).is_some());
+        .all(|(field, range)| codec::encode(field, 0, number(&new[range])).is_some());
     // A register has other bytes above the operand's.
     let mut given = [0; 64];
     sampler.random.fill(&mut given);
@@ -405,6 +407,44 @@ fn every_size_at_every_offset_agrees_with_the_codec() {
         outcomes.as_flattened().iter().all(|&it| it > 100),
         "{outcomes:?}"
     );
+}
+
+/// The routines leave only a shelf that is missing or full to the helper.
+#[test]
+fn hops_and_their_exceptions_agree_with_the_slow_path() {
+    let (store, mut random) = (&mut *fixture::store(), Rng::with_seed(2));
+    super::publish();
+    meter::set(i32::MAX);
+    let pool = fixture::pool(store, 48, 2 * store::CHUNK_OBJECTS / GROUP);
+    while pool.take_new_groups(1).is_some() {}
+    let hops = [0, 8, 40].map(|it| Field::new(it, 8, Encoding::Hop { target: pool.id }));
+    pack(store, pool, &hops, false);
+    let (last, mut model, mut asked) = (pool.limit() - 1, BTreeMap::new(), 0);
+    for _ in 0..20_000 {
+        let around = [1, 120, store::CHUNK_OBJECTS - 4, last - 8][random.usize(..4)];
+        let index = around + random.u64(..=8);
+        let address = pool.address(index).0 + hops[random.usize(..3)].start() as u64;
+        let near = (pool.address(index).0).wrapping_add_signed(48 * random.i64(-130..130));
+        let value = [0, near, near, near + 8, pool.base(), random.u64(..)][random.usize(..6)];
+        let mut bytes = [0; 64];
+        bytes[..8].copy_from_slice(&value.to_le_bytes());
+        if !self::store(address, 8, bytes) {
+            let given = Given::Exceptions(store.exceptions_for(pool, index));
+            // SAFETY: the test owns the pool.
+            assert!(unsafe { access::write_some(address, &bytes[..8], None, given) }.is_ok());
+            asked += 1;
+        }
+        model.insert(address, (index, value));
+        assert!(!self::store(address, 4, bytes), "a hop is stored whole");
+
+        let (&address, &(index, value)) = model.iter().nth(random.usize(..model.len())).unwrap();
+        assert_eq!(load(address, 8), Some(value.to_le_bytes().into()));
+        assert_eq!(load(address + 2, 4), Some(value.to_le_bytes()[2..6].into()));
+        let given = Given::Exceptions(store.exceptions_for(pool, index));
+        assert!(access::read_some(address, &mut bytes[..8], given).is_ok());
+        assert_eq!(number(&bytes[..8]), value);
+    }
+    assert!((2..50).contains(&asked), "{asked}");
 }
 
 fn assert_left_to_helper(address: u64) {

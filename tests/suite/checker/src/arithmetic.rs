@@ -7,16 +7,20 @@ use crate::decode::Operand::{self, Gpr, Immediate, Memory, Other};
 use crate::decode::{Instruction, RAX, RDI, Reg};
 use crate::effects::{ALL_FLAGS, OF};
 use crate::flaw::{Rule, Verdict, breach, require};
+use crate::hops;
 use crate::lanes;
 use crate::machine::Machine;
 use crate::memory::{self, Place};
 use crate::original::Kind;
 use crate::perform;
+use crate::record::Layout;
 use crate::shared::Shared;
 use crate::step::Test;
 use crate::value::{Byte, Form, Index, Names, Side, Stage, Value, ZERO, bytes_of, extend};
 use analysis::layout::WINDOW_BITS;
-use emitter::descriptors::{ARENA_START, Cursor, OUTLIER_BIT, SLOT_BITS, TABLE_ADDRESS};
+use emitter::descriptors::{
+    ARENA_START, Cursor, HOP_EXCEPTION, OUTLIER_BIT, SLOT_BITS, TABLE_ADDRESS,
+};
 use std::mem::offset_of;
 
 pub fn execute(machine: &mut Machine, instruction: &Instruction) -> Verdict {
@@ -40,7 +44,8 @@ pub fn execute(machine: &mut Machine, instruction: &Instruction) -> Verdict {
             }
         }
         ("lea", &[Gpr(to, size @ 4..), Memory(sum)]) => {
-            let value = memory::address(machine, &sum);
+            let value =
+                hops::landing(machine, &sum).unwrap_or_else(|| memory::address(machine, &sum));
             machine.state.set(to, truncated(machine, value, size));
         }
         ("cmove", &[Gpr(to, 8), Memory(from)]) => {
@@ -55,6 +60,12 @@ pub fn execute(machine: &mut Machine, instruction: &Instruction) -> Verdict {
                 _ => Form::Unknown,
             };
             machine.state.set(to, value.with(form));
+        }
+        ("cmovb", &[Gpr(to, 8), Memory(from)])
+            if Shared::at(&from, machine.subject) == Some(Shared::Zero) =>
+        {
+            let value = hops::cleared_if_below(machine, to);
+            machine.state.set(to, value);
         }
         ("cmp" | "test", &[first, second]) => {
             let test = comparison(machine, instruction.name == "cmp", first, second)?;
@@ -73,8 +84,11 @@ pub fn execute(machine: &mut Machine, instruction: &Instruction) -> Verdict {
             }
             machine.state.take_flags(Test::None);
         }
-        ("imul", &[Gpr(to, 4), Gpr(_, 4), Immediate(_)]) => {
-            machine.state.regs[to] = Value::default();
+        ("imul", &[Gpr(to, 4), Gpr(from, 4), Immediate(inverse)]) => {
+            let value = machine.state.regs[from];
+            let undone = (value.scaled()).filter(|it| it.1.wrapping_mul(inverse) as u32 == 1);
+            machine.state.regs[to] =
+                undone.map_or_else(Value::default, |it| value.with(Form::Scaled(it.0, 1)));
             machine.state.take_flags(Test::None);
         }
         ("bswap", &[Gpr(to, 4)]) => {
@@ -148,7 +162,7 @@ fn truncated(machine: &Machine, value: Value, size: usize) -> Value {
     match value.form {
         _ if size == 8 => value,
         Form::Index(index) if usize::from(index.bytes) <= size => value,
-        Form::Null | Form::Palette(_) => value,
+        Form::Null | Form::Palette(_) | Form::Hop(_) => value,
         _ if lanes::of(&value).is_some() => lanes::shuffled(machine, value, lanes::lowest(size)),
         Form::Window | Form::Outlier | Form::Flags(_) | Form::Entry | Form::Row if size == 4 => {
             value
@@ -238,6 +252,22 @@ fn with_shared(
             value.at(Stage::Rounding)
         }
         (("add", 8), Shared::PoolBase(pool)) => memory::to_record(machine, value, pool),
+        (("sub", 8), Shared::PoolBase(pool))
+            if value.form
+                == (Form::Record {
+                    pool,
+                    plus_entry: false,
+                }) =>
+        {
+            let index = Index {
+                null: None,
+                ..Index::of_object(pool, 4)
+            };
+            let scaled = |it: &Layout| value.with(Form::Scaled(index, it.record_bytes as i64));
+            machine
+                .layout(pool)
+                .map_or_else(|_| Value::default(), scaled)
+        }
         (("add", 8), Shared::Base(pool)) => match value.scaled() {
             Some((index, factor)) if (index.pool, factor) == (pool, machine.stride(pool)) => value
                 .with(if index.null == Some(false) {
@@ -284,6 +314,12 @@ fn with_number(machine: &Machine, operation: Operation, to: Reg, number: i64) ->
         }
         (("ror", 8), Form::Plain) => value.with(Form::Element(number)),
         (("shl", 8), Form::Index(_) | Form::Scaled(..)) => value.times(1 << (number & 63)),
+        (("shr", 8), Form::Scaled(index, factor))
+            if i64::from(factor.trailing_zeros()) >= number =>
+        {
+            value.with(Form::Scaled(index, factor >> number))
+        }
+        (("add", size), form @ Form::Apart { .. }) => value.with(hops::plus(form, size, number)),
         (("shr", 4), Form::Window) if number == i64::from(WINDOW_BITS) => {
             value.with(Form::WindowNumber)
         }
@@ -343,17 +379,6 @@ fn with_register(machine: &mut Machine, operation: Operation, to: Reg, from: Reg
     let is_destination = value.is_plain() && machine.word(&value) == Some((Side::Old, 0));
     match (operation, value.form, other.form) {
         (("xor", _), ..) if to == from => bytes_of(0).into(),
-        (
-            ("add", 8),
-            Form::Record {
-                pool,
-                plus_entry: false,
-            },
-            Form::Entry,
-        ) => value.with(Form::Record {
-            pool,
-            plus_entry: true,
-        }),
         (("sub", 8), _, Form::Rounded(pool))
             if value.is_at(pool, Stage::Distance)
                 && machine.operand_from(&value.names) == Some(0)
@@ -361,6 +386,7 @@ fn with_register(machine: &mut Machine, operation: Operation, to: Reg, from: Reg
         {
             Form::Remainder(pool).into()
         }
+        (("sub", 8), ..) if let Some(apart) = hops::apart(machine, value, &other) => apart,
         (("sub", 8), ..) if is_destination => {
             machine.state.step.switch.first = other.number();
             Form::Case.into()
@@ -397,6 +423,9 @@ fn comparison(
             return Ok(Test::IsResultPlain);
         }
         (Memory(memory), _) if shared(memory) == Some(Shared::Hidden) => return Ok(Test::None),
+        (Memory(code), Immediate(mark)) if is_cmp && mark == i64::from(HOP_EXCEPTION) => {
+            return hops::compare_with_mark(machine, &code);
+        }
         _ => return breach(Rule::Value, "it is not the program's comparison"),
     };
     let value = machine.state.regs[reg];

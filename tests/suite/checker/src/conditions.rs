@@ -18,6 +18,12 @@ pub fn assume(machine: &mut Machine, condition: &str, holds: bool) -> bool {
     let state = &mut *machine.state;
     match (state.step.test, condition, holds) {
         (Test::Equal(first, second, reg), "e", true) => return equal(machine, first, second, reg),
+        (Test::Equal(_, _, Some(reg)), "e", false) => {
+            if let Form::Index(index) = &mut state.regs[reg].form {
+                index.null = Some(false);
+            }
+        }
+        (Test::IsMark(at), "e", false) => state.step.test = Test::IsNullHop(at),
         (Test::Below(reg, number), "e", true) => {
             return equal(
                 machine,
@@ -97,7 +103,8 @@ fn equal(machine: &mut Machine, first: Bytes, second: Bytes, zeroed: Option<Reg>
         }
     }
     if let Some(reg) = zeroed
-        && let Some(names) = machine.plain(reg)
+        && let value = machine.state.regs[reg]
+        && let Some(names) = machine.plain(reg).or(value.index().map(|_| value.names))
     {
         machine.state.regs[reg] = Value::new(Form::Null, names);
     }
@@ -112,6 +119,7 @@ fn below(machine: &mut Machine, reg: Reg, bound: i64, holds: bool) {
         (Form::Entry, Some(lookup)) => lookup.least = lookup.least.max(bound),
         _ if !holds || bound < 0 => {}
         (Form::InWindow { bounded }, _) => *bounded |= bound <= 1 << WINDOW_BITS,
+        (Form::Apart { bound: known, .. }, _) => *known = Some(bound),
         // It counts from object 1, so the index will be at most `bound`.
         (
             Form::Dividing {

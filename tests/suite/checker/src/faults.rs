@@ -131,12 +131,25 @@ const KINDS: &[Kind] = &[
     ("a triple gets its lowest byte for its highest", |it| {
         let is_ours =
             it.snapshot.is_none() && it.before?.snapshot.is_none() && it.before?.is("mov");
-        (is_ours && it.is("shr") && it.instruction.operands[1] == Immediate(16))
-            .then_some(Change::Erase)
+        (is_ours
+            && it.is("shr")
+            && matches!(it.instruction.operands[..], [Gpr(_, 4), Immediate(16)]))
+        .then_some(Change::Erase)
     }),
     ("a value is not found in its palette", |it| {
         (it.is("jne") && matches!(it.before?.shared, Some(Shared::Palette(_))))
             .then_some(Change::Erase)
+    }),
+    ("an exception is taken for a hop", |it| {
+        let is_mark = matches!(it.before?.instruction.operands[..], [Memory(code), Immediate(1)] if code.size == 1);
+        (it.is("je") && it.snapshot.is_none() && is_mark).then_some(Change::Erase)
+    }),
+    ("a hop is too long", |it| {
+        let is_bound = matches!(
+            it.before?.instruction.operands[..],
+            [Gpr(..), Immediate(254)]
+        );
+        (it.is("jae") && it.snapshot.is_none() && is_bound).then_some(Change::Erase)
     }),
     ("a trap follows a store", |it| {
         (it.stores() && it.before?.stores() && !it.snapshot?.1.boundary).then_some(Change::Trap)

@@ -8,6 +8,7 @@
 //! - the descriptors, the window tables, and the shift that goes with a stride's reciprocal;
 //! - that an access which goes on into the next records is to cells, and touches each of those;
 //! - which bit an allocation in line takes or frees, and the size that it tests;
+//! - that an outlier's code is further from any index than a hop reaches;
 //! - that the zeros stored for `rep stos` or a masked store are the right ones;
 //! - that the generic routines do as `descriptors::Routines` says, which the runtime's tests check;
 //! - that a cloned function is closed, and an import that a region calls is a leaf.
@@ -17,7 +18,7 @@
 //! | `dumped`, `rewritten`, `subject` | where regions come from |
 //! | `decode`, `effects`, `original`, `liveness` | instructions, and what the program needs of them |
 //! | `value`, `step`, `state`, `machine`, `record`, `shared` | what is known at a point |
-//! | `perform`, `arithmetic`, `memory`, `conditions`, `control`, `requests`, `routines` | one instruction's effect on that |
+//! | `perform`, `arithmetic`, `memory`, `lanes`, `hops`, `conditions`, `control`, `requests`, `routines` | one instruction's effect on that |
 //! | `walk` | every path |
 //! | `agreement`, `faults` | tests of the checker itself |
 
@@ -31,6 +32,7 @@ mod dumped;
 mod effects;
 mod faults;
 mod flaw;
+mod hops;
 mod lanes;
 mod liveness;
 mod machine;

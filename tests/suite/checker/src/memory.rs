@@ -7,7 +7,7 @@ use crate::machine::Machine;
 use crate::original::Kind;
 use crate::record::{Held, Position, code_form, takes};
 use crate::shared::Shared;
-use crate::step::Lookup;
+use crate::step::{Lookup, Test};
 use crate::value::{Byte, Form, Lane, Names, OPERAND, Side, Value, bytes_of, extend, number_in};
 use analysis::layout::{Encoding, WINDOW_BITS};
 use emitter::PoolId;
@@ -43,6 +43,13 @@ fn sum(machine: &Machine, memory: &Memory) -> Value {
         },
         (Some(base), Some(index)) => match base.form {
             Form::PoolBase(pool) => to_record(machine, index.times(memory.scale), pool),
+            Form::Record {
+                pool,
+                plus_entry: false,
+            } if index.form == Form::Entry && memory.scale == 1 => base.with(Form::Record {
+                pool,
+                plus_entry: true,
+            }),
             _ => Value::default(),
         },
     }
@@ -290,7 +297,7 @@ pub fn load(machine: &mut Machine, memory: &Memory) -> Verdict<Value> {
         Place::Operand if size == 8 => Value::new(Form::Plain, Names::of_word(Side::Old, 0)),
         Place::Record(pool, positions) => {
             touch(machine, pool, &positions);
-            let layout = machine.layout(pool)?;
+            let (layout, test) = (machine.layout(pool)?, machine.state.step.test);
             let at_each = positions.iter().map(|&position| {
                 let near = |at: i64| i8::try_from(at).ok().filter(|at| at.unsigned_abs() < 80);
                 let byte = |distance| match layout.held(position, distance) {
@@ -305,6 +312,11 @@ pub fn load(machine: &mut Machine, memory: &Memory) -> Verdict<Value> {
                         let mut lanes = [Lane::Other; 4];
                         lanes[first..][..3].copy_from_slice(&[0, 1, 2].map(Lane::Code));
                         Value::new(Form::Lanes(pool, lanes), Names::of_word(Side::Old, at))
+                    }
+                    Held::Code(at, Encoding::Hop { .. })
+                        if near(at).map(Test::IsNullHop) != Some(test) =>
+                    {
+                        unknown
                     }
                     Held::Code(at, encoding)
                         if let Some(at) = near(at)

@@ -37,7 +37,7 @@ fn stored_bytes(field: &Field) -> i64 {
     i64::from(match field.encoding {
         Encoding::Constant { .. } => 0,
         Encoding::Narrow { bytes, .. } | Encoding::Index { bytes, .. } => bytes,
-        Encoding::Palette { .. } => 1,
+        Encoding::Palette { .. } | Encoding::Hop { .. } => 1,
         Encoding::Window => 4,
         Encoding::Raw => field.size,
     })
@@ -63,6 +63,7 @@ pub fn code_form(encoding: Encoding) -> (Form, usize) {
             )
         }
         Encoding::Palette { palette } => (Form::Palette(palette), 1),
+        Encoding::Hop { target } => (Form::Hop(target), 1),
         _ => (Form::Window, 4),
     }
 }
@@ -72,6 +73,7 @@ pub fn takes(encoding: Encoding, form: Form) -> bool {
     match (encoding, form) {
         (_, Form::Null) | (Encoding::Window, Form::Window) => true,
         (Encoding::Palette { palette }, Form::Palette(it)) => it == palette,
+        (Encoding::Hop { target }, Form::Hop(pool)) => pool == target,
         (Encoding::Index { outliers, .. }, Form::Outlier) => outliers,
         (
             Encoding::Index {
@@ -112,9 +114,10 @@ impl Layout {
                 target, bytes: 3, ..
             } => Held::Lane(at, target, within as u8),
             Encoding::Index { .. } | Encoding::Window if within > 0 => Held::Other,
-            Encoding::Index { .. } | Encoding::Window | Encoding::Palette { .. } => {
-                Held::Code(at, field.encoding)
-            }
+            Encoding::Index { .. }
+            | Encoding::Window
+            | Encoding::Palette { .. }
+            | Encoding::Hop { .. } => Held::Code(at, field.encoding),
             _ => Held::Byte(at + within),
         }
     }

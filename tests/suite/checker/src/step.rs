@@ -21,6 +21,9 @@ pub enum Test {
     /// Whether the place in the first register has the second's value, in this palette.
     IsInPalette(Reg, Reg, u8),
     WasMarked(Reg),
+    /// Whether the hop at this distance from the operand's start has an exception. If not, it is below when it is null.
+    IsMark(i8),
+    IsNullHop(i8),
     /// Whether a clone has returned a plain value.
     IsResultPlain,
     /// Whether a GOT entry still leads to the runtime's allocator.

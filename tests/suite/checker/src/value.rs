@@ -257,6 +257,15 @@ pub enum Form {
     /// Some place in a palette, and the place that has the value in this one.
     Place,
     Palette(u8),
+    /// A hop's code, which is not the mark of an exception; and the index that it leads to, if it is not null.
+    Hop(PoolId),
+    IndexUnlessNull(PoolId),
+    /// An index less that of the operand's object, plus `addend`. It may have been seen to be below a `bound`.
+    Apart {
+        pool: PoolId,
+        addend: i64,
+        bound: Option<i64>,
+    },
 
     /// These of the program's flags, as `lahf` and `seto al` leave them.
     Flags(u8),
@@ -383,6 +392,7 @@ impl Value {
                 null: None,
                 ..index
             }),
+            (hop @ Form::Hop(_), Form::Null) | (Form::Null, hop @ Form::Hop(_)) => hop,
             (Form::Scaled(a, factor), Form::Scaled(b, other)) if factor == other => a
                 .join(b)
                 .map_or(Form::Unknown, |it| Form::Scaled(it, factor)),
