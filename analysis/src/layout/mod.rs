@@ -20,6 +20,8 @@ pub const WINDOW_BITS: u32 = 20;
 const LEAST_SAVING_OF_TRIPLES: usize = 16;
 /// 3, 5 or 9 times an operand's scale of 4 or 8.
 const REACHED_BY_LEA: [usize; 5] = [12, 20, 24, 36, 40];
+/// A larger record has gained no time by being padded to a power of two.
+const LARGEST_PADDED: usize = 16;
 const UNUSED: Encoding = Encoding::Constant { value: 0 };
 
 /// The distance between objects in the wide view, which keeps malloc's alignment.
@@ -293,7 +295,7 @@ impl Layout {
         let used = used.max(1);
         let aligned = used.next_multiple_of(largest.next_power_of_two());
         // A power of two never straddles a cache line and indexes without a multiplication.
-        let nearly_free = aligned.is_power_of_two() && (aligned - used) * 8 <= aligned;
+        let nearly_free = aligned.is_power_of_two() && (aligned - used) * 8 <= aligned && aligned <= LARGEST_PADDED;
         let record_bytes = if packing == Packing::Aligned || nearly_free {
             aligned
         } else {

@@ -1,8 +1,8 @@
 //! When a link is a hop. One saves two or three bytes, and each of its exceptions takes about forty.
 
 /// A census may find one exception among this many objects.
-const FIRST_SHARE: u64 = 100;
-/// They may come to a byte for each hop, beside this much that any pool may have.
+const FIRST_SHARE: u64 = 120;
+/// They may come to half a byte for each hop, beside this much that any pool may have.
 const FREE_BYTES: u64 = 1 << 10;
 /// What an access to an exception takes if the generic routines cannot do it.
 pub const LOCKED_SECONDS: f64 = 1.5e-6;
@@ -27,7 +27,7 @@ pub fn exceptions_at_first(objects: u64) -> usize {
 
 /// Whether exceptions may take these `bytes`, where all objects together have so many `hops`.
 pub fn affords_exceptions(bytes: u64, hops: u64) -> bool {
-    bytes <= FREE_BYTES + hops
+    bytes <= FREE_BYTES + hops / 2
 }
 
 /// The time that a pool's exceptions have taken beyond their share.
