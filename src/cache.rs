@@ -12,7 +12,7 @@ use nix::libc;
 use nix::unistd::geteuid;
 use sha2::{Digest, Sha256};
 
-/// When a sealed entry claims to have been modified. Any write to it changes that.
+/// When a frozen entry claims to have been modified. Any write to it changes that.
 const SEAL: SystemTime = SystemTime::UNIX_EPOCH;
 /// Another build's entries go when nothing has read them for this long.
 const UNUSED_FOR: Duration = Duration::from_secs(30 * 24 * 60 * 60);
@@ -58,9 +58,9 @@ impl Entry {
         }
     }
 
-    /// A *sealed* entry is code, of which a launch has no time to take a digest. So it has to be the user's own, and
+    /// A *frozen* entry is code, of which a launch has no time to take a digest. So it has to be the user's own, and
     /// unchanged since it was written.
-    pub fn open_sealed(&self, len: usize) -> Option<File> {
+    pub fn open_frozen(&self, len: usize) -> Option<File> {
         let file = (OpenOptions::new().read(true))
             .custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK)
             .open(self.0.as_ref()?)
@@ -71,7 +71,7 @@ impl Entry {
     }
 
     /// A build does this once, which makes it the time to clear away what others have left.
-    pub fn write_sealed(&self, fill: impl FnOnce(&mut File) -> io::Result<()>) {
+    pub fn write_frozen(&self, fill: impl FnOnce(&mut File) -> io::Result<()>) {
         let Some((path, folder)) = self.place() else {
             return;
         };

@@ -61,10 +61,10 @@ fn cached() -> Option<File> {
         nix::unistd::geteuid()
     );
     let entry = Entry::new("runtime", key.as_bytes());
-    let file = entry.open_sealed(RUNTIME.len()).or_else(|| {
+    let file = entry.open_frozen(RUNTIME.len()).or_else(|| {
         // The page cache keeps what one call writes in one folio, and a fault maps all of that.
-        entry.write_sealed(|file| fill(file, PAGE));
-        entry.open_sealed(RUNTIME.len())
+        entry.write_frozen(|file| fill(file, PAGE));
+        entry.open_frozen(RUNTIME.len())
     })?;
     let mount = statfs::fstatfs(&file).ok()?;
     let is_local = LOCAL_FILE_SYSTEMS.contains(&mount.filesystem_type());

@@ -295,7 +295,9 @@ impl Layout {
         let used = used.max(1);
         let aligned = used.next_multiple_of(largest.next_power_of_two());
         // A power of two never straddles a cache line and indexes without a multiplication.
-        let nearly_free = aligned.is_power_of_two() && (aligned - used) * 8 <= aligned && aligned <= LARGEST_PADDED;
+        let nearly_free = aligned.is_power_of_two()
+            && (aligned - used) * 8 <= aligned
+            && aligned <= LARGEST_PADDED;
         let record_bytes = if packing == Packing::Aligned || nearly_free {
             aligned
         } else {

@@ -158,7 +158,8 @@ impl Engine {
                 .map(|pool| Saving {
                     pool: pool.id,
                     wide_bytes: pool.wide_bytes(),
-                    saved_bytes: pool.wide_bytes() - pool.filled() * record_bytes(pool),
+                    saved_bytes: (pool.wide_bytes() - pool.filled() * record_bytes(pool))
+                        .saturating_sub(self.store.exception_bytes(pool)),
                 })
                 .collect(),
             code_bytes: self.jit.regions.current_bytes(),

@@ -53,7 +53,7 @@ pub struct Exceptions {
     /// By chunk, as far as the last that has had any.
     shelves: Vec<Shelf>,
     /// What their places take.
-    bytes: u64,
+    pub(super) bytes: u64,
 }
 
 fn key_of(index: u64, offset: usize) -> u64 {

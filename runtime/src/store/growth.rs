@@ -341,6 +341,10 @@ impl Store {
         self.restart_view(pool);
     }
 
+    pub fn exception_bytes(&self, pool: Handle) -> u64 {
+        self.pools[usize::from(pool.id)].exceptions.bytes
+    }
+
     pub fn mapped_bytes(&self) -> u64 {
         self.pools.iter().map(|state| state.mapped).sum()
     }

@@ -74,7 +74,9 @@ static uint64_t random_word(void)
 static NOINLINE const uint64_t *choose_contents(int object)
 {
     for (int word = 0; word < 24; word++) {
-        uint64_t noise = random_word(), earlier = (uint64_t)objects[noise % (object + 1)];
+        /* With every other seed, links are hops with a few exceptions. */
+        uint64_t noise = random_word(), reach = SEED % 2 && object > 100 && noise >> 56 ? 100 : object + 1;
+        uint64_t earlier = (uint64_t)objects[object - noise % reach];
         const uint64_t choices[] = {
             earlier, noise % 100, 0, noise % 3 ? earlier : 0, noise, -(noise % 100), (uint64_t)&machine + noise % 64,
             noise % 30000, 0x1122334455667788, noise % 2000000000, earlier + 8, (noise % 100) << 32 | noise >> 57,

@@ -70,6 +70,8 @@ static word state, hash, ids;
 static char global[64], *local;
 static __attribute__((noinline)) word below(word limit) { return ((state = state * 6364136223846793005 + 1) >> 24) % limit; }
 static __attribute__((noinline)) word rarely(word usual) { return below(700) ? usual : (long)state >> below(64); }
+/* A place in a table of `size`. With LOCAL, it is nearly always a little before `near`, so that links are hops. */
+static word place(word near, word size) { return LOCAL && below(300) ? (near + size - 1 - below(size < 60 ? size : 60)) % size : below(size); }
 static void mix(word value) { hash = (hash ^ hash >> 29) * 0x9e3779b97f4a7c15 + value; }
 static __attribute__((noinline)) void *xmalloc(word size) { void *block = malloc(size); if (!block) __builtin_trap(); return block; }
 ";
@@ -146,7 +148,7 @@ impl Generator<'_> {
     }
 
     fn program(&mut self) -> String {
-        let mut text = PRELUDE.to_owned();
+        let mut text = format!("#define LOCAL {}\n{PRELUDE}", self.rng.u8(..2));
         let types = 0..self.types.len();
         for part in [Self::declaration, Self::constructor, Self::digest] {
             text.extend(types.clone().map(|t| part(self, t)));
@@ -262,7 +264,7 @@ impl Generator<'_> {
             );
             text += &match field {
                 Field::Links(target, _) => {
-                    format!("  if (limit) p->f{f}[0] = all{target}[below(limit)];\n")
+                    format!("  if (limit) p->f{f}[0] = all{target}[place(limit, limit)];\n")
                 }
                 Field::Anywhere => format!("  p->f{f} = {};\n", pick(self.rng, &["0", "global"])),
                 _ => format!("  {} = {value};\n", self.place("p", f, field)),
@@ -308,7 +310,7 @@ impl Generator<'_> {
         let (first, second) = (self.link_to_own_type(t), self.link_to_own_type(t));
         let head = format!("static __attribute__((noinline)) void pass{number}(void) {{\n");
         let each = format!(
-            "  for (int i = 0; i < N; i++) {{\n    struct t{t} *p = all{t}[i], *q = all{t}[below(N)];\n"
+            "  for (int i = 0; i < N; i++) {{\n    struct t{t} *p = all{t}[i], *q = all{t}[place(i, N)];\n"
         );
         if self.homes[t] == Home::Array && self.rng.bool() {
             let stretch = pick(
@@ -466,7 +468,10 @@ impl Generator<'_> {
                     "{{ struct t{target} *r = {place}; if (r) {{ {place} = r->{link}; struct t{target} *p = r, *q = r; mix({value}); }} }}"
                 )
             }
-            (Field::Links(target, _), _) => format!("{place} = all{target}[below(N)];"),
+            (Field::Links(target, _), _) => format!(
+                "{place} = all{target}[place((word)p->id / {}, N)];",
+                self.types.len()
+            ),
             (Field::Anywhere, _) => {
                 let inside = format!(
                     "(char *)all{t}[below(IMMORTAL)] + __builtin_offsetof(struct t{t}, id) + below(8)"
