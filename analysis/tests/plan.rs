@@ -93,6 +93,11 @@ fn names_each_mistake() {
             "an index into a pool that is not in the plan",
         ),
         (
+            "\"encoding\":\"index\",\"target\":1",
+            "\"encoding\":\"hop\",\"target\":0",
+            "an impossible encoding",
+        ),
+        (
             "\"pool\":0",
             "\"pool\":2",
             "+0x1210 is to a pool that is not in the plan",

@@ -177,7 +177,7 @@ impl From<&Field> for FieldStats {
             Encoding::Index { target, .. } => ("index", Some(target)),
             Encoding::Window => ("window", None),
             Encoding::Palette { .. } => ("palette", None),
-            Encoding::Hop { target } => ("hop", Some(target)),
+            Encoding::Hop { target, .. } => ("hop", Some(target)),
             Encoding::Raw => ("raw", None),
         };
         let Field {

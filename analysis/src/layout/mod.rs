@@ -75,9 +75,10 @@ pub enum Encoding {
         palette: u8,
     },
     /// One byte: null, an object near this one in their pool `target`, or a mark that the value is an *exception*,
-    /// which is kept aside.
+    /// which is kept aside. Nearly all may lead by one `usual` number of objects.
     Hop {
         target: u16,
+        usual: Option<i8>,
     },
 }
 
@@ -135,7 +136,7 @@ impl Field {
     #[inline]
     pub fn target(&self) -> Option<u16> {
         match self.encoding {
-            Encoding::Index { target, .. } | Encoding::Hop { target } => Some(target),
+            Encoding::Index { target, .. } | Encoding::Hop { target, .. } => Some(target),
             _ => None,
         }
     }
@@ -209,7 +210,10 @@ impl fmt::Display for Encoding {
             Self::Window => write!(out, "window"),
             Self::Raw => write!(out, "raw"),
             Self::Palette { .. } => write!(out, "palette"),
-            Self::Hop { .. } => write!(out, "hop"),
+            Self::Hop { usual: None, .. } => write!(out, "hop"),
+            Self::Hop {
+                usual: Some(usual), ..
+            } => write!(out, "hop, usually by {usual:+}"),
         }
     }
 }

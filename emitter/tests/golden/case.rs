@@ -7,7 +7,7 @@
 //! |---|---|
 //! | `pool STRIDE` | the next pool, counting from 0 |
 //! | `cells` | that pool's objects are cells |
-//! | `field OFFSET SIZE ENCODING` | a field of that pool: `raw`, `window`, `palette NUMBER`, `hop POOL`, `constant VALUE`, `unsigned BYTES`, `signed BYTES`, `index POOL BYTES` or `outliers POOL` |
+//! | `field OFFSET SIZE ENCODING` | a field of that pool: `raw`, `window`, `palette NUMBER`, `hop POOL [USUAL]`, `constant VALUE`, `unsigned BYTES`, `signed BYTES`, `index POOL BYTES` or `outliers POOL` |
 //! | `fact LABEL POOL EXTENT OFFSET...` | what the instruction touches, as for [`Fact::add`]; it is patched too |
 //! | `foresee REGISTER POOL` | at `start`, the register with this number points to an object |
 //! | `site LABEL SIZE POOL` | the call that returns there allocates |
@@ -66,8 +66,9 @@ fn encoding(words: &[&str]) -> Encoding {
         ["palette", palette] => Encoding::Palette {
             palette: number(palette),
         },
-        ["hop", pool] => Encoding::Hop {
+        ["hop", pool, ref usual @ ..] => Encoding::Hop {
             target: number(pool),
+            usual: usual.first().map(|it| number(it)),
         },
         ["constant", value] => Encoding::Constant {
             value: number(value),

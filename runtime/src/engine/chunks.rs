@@ -16,7 +16,9 @@ use crate::host::thread;
 use crate::os::pages::Pages;
 use crate::os::{room, sys};
 use crate::policy::ledger::Cost;
-use crate::policy::memory::{CONVERTED_AT_ONCE, CONVERTED_AT_TICK, chunks_together};
+use crate::policy::memory::{
+    CONVERTED_AT_ONCE, CONVERTED_AT_TICK, chunks_at_fault, chunks_together,
+};
 use crate::store::{self, CHUNK_OBJECTS, Handle, Home, Misfit, Stuck, touched};
 
 #[derive(Default)]
@@ -99,7 +101,13 @@ pub fn bring(engine: &mut Engine, pool: Handle, chunk: u64) -> Presence {
         if pool.generation().is_some() && engine.chunks.holds.contain(pool, chunk) {
             return Presence::Held;
         }
-        let together = chunks_together(store::all().map(Handle::chunks).sum());
+        let chunk_bytes = engine
+            .store
+            .home(pool, chunk)
+            .chunk_bytes()
+            .max(pool.home().chunk_bytes());
+        let together = chunks_together(store::all().map(Handle::chunks).sum())
+            .max(chunks_at_fault(pool.chunks(), chunk_bytes));
         let first = chunk - chunk % together;
         let run = run_around(engine, pool, chunk, first..first + together);
         let payers = pool.generation().map(|_| pool.id);

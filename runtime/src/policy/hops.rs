@@ -2,7 +2,9 @@
 
 /// A census may find one exception among this many objects.
 const FIRST_SHARE: u64 = 120;
-/// They may come to half a byte for each hop, beside this much that any pool may have.
+/// A distance is usual if at most one hop in this many has another.
+const UNUSUAL_SHARE: usize = 16;
+/// Exceptions may come to half a byte for each hop, beside this much that any pool may have.
 const FREE_BYTES: u64 = 1 << 10;
 /// What an access to an exception takes if the generic routines cannot do it.
 pub const LOCKED_SECONDS: f64 = 1.5e-6;
@@ -14,6 +16,14 @@ const LEAST_SAVING: usize = 10;
 const TIME_SHARE: f64 = 0.5 / LEAST_SAVING as f64;
 /// About what a widening takes, which a shorter burst is not worth.
 const BURST_SECONDS: f64 = 0.005;
+
+/// The distance that nearly all of these hops have. Emitted code expects it, and each other one is mispredicted.
+pub fn usual_distance(mut distances: Vec<i8>) -> Option<i8> {
+    distances.sort_unstable();
+    let median = *distances.get(distances.len() / 2)?;
+    let others = distances.iter().filter(|&&it| it != median).count();
+    (others * UNUSUAL_SHARE <= distances.len()).then_some(median)
+}
 
 /// For records of these sizes, `with` hops and `without`.
 pub fn are_worthwhile(with: usize, without: usize) -> bool {

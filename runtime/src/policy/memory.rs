@@ -49,6 +49,13 @@ pub fn chunks_together(chunks: u64) -> u64 {
     chunks / MOST_RUNS + 1
 }
 
+/// The least of those for a fault, in a pool of so many `chunks` that take `chunk_bytes` each. The fault and its system
+/// calls cost as much as converting a small chunk.
+pub fn chunks_at_fault(chunks: u64, chunk_bytes: u64) -> u64 {
+    const RUN_BYTES: u64 = 256 << 10;
+    (RUN_BYTES / chunk_bytes).min(chunks / 32)
+}
+
 /// Whether a cgroup with this `limit` is near it, so that what pools have `saved` is worth any time.
 pub fn is_scarce(limit: u64, used: u64, saved: u64) -> bool {
     used.saturating_add(saved) > limit / 4 * 3

@@ -146,3 +146,16 @@ fn exceptions_may_have_a_share_of_the_time_and_a_short_burst() {
     assert!(lasts_for(0.06).is_some_and(|milliseconds| milliseconds > 400));
     assert!(lasts_for(0.5).is_some_and(|milliseconds| milliseconds < 20));
 }
+
+#[test]
+fn a_distance_is_usual_only_if_nearly_all_hops_have_it() {
+    let usual = |others: i8| {
+        super::hops::usual_distance(
+            (0..96)
+                .map(|it| if it < others { it + 2 } else { -1 })
+                .collect(),
+        )
+    };
+    assert_eq!([0, 6, 7].map(usual), [Some(-1), Some(-1), None]);
+    assert_eq!(super::hops::usual_distance(Vec::new()), None);
+}

@@ -206,6 +206,7 @@ enum EncodingForm {
     },
     Hop {
         target: u16,
+        usual: Option<i8>,
     },
 }
 

@@ -60,6 +60,10 @@ impl Home {
         Place { base, step }
     }
 
+    pub fn chunk_bytes(self) -> u64 {
+        CHUNK_OBJECTS * self.place().step
+    }
+
     pub(super) fn fields(self) -> Vec<Field> {
         (self.1).map_or_else(
             || wide_fields(self.0.stride()),

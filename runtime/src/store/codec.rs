@@ -32,7 +32,7 @@ pub fn decode(field: &Field, index: u64, code: u64) -> u64 {
         } => sign_extend(code, bytes.into()) as u64 & low_bytes(field.size.into()),
         Encoding::Narrow { .. } | Encoding::Raw => code,
         Encoding::Index { .. } | Encoding::Hop { .. } if code == 0 => 0,
-        Encoding::Hop { target } => {
+        Encoding::Hop { target, .. } => {
             let there = (index + code).wrapping_sub(HOP_TO_ITSELF.into());
             super::get(target).address(there).0
         }
@@ -60,7 +60,7 @@ pub fn encode(field: &Field, index: u64, value: u64) -> Option<u64> {
     let code = value & low_bytes(field.bytes());
     match field.encoding {
         Encoding::Index { .. } | Encoding::Hop { .. } if value == 0 => Some(0),
-        Encoding::Hop { target } => {
+        Encoding::Hop { target, .. } => {
             let there = super::get(target).index_of(value)?;
             let code = u8::try_from((there + u64::from(HOP_TO_ITSELF)).wrapping_sub(index)).ok()?;
             (code > HOP_EXCEPTION).then_some(code.into())

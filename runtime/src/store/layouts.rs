@@ -6,7 +6,7 @@ use analysis::layout::{
     Census, Demand, Encoding, Field, Heap, Layout, Packing, WINDOW_BITS, low_bytes,
 };
 use emitter::PoolId;
-use emitter::descriptors::{GROUP, OUTLIER_BIT, PALETTES};
+use emitter::descriptors::{GROUP, HOP_TO_ITSELF, OUTLIER_BIT, PALETTES};
 
 use super::growth::Word;
 use super::touched::Touched;
@@ -72,31 +72,49 @@ impl Sample {
         })
     }
 
-    /// Whether nearly all values of the word at `offset` have a code as a hop.
-    fn suits_hop(&self, offset: usize) -> bool {
-        let (pool, objects) = (
-            self.pool,
-            self.groups.iter().map(|it| u64::from(it.1.count_ones())),
-        );
-        let hop = Field::new(offset, 8, Encoding::Hop { target: pool.id });
-        // SAFETY: the pool is wide.
-        let value = |index| unsafe { pool.address(index).word(offset) };
-        let mut exceptions =
-            (self.indices()).filter(|&it| codec::encode(&hop, it, value(it)).is_none());
-        exceptions
-            .nth(hops::exceptions_at_first(objects.sum()))
-            .is_none()
-    }
-
-    /// How far each pointer into a pool leads, from one object of each group.
-    fn link_lengths(&self) -> impl Iterator<Item = u64> {
+    /// One object of each group.
+    fn some_indices(&self) -> impl Iterator<Item = u64> {
         let groups = self.groups.iter().filter(|it| it.1 != 0);
-        let objects = groups.map(|&(number, live)| {
+        groups.map(|&(number, live)| {
             // Not always the same one, since a structure may repeat in groups.
             let nth = number + u64::from(live.rotate_right(number as u32).trailing_zeros());
-            self.pool.address(number * GROUP + nth % GROUP)
-        });
-        objects.flat_map(|object| {
+            number * GROUP + nth % GROUP
+        })
+    }
+
+    /// The hop that has a code for nearly all values of the word at `offset`, if there is one.
+    fn hop_at(&self, offset: usize) -> Option<Field> {
+        let pool = self.pool;
+        // SAFETY: the pool is wide.
+        let value = |index| unsafe { pool.address(index).word(offset) };
+        let hop = |usual| {
+            Field::new(
+                offset,
+                8,
+                Encoding::Hop {
+                    target: pool.id,
+                    usual,
+                },
+            )
+        };
+        let code = |index| codec::encode(&hop(None), index, value(index));
+        let objects = self.groups.iter().map(|it| u64::from(it.1.count_ones()));
+        let mut exceptions = (self.indices()).filter(|&it| code(it).is_none());
+        let most = hops::exceptions_at_first(objects.sum());
+        exceptions.nth(most).is_none().then(|| {
+            let codes = self.some_indices().filter_map(code).filter(|&it| it != 0);
+            hop(hops::usual_distance(
+                codes
+                    .map(|it| (it as u8).wrapping_sub(HOP_TO_ITSELF) as i8)
+                    .collect(),
+            ))
+        })
+    }
+
+    /// How far each pointer into a pool leads, from some objects.
+    fn link_lengths(&self) -> impl Iterator<Item = u64> {
+        self.some_indices().flat_map(|index| {
+            let object = self.pool.address(index);
             // SAFETY: the pool is wide.
             let words = (0..self.pool.stride())
                 .step_by(8)
@@ -199,9 +217,7 @@ impl Store {
             .iter_mut()
             .filter(|it| it.is_pointer() && it.bytes() >= 3)
         {
-            if sample.suits_hop(field.start()) {
-                field.encoding = Encoding::Hop { target: pool.id };
-            }
+            *field = sample.hop_at(field.start()).unwrap_or(*field);
         }
         let [with, without] = [&hopping, &fields].map(|it| self.layout(pool, it).record_bytes());
         if !hops::are_worthwhile(with, without) {

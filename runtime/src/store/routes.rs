@@ -94,7 +94,7 @@ impl Entry {
             Encoding::Index {
                 target, outliers, ..
             } => plain.into_pool(target, outliers),
-            Encoding::Hop { target } => Self {
+            Encoding::Hop { target, .. } => Self {
                 kind: kind::HOP,
                 mask: address_of(&super::get(target).pool.shelves),
                 end: (field.start() / 8) as u8,

@@ -74,28 +74,43 @@ pub fn code(m: &mut Machine, to: Reg, piece: &Piece, start: Record) {
 
 /// Loads the index that a whole field at `start` leads to. A hop that has an exception leaves the path.
 pub fn index(m: &mut Machine, to: Reg, piece: &Piece, start: Record) {
-    let Encoding::Hop { target } = piece.field.encoding else {
+    let Encoding::Hop { target, usual } = piece.field.encoding else {
         return code(m, to, piece, start);
     };
     m.free_flags();
-    let pinned = m.pinned;
+    let (pinned, piece) = (m.pinned, *piece);
     let own = m.index_holder(start, target);
     let hop = if own == to { m.temporary() } else { to };
-    let exception = m.cold(|_| Path::MeetsException);
+    let compare = move |m: &mut Machine, code: u8| {
+        m.snapshot();
+        (m.out).encode(Instruction::with2(
+            Code::Cmp_rm8_imm8,
+            start.operand(0),
+            u32::from(code),
+        ));
+    };
+    let any_distance = move |m: &mut Machine| {
+        let exception = m.cold(|_| Path::MeetsException);
+        compare(m, HOP_EXCEPTION);
+        asm!(m.out; je =>exception);
+        code(m, hop, &piece, start);
+        asm!(m.out; lea Rq(to), [Rq(own) + Rq(hop) - i32::from(HOP_TO_ITSELF)]; cmovb Rq(to), [at::ZERO]);
+    };
     m.record_to_index(own, start, target);
-    m.snapshot();
-    let mark = i32::from(HOP_EXCEPTION);
-    (m.out).encode(Instruction::with2(
-        Code::Cmp_rm8_imm8,
-        start.operand(0),
-        mark,
-    ));
-    asm!(m.out; je =>exception);
-    code(m, hop, piece, start);
-    asm!(m.out
-        ; lea Rq(to), [Rq(own) + Rq(hop) - i32::from(HOP_TO_ITSELF)]
-        ; cmovb Rq(to), [at::ZERO]
-    );
+    match usual {
+        None => any_distance(m),
+        // With a branch that is predicted, a walk waits for no load, and runs ahead over many objects.
+        Some(distance) => {
+            let done = m.out.label();
+            let unusual = m.cold(move |m| {
+                any_distance(m);
+                asm!(m.out; jmp =>done);
+                Path::Ended
+            });
+            compare(m, HOP_TO_ITSELF.wrapping_add_signed(distance));
+            asm!(m.out; jne =>unusual; lea Rq(to), [Rq(own) + i32::from(distance)]; =>done);
+        }
+    }
     m.pinned = pinned;
 }
 
@@ -122,7 +137,7 @@ pub fn piece(m: &mut Machine, to: Reg, piece: &Piece, record: Record, alone: boo
             code(m, to, piece, start);
             m.decode_index(to, target, outliers, true);
         }
-        Encoding::Hop { target } => {
+        Encoding::Hop { target, .. } => {
             index(m, to, piece, start);
             m.decode_index(to, target, false, true);
         }

@@ -81,7 +81,7 @@ pub fn pieces(m: &mut Machine, pieces: &[Piece], source: Source, record: Record)
         let code = *spare.insert(m.temporary());
         for piece in (pieces.iter()).filter(|it| it.field.encoding != Encoding::Raw) {
             match piece.field.encoding {
-                Encoding::Hop { target } => hop(m, code, record, target, |m, null, far| {
+                Encoding::Hop { target, .. } => hop(m, code, record, target, |m, null, far| {
                     source.fetch(m, code, piece.at, piece.len);
                     address_to_index(m, code, target, 4, [null, far]);
                 }),

@@ -165,7 +165,7 @@ pub fn pointer_access(m: &mut Machine, piece: &Piece, start: Record) -> Option<P
         Encoding::Index {
             target, outliers, ..
         } => Some((target, outliers)),
-        Encoding::Hop { target } => Some((target, false)),
+        Encoding::Hop { target, .. } => Some((target, false)),
         Encoding::Window | Encoding::Palette { .. } => None,
         _ => return None,
     };

@@ -417,7 +417,16 @@ fn hops_and_their_exceptions_agree_with_the_slow_path() {
     meter::set(i32::MAX);
     let pool = fixture::pool(store, 48, 2 * store::CHUNK_OBJECTS / GROUP);
     while pool.take_new_groups(1).is_some() {}
-    let hops = [0, 8, 40].map(|it| Field::new(it, 8, Encoding::Hop { target: pool.id }));
+    let hops = [0, 8, 40].map(|it| {
+        Field::new(
+            it,
+            8,
+            Encoding::Hop {
+                target: pool.id,
+                usual: None,
+            },
+        )
+    });
     pack(store, pool, &hops, false);
     let (last, mut model, mut asked) = (pool.limit() - 1, BTreeMap::new(), 0);
     for _ in 0..20_000 {

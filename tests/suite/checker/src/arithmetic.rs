@@ -18,9 +18,7 @@ use crate::shared::Shared;
 use crate::step::Test;
 use crate::value::{Byte, Form, Index, Names, Side, Stage, Value, ZERO, bytes_of, extend};
 use analysis::layout::WINDOW_BITS;
-use emitter::descriptors::{
-    ARENA_START, Cursor, HOP_EXCEPTION, OUTLIER_BIT, SLOT_BITS, TABLE_ADDRESS,
-};
+use emitter::descriptors::{ARENA_START, Cursor, OUTLIER_BIT, SLOT_BITS, TABLE_ADDRESS};
 use std::mem::offset_of;
 
 pub fn execute(machine: &mut Machine, instruction: &Instruction) -> Verdict {
@@ -423,8 +421,8 @@ fn comparison(
             return Ok(Test::IsResultPlain);
         }
         (Memory(memory), _) if shared(memory) == Some(Shared::Hidden) => return Ok(Test::None),
-        (Memory(code), Immediate(mark)) if is_cmp && mark == i64::from(HOP_EXCEPTION) => {
-            return hops::compare_with_mark(machine, &code);
+        (Memory(hop), Immediate(code)) if is_cmp => {
+            return hops::compare(machine, &hop, code as u8);
         }
         _ => return breach(Rule::Value, "it is not the program's comparison"),
     };

@@ -23,6 +23,9 @@ pub fn assume(machine: &mut Machine, condition: &str, holds: bool) -> bool {
                 index.null = Some(false);
             }
         }
+        (Test::MayLead(at, pool, distance), "e", true) => {
+            state.step.test = Test::Leads(at, pool, distance)
+        }
         (Test::IsMark(at), "e", false) => state.step.test = Test::IsNullHop(at),
         (Test::Below(reg, number), "e", true) => {
             return equal(

@@ -144,6 +144,10 @@ const KINDS: &[Kind] = &[
         let is_mark = matches!(it.before?.instruction.operands[..], [Memory(code), Immediate(1)] if code.size == 1);
         (it.is("je") && it.snapshot.is_none() && is_mark).then_some(Change::Erase)
     }),
+    ("a hop is taken for its usual distance", |it| {
+        let is_usual = matches!(it.before?.instruction.operands[..], [Memory(code), Immediate(usual)] if code.size == 1 && !(0..=1).contains(&usual));
+        (it.is("jne") && it.snapshot.is_none() && is_usual).then_some(Change::Erase)
+    }),
     ("a hop is too long", |it| {
         let is_bound = matches!(
             it.before?.instruction.operands[..],

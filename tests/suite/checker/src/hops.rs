@@ -4,9 +4,9 @@ use crate::decode::{Memory, Reg};
 use crate::flaw::{Rule, Verdict, breach};
 use crate::machine::Machine;
 use crate::memory::{self, Place};
-use crate::record::{Held, Position};
+use crate::record::Held;
 use crate::step::Test;
-use crate::value::{Form, Index, Side, Value};
+use crate::value::{Form, Index, Names, Side, Value};
 use analysis::layout::Encoding;
 use emitter::PoolId;
 use emitter::descriptors::{HOP_EXCEPTION, HOP_TO_ITSELF};
@@ -25,32 +25,48 @@ fn is_own(machine: &Machine, value: &Value, pool: PoolId) -> bool {
             || offset.is_some_and(|it| (0..machine.stride(pool)).contains(&it)))
 }
 
-/// A comparison of the byte at `code` with the mark of an exception.
-pub fn compare_with_mark(machine: &mut Machine, code: &Memory) -> Verdict<Test> {
-    if let Place::Record(pool, positions) = memory::locate(machine, code)? {
-        let layout = machine.layout(pool)?;
-        let word = |&position: &Position| match layout.held(position, 0) {
-            Held::Code(at, Encoding::Hop { .. }) => i8::try_from(at).ok(),
-            _ => None,
-        };
-        if let Some(at) = positions.first().and_then(word)
-            && code.size == 1
-            && positions.iter().all(|it| word(it) == Some(at))
-        {
-            return Ok(Test::IsMark(at));
-        }
+/// A comparison of the byte at `hop` with a `code`.
+pub fn compare(machine: &mut Machine, hop: &Memory, code: u8) -> Verdict<Test> {
+    if let Place::Record(pool, positions) = memory::locate(machine, hop)?
+        && let layout = machine.layout(pool)?
+        && let Some(held @ Held::Code(at, Encoding::Hop { .. })) =
+            positions.first().map(|&it| layout.held(it, 0))
+        && positions.iter().all(|&it| layout.held(it, 0) == held)
+        && let (Ok(at), 1) = (i8::try_from(at), hop.size)
+    {
+        memory::touch(machine, pool, &positions);
+        return Ok(match code {
+            0 => Test::None,
+            HOP_EXCEPTION => Test::IsMark(at),
+            _ => Test::MayLead(at, pool, i64::from(code) - i64::from(HOP_TO_ITSELF)),
+        });
     }
     breach(Rule::Value, "it is not the program's comparison")
 }
 
-/// What `lea` makes of an index and a hop.
+/// What `lea` makes of an index and a hop's code, or of an index alone if that code is known.
 pub fn landing(machine: &Machine, sum: &Memory) -> Option<Value> {
-    let [own, hop] = [sum.base?, sum.index?].map(|it| machine.state.regs[it]);
-    let Form::Hop(pool) = hop.form else {
-        return None;
+    let (own, hop) = (
+        machine.state.regs[sum.base?],
+        sum.index.map(|it| machine.state.regs[it]),
+    );
+    let (pool, distance, value) = match (hop, machine.state.step.test) {
+        (None, Test::Leads(at, pool, distance)) => {
+            let index = Form::Index(Index::of_object(pool, 4));
+            (
+                pool,
+                distance,
+                Value::new(index, Names::of_word(Side::Old, at)),
+            )
+        }
+        (Some(hop), _) if let (Form::Hop(pool), 1) = (hop.form, sum.scale) => (
+            pool,
+            -i64::from(HOP_TO_ITSELF),
+            hop.with(Form::IndexUnlessNull(pool)),
+        ),
+        _ => return None,
     };
-    let is_right = (sum.scale, sum.displacement) == (1, -i64::from(HOP_TO_ITSELF));
-    (is_right && is_own(machine, &own, pool)).then(|| hop.with(Form::IndexUnlessNull(pool)))
+    (sum.displacement == distance && is_own(machine, &own, pool)).then_some(value)
 }
 
 /// What a register is once it has been cleared if the last comparison was below.

@@ -63,7 +63,7 @@ pub fn code_form(encoding: Encoding) -> (Form, usize) {
             )
         }
         Encoding::Palette { palette } => (Form::Palette(palette), 1),
-        Encoding::Hop { target } => (Form::Hop(target), 1),
+        Encoding::Hop { target, .. } => (Form::Hop(target), 1),
         _ => (Form::Window, 4),
     }
 }
@@ -73,7 +73,7 @@ pub fn takes(encoding: Encoding, form: Form) -> bool {
     match (encoding, form) {
         (_, Form::Null) | (Encoding::Window, Form::Window) => true,
         (Encoding::Palette { palette }, Form::Palette(it)) => it == palette,
-        (Encoding::Hop { target }, Form::Hop(pool)) => pool == target,
+        (Encoding::Hop { target, .. }, Form::Hop(pool)) => pool == target,
         (Encoding::Index { outliers, .. }, Form::Outlier) => outliers,
         (
             Encoding::Index {

@@ -24,6 +24,9 @@ pub enum Test {
     /// Whether the hop at this distance from the operand's start has an exception. If not, it is below when it is null.
     IsMark(i8),
     IsNullHop(i8),
+    /// Whether that hop leads so far in this pool; and that it does.
+    MayLead(i8, PoolId, i64),
+    Leads(i8, PoolId, i64),
     /// Whether a clone has returned a plain value.
     IsResultPlain,
     /// Whether a GOT entry still leads to the runtime's allocator.
