@@ -111,14 +111,11 @@ impl Engine {
         if is_current {
             self.jit.regions.pass(self.threads.current());
         }
-        if let Some((pool, (index, offset))) = object
-            && self
-                .store
-                .exceptions_for(pool, index)
-                .get(index, offset)
-                .is_some()
+        // An operand may take in several fields, and few objects have an exception in any.
+        if let Some((pool, (index, _))) = object
+            && self.store.exceptions(pool).are_in(index)
         {
-            self.count_exception(pool, offset, f64::from(SAMPLE_PERIOD) / 1e9);
+            self.count_exception(pool, f64::from(SAMPLE_PERIOD) / 1e9);
         }
         self.review_costs();
     }
@@ -159,7 +156,7 @@ impl Engine {
                     pool: pool.id,
                     wide_bytes: pool.wide_bytes(),
                     saved_bytes: (pool.wide_bytes() - pool.filled() * record_bytes(pool))
-                        .saturating_sub(self.store.exception_bytes(pool)),
+                        .saturating_sub(self.store.exceptions(pool).bytes()),
                 })
                 .collect(),
             code_bytes: self.jit.regions.current_bytes(),

@@ -69,8 +69,8 @@ fn with_exceptions<T>(
 ) -> Result<T, Stopped> {
     let pool = store::containing(address).ok_or(Stopped::Fault)?;
     locked(|engine| {
-        let (index, offset) = pool.locate(address).ok_or(Stopped::Fault)?;
-        engine.count_exception(pool, offset, LOCKED_SECONDS);
+        let (index, _) = pool.locate(address).ok_or(Stopped::Fault)?;
+        engine.count_exception(pool, LOCKED_SECONDS);
         // It could not take a fault.
         if chunks::bring_at(engine, pool, address) == Presence::Held || pool.generation().is_none()
         {

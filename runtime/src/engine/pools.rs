@@ -231,15 +231,14 @@ impl Engine {
         }
     }
 
-    /// An access at `offset` has taken so many `seconds` for an exception. Hops that are too slow are widened.
-    pub(super) fn count_exception(&mut self, pool: Handle, offset: usize, seconds: f64) {
-        let (offset, now) = (offset & !7, self.clock.wall_seconds());
+    /// An exception has taken so many `seconds`. Hops that are too slow are widened.
+    pub(super) fn count_exception(&mut self, pool: Handle, seconds: f64) {
         if let Some(layout) = pool.generation().map(|it| &it.layout)
-            && layout.overlapping(offset, 8)[0].is_hop()
-            && !self.policy.bears_exception(pool.id, seconds, now)
+            && let Some(hop) = layout.fields().iter().find(|it| it.is_hop())
+            && !(self.policy).bears_exception(pool.id, seconds, self.clock.wall_seconds())
             && !self.is_memory_scarce()
         {
-            self.apply(pool, layout, Change::widen(offset));
+            self.apply(pool, layout, Change::widen(hop.start()));
         }
     }
 

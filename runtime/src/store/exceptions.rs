@@ -53,11 +53,11 @@ pub struct Exceptions {
     /// By chunk, as far as the last that has had any.
     shelves: Vec<Shelf>,
     /// What their places take.
-    pub(super) bytes: u64,
+    bytes: u64,
 }
 
 fn key_of(index: u64, offset: usize) -> u64 {
-    index << WORD_BITS | offset as u64 / 8
+    (index << WORD_BITS) + offset as u64 / 8
 }
 
 impl Shelf {
@@ -103,10 +103,20 @@ impl Exceptions {
     }
 
     /// The value that was last kept for the word at `offset` of an object, unless that has been tidied away.
-    pub fn get(&self, index: u64, offset: usize) -> Option<u64> {
+    fn get(&self, index: u64, offset: usize) -> Option<u64> {
         let key = key_of(index, offset);
         let place = self.shelves.get(chunk_of(index) as usize)?.search(key)?;
         (place.key.get() == key).then(|| place.value.get())
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    /// Whether the object at `index` has any, or has lately had.
+    pub fn are_in(&self, index: u64) -> bool {
+        let mut words = (0..self.pool.stride()).step_by(8);
+        self.bytes > 0 && words.any(|offset| self.get(index, offset).is_some())
     }
 
     /// The value of a field that has the mark.

@@ -341,8 +341,8 @@ impl Store {
         self.restart_view(pool);
     }
 
-    pub fn exception_bytes(&self, pool: Handle) -> u64 {
-        self.pools[usize::from(pool.id)].exceptions.bytes
+    pub fn exceptions(&self, pool: Handle) -> &Exceptions {
+        &self.pools[usize::from(pool.id)].exceptions
     }
 
     pub fn mapped_bytes(&self) -> u64 {

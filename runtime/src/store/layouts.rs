@@ -6,14 +6,12 @@ use analysis::layout::{
     Census, Demand, Encoding, Field, Heap, Layout, Packing, WINDOW_BITS, low_bytes,
 };
 use emitter::PoolId;
-use emitter::descriptors::{GROUP, HOP_TO_ITSELF, OUTLIER_BIT, PALETTES};
+use emitter::descriptors::{GROUP, OUTLIER_BIT, PALETTES};
 
 use super::growth::Word;
-use super::touched::Touched;
-use super::{Handle, Home, Store, codec};
+use super::{Handle, Sample, Store, codec};
 use crate::os::sys;
-use crate::policy::Policy;
-use crate::policy::hops;
+use crate::policy::{Policy, hops};
 
 /// What a compressed pool needs before an instruction can go on.
 pub enum Change {
@@ -37,93 +35,6 @@ impl Change {
 pub struct Widening {
     pub offset: usize,
     stored: Option<(usize, usize, u64)>,
-}
-
-/// Some groups of a pool that [`Handle::is_wide`]: each one's number, and which of its objects hold values.
-/// Other threads may be writing to them, and a conversion finds what a layout has missed.
-pub struct Sample {
-    pub pool: Handle,
-    pub groups: Vec<(u64, u64)>,
-}
-
-impl Sample {
-    /// At most about `bytes`, spread evenly, with the newest objects among them.
-    pub fn of(pool: Handle, bytes: u64, live: impl Fn(u64) -> u64) -> Self {
-        let touched = Touched::in_view(Home(pool, None), 1..pool.objects());
-        let runs = touched.groups();
-        let groups: u64 = runs.iter().map(|run| run.end - run.start).sum();
-        let step = (groups * GROUP * pool.stride() as u64)
-            .div_ceil(bytes)
-            .max(1) as usize;
-        let mut numbers: Vec<u64> = runs.iter().cloned().flatten().rev().step_by(step).collect();
-        numbers.reverse();
-        let numbers = numbers.into_iter();
-        let groups = numbers.map(|number| (number, live(number) & !u64::from(number == 0)));
-        Self {
-            pool,
-            groups: groups.collect(),
-        }
-    }
-
-    fn indices(&self) -> impl Iterator<Item = u64> {
-        self.groups.iter().flat_map(|&(number, live)| {
-            let objects = (0..GROUP).filter(move |it| live >> it & 1 != 0);
-            objects.map(move |it| number * GROUP + it)
-        })
-    }
-
-    /// One object of each group.
-    fn some_indices(&self) -> impl Iterator<Item = u64> {
-        let groups = self.groups.iter().filter(|it| it.1 != 0);
-        groups.map(|&(number, live)| {
-            // Not always the same one, since a structure may repeat in groups.
-            let nth = number + u64::from(live.rotate_right(number as u32).trailing_zeros());
-            number * GROUP + nth % GROUP
-        })
-    }
-
-    /// The hop that has a code for nearly all values of the word at `offset`, if there is one.
-    fn hop_at(&self, offset: usize) -> Option<Field> {
-        let pool = self.pool;
-        // SAFETY: the pool is wide.
-        let value = |index| unsafe { pool.address(index).word(offset) };
-        let hop = |usual| {
-            Field::new(
-                offset,
-                8,
-                Encoding::Hop {
-                    target: pool.id,
-                    usual,
-                },
-            )
-        };
-        let code = |index| codec::encode(&hop(None), index, value(index));
-        let objects = self.groups.iter().map(|it| u64::from(it.1.count_ones()));
-        let mut exceptions = (self.indices()).filter(|&it| code(it).is_none());
-        let most = hops::exceptions_at_first(objects.sum());
-        exceptions.nth(most).is_none().then(|| {
-            let codes = self.some_indices().filter_map(code).filter(|&it| it != 0);
-            hop(hops::usual_distance(
-                codes
-                    .map(|it| (it as u8).wrapping_sub(HOP_TO_ITSELF) as i8)
-                    .collect(),
-            ))
-        })
-    }
-
-    /// How far each pointer into a pool leads, from some objects.
-    fn link_lengths(&self) -> impl Iterator<Item = u64> {
-        self.some_indices().flat_map(|index| {
-            let object = self.pool.address(index);
-            // SAFETY: the pool is wide.
-            let words = (0..self.pool.stride())
-                .step_by(8)
-                .map(move |at| unsafe { object.word(at) });
-            words
-                .filter(|&it| super::containing(it).is_some())
-                .map(move |it| it.abs_diff(object.0))
-        })
-    }
 }
 
 struct LiveHeap {

@@ -14,6 +14,7 @@ pub mod exceptions;
 mod growth;
 mod layouts;
 pub mod routes;
+mod sample;
 mod switch;
 pub mod touched;
 mod view;
@@ -29,7 +30,8 @@ use emitter::descriptors::{ARENA_START, GROUP, MAX_POOLS, PoolDescriptor, SLOT_B
 pub use chunks::{CHUNK_OBJECTS, Home, Stuck};
 pub use convert::Misfit;
 pub use growth::{BLOCKS_CAPACITY, Store};
-pub use layouts::{Change, Sample};
+pub use layouts::Change;
+pub use sample::Sample;
 
 use crate::os::phase::THREADED;
 use crate::os::ranges::TABLE;

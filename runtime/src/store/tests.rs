@@ -334,11 +334,10 @@ fn list_with_long_links(store: &mut Store, random: &mut Rng) -> (Handle, Vec<u64
 fn assert_expands_to(store: &mut Store, pool: Handle, words: &[u64]) {
     store.unpack(pool);
     (0..pool.chunks()).for_each(|chunk| bring(store, pool, chunk));
+    let start = pool.address(1).0 as *const u64;
     // SAFETY: the pool is wide.
-    assert!(
-        words
-            == unsafe { std::slice::from_raw_parts(pool.address(1).0 as *const u64, words.len()) }
-    );
+    let wide = unsafe { std::slice::from_raw_parts(start, words.len()) };
+    assert!(words == wide);
 }
 
 #[test]
