@@ -72,9 +72,10 @@ pub fn longest_interval(heap: u64) -> u64 {
     (heap / 16).max(1 << 20)
 }
 
-/// Whether the blocks that have been noted are enough to judge their site by.
-pub fn are_telling(blocks: usize, their_bytes: u64) -> bool {
-    blocks >= 3 || their_bytes >= 128 << 10
+/// Whether the blocks that have been noted are enough to judge their site by. Each of the `looks` that have shown too
+/// little asks for one more, or small blocks that are mostly zeros would never tell.
+pub fn are_telling(blocks: usize, their_bytes: u64, looks: u32) -> bool {
+    blocks >= 3 + looks as usize || their_bytes >= 128 << 10
 }
 
 /// Whether blocks are used so fully that huge pages would waste little.

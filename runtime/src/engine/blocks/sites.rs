@@ -145,8 +145,8 @@ pub fn note(engine: &mut Engine, request: Request, frame: Frame, block: u64, gro
         return;
     }
     let their_bytes = candidate.noted.iter().map(|it| it.end - it.start).sum();
-    let is_due =
-        candidate.bytes >= sizes.earned() && are_telling(candidate.noted.len(), their_bytes);
+    let is_due = candidate.bytes >= sizes.earned()
+        && are_telling(candidate.noted.len(), their_bytes, candidate.looks);
     let earlier = is_due.then(|| std::mem::take(&mut candidate.noted));
     candidate.noted.push(block..block + request.bytes);
     earlier.inspect(|blocks| _ = judge(engine, key, request, blocks));
