@@ -228,7 +228,7 @@ pub(super) fn work_off(engine: &mut Engine, bytes: u64) {
             && !engine.chunks.holds.contain(pool, chunk)
             && !is_shared(engine, pool, chunk)
         {
-            let chunk_bytes = CHUNK_OBJECTS * pool.stride() as u64;
+            let chunk_bytes = Home(pool, None).chunk_bytes();
             let together = chunks_together(store::all().map(Handle::chunks).sum());
             // A misfit has a whole run converted again, which a census of every object makes unlikely.
             let run_bytes = if pool.wide_bytes() <= CONVERTED_AT_ONCE {

@@ -8,7 +8,7 @@ use analysis::layout::MAX_OBJECT_BYTES;
 use super::chunks::{self, Presence};
 use super::locked;
 use crate::os::guarded;
-use crate::policy::hops::LOCKED_SECONDS;
+use crate::policy::ledger::LOCKED_SECONDS;
 use crate::store::access::{self, Given, STEP_BYTES, Stopped};
 use crate::store::{self, EPOCH, Handle, Wide};
 

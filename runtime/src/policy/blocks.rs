@@ -19,8 +19,6 @@ pub const BULK_FROM: u64 = 1 << 10;
 /// A system call gets a copy of a buffer in a block up to this size. A larger one is held wide.
 pub const COPIED_UP_TO: u64 = 2 * PAGE;
 
-/// What it takes to free or resize a block, with the lock.
-pub const LOCKED_SECONDS: f64 = 2e-6;
 /// What a comparison in a sort has measured to cost beyond glibc's.
 pub const COMPARISON_SECONDS: f64 = 6e-9;
 

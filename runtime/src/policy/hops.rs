@@ -6,8 +6,6 @@ const FIRST_SHARE: u64 = 120;
 const UNUSUAL_SHARE: usize = 16;
 /// Exceptions may come to half a byte for each hop, beside this much that any pool may have.
 const FREE_BYTES: u64 = 1 << 10;
-/// What an access to an exception takes if the generic routines cannot do it.
-pub const LOCKED_SECONDS: f64 = 1.5e-6;
 /// Hops take longer to follow than indices, and the pool is converted again if they fail. So they must save one part in
 /// this many of a record.
 const LEAST_SAVING: usize = 10;

@@ -27,6 +27,8 @@ pub enum Cost {
 
 /// What it takes the kernel to deliver a fault, and to return from it.
 pub const FAULT_SECONDS: f64 = 2.5e-6;
+/// What a little work under the lock takes, such as freeing a block. Most of it is the lock's system calls.
+pub const LOCKED_SECONDS: f64 = 2e-6;
 /// The rest of the budget is left for the stakes, and for what the estimates miss.
 const MARGIN: f64 = 0.65;
 /// A process that saves less than this part of its memory gets that much less of the budget.

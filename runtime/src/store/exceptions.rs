@@ -76,10 +76,8 @@ impl Shelf {
     /// The place that has `key`, or the free one that would.
     fn search(&self, key: u64) -> Option<&Place> {
         let first = ((key as u32).wrapping_mul(MIX) >> SHIFT) as usize;
-        let places =
-            (first..first + self.places.len()).map(|it| &self.places[it & self.mask as usize]);
-        places
-            .into_iter()
+        (first..first + self.places.len())
+            .map(|it| &self.places[it & self.mask as usize])
             .find(|it| [key, 0].contains(&it.key.get()))
     }
 
@@ -134,7 +132,8 @@ impl Exceptions {
             directory.start.store(address_of(&self.shelves[0]), Relaxed);
             directory.len.store(self.shelves.len() as u64, Relaxed);
         }
-        let hops = self.pool.generation()?.hops * self.pool.objects();
+        let fields = self.pool.generation()?.layout.fields();
+        let hops = fields.iter().filter(|it| it.is_hop()).count() as u64 * self.pool.objects();
         affords_exceptions(self.bytes, hops).then_some(())?;
         if self.shelves[chunk].put(key, value).is_none() {
             self.rebuild(chunk, 1, |_| true);

@@ -92,8 +92,6 @@ pub struct Generation {
     first_fields: Vec<u16>,
     /// A record of zeros is an object of zeros.
     keeps_zero: bool,
-    /// How many of its fields are hops.
-    hops: u64,
 }
 
 impl Generation {

@@ -59,7 +59,6 @@ impl Store {
                 .map(|offset| fields.partition_point(|field| field.start() < offset) as u16)
                 .collect(),
             keeps_zero: fields.iter().all(|field| field.constant() == 0),
-            hops: fields.iter().filter(|field| field.is_hop()).count() as u64,
             layout,
         }));
         self.next_generation += 1;

@@ -1,6 +1,6 @@
 // Fields of 3 bytes keep their neighbours: in an array, at a record's end, and while the flags are live.
 // expect: compressed
-// fields: 16:index:3 24:index:3 32:index:3 40:narrow:3 44:narrow:3
+// fields: 0:hop:1 16:index:3 24:index:3 32:index:3 40:narrow:3 44:narrow:3
 // emits: bswap
 // max-faults: 200
 #define FIELDS struct node *links[3]; unsigned low, last;

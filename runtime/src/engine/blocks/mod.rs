@@ -22,8 +22,7 @@ use crate::alloc::blocks::{self, Request};
 use crate::alloc::table::{self, Frame, kind};
 use crate::os::phase::{DRAINING, POOLING};
 use crate::os::{room, sys};
-use crate::policy::blocks::LOCKED_SECONDS;
-use crate::policy::ledger::Cost;
+use crate::policy::ledger::{Cost, LOCKED_SECONDS};
 use crate::store::{self, BLOCKS_CAPACITY, Handle};
 
 /// A block for a site that has `known` for its pool, or is not settled. `None` if it is for the allocator underneath.
