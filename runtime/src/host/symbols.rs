@@ -161,6 +161,11 @@ impl LinkMap {
         search.1
     }
 
+    fn contains(&self, address: u64) -> bool {
+        let mut loaded = (self.segments().iter()).filter(|it| it.p_type == libc::PT_LOAD);
+        loaded.any(|it| address.wrapping_sub(self.bias.wrapping_add(it.p_vaddr)) < it.p_memsz)
+    }
+
     /// The pages that the loader has left without write access, and their protection.
     fn constant_pages(&self) -> impl Iterator<Item = (Range<u64>, c_int)> {
         self.segments().iter().filter_map(|segment| {
@@ -229,7 +234,14 @@ impl LinkMap {
 }
 
 pub fn own_link_map() -> Option<&'static LinkMap> {
-    link_map_of(own_link_map as *mut c_void)
+    const RTLD_DL_LINKMAP: c_int = 2;
+    let (mut info, mut map) = (std::mem::MaybeUninit::uninit(), std::ptr::null_mut());
+    let address = own_link_map as *const c_void;
+    // SAFETY: both results are locals, and the runtime stays loaded.
+    unsafe {
+        libc::dladdr1(address, info.as_mut_ptr(), &raw mut map, RTLD_DL_LINKMAP);
+        map.cast::<LinkMap>().as_ref()
+    }
 }
 
 pub fn link_maps() -> impl Iterator<Item = &'static LinkMap> {
@@ -243,14 +255,9 @@ pub fn first_definition(name: &CStr) -> *mut c_void {
     unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) }
 }
 
+/// `dladdr1` would also search all of the module's symbols.
 pub fn link_map_of(address: *mut c_void) -> Option<&'static LinkMap> {
-    const RTLD_DL_LINKMAP: c_int = 2;
-    let (mut info, mut map) = (std::mem::MaybeUninit::uninit(), std::ptr::null_mut());
-    // SAFETY: both results are locals, and libraries that were loaded at the start stay loaded.
-    unsafe {
-        libc::dladdr1(address, info.as_mut_ptr(), &raw mut map, RTLD_DL_LINKMAP);
-        map.cast::<LinkMap>().as_ref()
-    }
+    link_maps().find(|map| map.contains(address as u64))
 }
 
 /// The definition that follows the runtime's own.

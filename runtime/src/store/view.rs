@@ -59,19 +59,15 @@ impl View {
             start,
             end: self.end,
         };
-        if self.len() >= POPULATE_FROM && added.len() < HUGE_PAGE {
-            added.advise(libc::MADV_POPULATE_WRITE);
+        if !(1..HUGE_PAGE).contains(&added.len()) {
+            return Ok(());
         }
-        // A huge page that was filled in small steps is complete now.
-        if self.len() >= HUGE_FROM
-            && (1..HUGE_PAGE).contains(&added.len())
-            && end.is_multiple_of(HUGE_PAGE)
-        {
-            Self {
-                start: end - HUGE_PAGE,
-                end,
-            }
-            .advise(libc::MADV_COLLAPSE);
+        if self.len() >= HUGE_FROM && end.is_multiple_of(HUGE_PAGE) {
+            // This completes a huge page that was begun in small steps. Small pages for the rest would only be copied.
+            let start = end - HUGE_PAGE;
+            Self { start, end }.advise(libc::MADV_COLLAPSE);
+        } else if self.len() >= POPULATE_FROM {
+            added.advise(libc::MADV_POPULATE_WRITE);
         }
         Ok(())
     }
