@@ -1,5 +1,6 @@
 //! The encodings, as the runtime applies them, and the tables of windows and palettes.
 
+use std::hint::select_unpredictable;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -32,16 +33,21 @@ pub fn decode(field: &Field, index: u64, code: u64) -> u64 {
         } => sign_extend(code, bytes.into()) as u64 & low_bytes(field.size.into()),
         Encoding::Narrow { .. } | Encoding::Raw => code,
         Encoding::Index { .. } | Encoding::Hop { .. } if code == 0 => 0,
-        Encoding::Hop { target, .. } => {
-            let there = (index + code).wrapping_sub(HOP_TO_ITSELF.into());
-            super::get(target).address(there).0
-        }
+        Encoding::Hop { target, .. } => decode_hop(target, index, code),
         Encoding::Index { target, .. } => decode_index(target, code),
         Encoding::Window => decode_window(code),
         Encoding::Palette { palette } => {
             places_of(palette)[code as usize % PALETTE_PLACES].load(Relaxed)
         }
     }
+}
+
+#[inline(always)]
+fn decode_hop(target: emitter::PoolId, index: u64, code: u64) -> u64 {
+    // A null code near the pool's start leads before it, and its result is not used.
+    super::get(target)
+        .address((index + code).saturating_sub(HOP_TO_ITSELF.into()))
+        .0
 }
 
 /// An index field's code, which is not null.
@@ -94,10 +100,10 @@ pub fn decode_column(
     let (rows, shift) = ((0..).zip(words), field.start() % 8 * 8);
     match field.encoding {
         Encoding::Raw if field.size == 8 => rows.for_each(|(row, word)| *word = code(row)),
-        Encoding::Hop { .. } => rows.for_each(|(row, word)| {
+        Encoding::Hop { target, .. } => rows.for_each(|(row, word)| {
             *word = match code(row) {
                 code if is_mark(field, code) => exceptions.marked(first + row, field),
-                code => decode(field, first + row, code),
+                code => select_unpredictable(code == 0, 0, decode_hop(target, first + row, code)),
             }
         }),
         _ => rows.for_each(|(row, word)| *word |= decode(field, first + row, code(row)) << shift),
@@ -128,6 +134,16 @@ pub fn encode_column(
             for (code, value) in codes.iter_mut().zip(values.clone()) {
                 *code = target.index_of(value).unwrap_or(0);
                 unusual |= (*code == 0) & (value != 0) | (*code > most);
+            }
+        }
+        Encoding::Hop { target, .. } => {
+            let target = super::get(target);
+            for (index, (code, value)) in (first..).zip(codes.iter_mut().zip(values.clone())) {
+                let there = target.index_of(value).unwrap_or(0);
+                let hop = (there + u64::from(HOP_TO_ITSELF)).wrapping_sub(index);
+                let is_near = (there != 0) & (hop > HOP_EXCEPTION.into()) & (hop <= most);
+                *code = select_unpredictable(is_near, hop, 0);
+                unusual |= !is_near & (value != 0);
             }
         }
         Encoding::Constant { value } => {
