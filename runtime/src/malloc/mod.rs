@@ -40,7 +40,7 @@ fn pooled(size: usize, frame: Frame) -> Option<(Wide, PoolId)> {
     slow::pooled(classes::round(size)?, frame)
 }
 
-/// The common case alone, so that it needs no stack frame.
+/// The common case alone, so that it makes no call.
 ///
 /// # Safety
 /// `frame` must be the caller's, here and in the other allocators.

@@ -2,13 +2,17 @@
 
 use std::alloc::{GlobalAlloc, Layout};
 use std::cell::UnsafeCell;
+use std::sync::atomic::Ordering::Relaxed;
 
+use super::phase::SEALED;
 use super::{room, sys};
 
 /// Larger blocks are mapped one by one, so that freeing them lowers the RSS.
 const LARGEST_BLOCK: usize = 128 << 10;
 const CLASSES: usize = class_of_size(LARGEST_BLOCK).0 + 1;
 const CHUNK: u64 = 512 << 10;
+/// After its first, a chunk's pages are faulted in by this much at a time. The decoder's tables alone take a hundred.
+const STEP: u64 = 64 << 10;
 
 /// Free lists of blocks in four sizes for each power of two.
 pub struct OwnHeap(UnsafeCell<Lists>);
@@ -87,6 +91,15 @@ impl Lists {
             self.end = block + CHUNK;
         }
         self.next = block + size;
+        let steps_left = |address| (self.end - address) / STEP;
+        if steps_left(block + 1) != steps_left(self.next) && !SEALED.load(Relaxed) {
+            let (start, end) = (
+                sys::page_down(self.next),
+                self.end - steps_left(self.next) * STEP,
+            );
+            // SAFETY: this advice changes no contents.
+            unsafe { sys::advise(start, end - start, libc::MADV_POPULATE_WRITE) };
+        }
         block
     }
 }
