@@ -117,11 +117,21 @@ impl<'a> Access<'a> {
         Some(fields)
     }
 
-    /// Like [`Self::shape_at`] for an instruction that may go to the neighbouring fields too. It
-    /// reads an index as if it could be an outlier when a like field can, so that they have one shape.
+    /// Like [`Self::shape_at`] for an instruction that may go to the neighbouring fields too, so that like ones have
+    /// one shape. It reads an index as if it could be an outlier when a like field can, and a triple as the last of its run.
     pub fn element_at(self, pool: PoolId, offset: usize) -> Result<(Shape, usize), Declined> {
         let (mut shape, record_offset) = self.shape_at(pool, offset)?;
-        let fields = self.inputs.layout(pool).fields();
+        let layout = self.inputs.layout(pool);
+        let fields = layout.fields();
+        for piece in shape.pieces.iter_mut().filter(|it| it.field.bytes() == 3) {
+            let start =
+                (record_offset + usize::from(piece.field.record_offset)) % layout.record_bytes();
+            let is_alike = |it: &&Field| {
+                it.encoding == piece.field.encoding && usize::from(it.record_offset) >= start
+            };
+            let run_end = start + 3 * fields.iter().filter(is_alike).count();
+            piece.takes_byte_before = start > 0 && run_end == layout.record_bytes();
+        }
         for piece in (shape.pieces.iter_mut()).filter(|_| !self.node.operand().writes) {
             let mut wider = piece.field.encoding;
             if let Encoding::Index { outliers, .. } = &mut wider {

@@ -58,12 +58,12 @@ pub fn code(m: &mut Machine, to: Reg, piece: &Piece, start: Record) {
         return m.out.load(to, start.operand(0), piece.stored());
     }
     let keeps_flags = m.node.before.flags != 0 && !m.state.flags_saved;
-    if piece.ends_record {
+    if piece.takes_byte_before {
         m.free_flags();
     }
     m.snapshot();
     m.out.load(to, piece.around_triple(start).0, 4);
-    if piece.ends_record {
+    if piece.takes_byte_before {
         asm!(m.out; shr Rd(to), 8);
     } else if keeps_flags {
         asm!(m.out; bswap Rd(to); mov Rb(to), 0; bswap Rd(to));

@@ -19,8 +19,8 @@ pub struct Piece {
     pub at: usize,
     pub skip: usize,
     pub len: usize,
-    /// Its field is a triple with no byte of the record after it, so it is loaded with the one before.
-    pub ends_record: bool,
+    /// Its field is a triple that is loaded with the byte before it, as one must be that ends its record.
+    pub takes_byte_before: bool,
 }
 
 impl Piece {
@@ -33,7 +33,7 @@ impl Piece {
             at: 0,
             skip: 0,
             len: field.size.into(),
-            ends_record: field.bytes() == 3
+            takes_byte_before: field.bytes() == 3
                 && (usize::from(field.record_offset) + 3).is_multiple_of(layout.record_bytes()),
         }
     }
@@ -61,7 +61,7 @@ impl Piece {
 
     /// For a triple that starts at `start`: the 4 bytes that it is loaded with, and its bits in them.
     pub fn around_triple(&self, start: Record) -> (MemoryOperand, i32) {
-        match self.ends_record {
+        match self.takes_byte_before {
             true => (start.plus(-1).operand(0), !0xff),
             false => (start.operand(0), low_bytes(3) as i32),
         }
