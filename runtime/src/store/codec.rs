@@ -33,7 +33,7 @@ pub fn decode(field: &Field, index: u64, code: u64) -> u64 {
         } => sign_extend(code, bytes.into()) as u64 & low_bytes(field.size.into()),
         Encoding::Narrow { .. } | Encoding::Raw => code,
         Encoding::Index { .. } | Encoding::Hop { .. } if code == 0 => 0,
-        Encoding::Hop { target, .. } => decode_hop(target, index, code),
+        Encoding::Hop { target, .. } => super::get(target).address(index_after_hop(index, code)).0,
         Encoding::Index { target, .. } => decode_index(target, code),
         Encoding::Window => decode_window(code),
         Encoding::Palette { palette } => {
@@ -43,11 +43,8 @@ pub fn decode(field: &Field, index: u64, code: u64) -> u64 {
 }
 
 #[inline(always)]
-fn decode_hop(target: emitter::PoolId, index: u64, code: u64) -> u64 {
-    // A null code near the pool's start leads before it, and its result is not used.
-    super::get(target)
-        .address((index + code).saturating_sub(HOP_TO_ITSELF.into()))
-        .0
+fn index_after_hop(index: u64, code: u64) -> u64 {
+    (index + code).wrapping_sub(HOP_TO_ITSELF.into())
 }
 
 /// An index field's code, which is not null.
@@ -100,12 +97,34 @@ pub fn decode_column(
     let (rows, shift) = ((0..).zip(words), field.start() % 8 * 8);
     match field.encoding {
         Encoding::Raw if field.size == 8 => rows.for_each(|(row, word)| *word = code(row)),
-        Encoding::Hop { target, .. } => rows.for_each(|(row, word)| {
-            *word = match code(row) {
-                code if is_mark(field, code) => exceptions.marked(first + row, field),
-                code => select_unpredictable(code == 0, 0, decode_hop(target, first + row, code)),
+        Encoding::Hop { target, .. } => {
+            let target = super::get(target).spacing();
+            for (row, word) in rows {
+                let (index, code) = (first + row, code(row));
+                *word = match is_mark(field, code) {
+                    true => exceptions.marked(index, field),
+                    false => select_unpredictable(
+                        code == 0,
+                        0,
+                        target.address(index_after_hop(index, code)),
+                    ),
+                }
             }
-        }),
+        }
+        Encoding::Index {
+            target,
+            outliers: false,
+            ..
+        } => {
+            let target = super::get(target).spacing();
+            for (code, word) in rows.map(|(row, word)| (code(row), word)) {
+                *word = select_unpredictable(code == 0, 0, target.address(code));
+            }
+        }
+        Encoding::Raw | Encoding::Narrow { signed: false, .. } => {
+            rows.for_each(|(row, word)| *word |= code(row) << shift)
+        }
+        Encoding::Constant { value } => rows.for_each(|(_, word)| *word |= value << shift),
         _ => rows.for_each(|(row, word)| *word |= decode(field, first + row, code(row)) << shift),
     }
 }
@@ -130,14 +149,14 @@ pub fn encode_column(
             }
         }
         Encoding::Index { target, .. } => {
-            let target = super::get(target);
+            let target = super::get(target).spacing();
             for (code, value) in codes.iter_mut().zip(values.clone()) {
                 *code = target.index_of(value).unwrap_or(0);
                 unusual |= (*code == 0) & (value != 0) | (*code > most);
             }
         }
         Encoding::Hop { target, .. } => {
-            let target = super::get(target);
+            let target = super::get(target).spacing();
             for (index, (code, value)) in (first..).zip(codes.iter_mut().zip(values.clone())) {
                 let there = target.index_of(value).unwrap_or(0);
                 let hop = (there + u64::from(HOP_TO_ITSELF)).wrapping_sub(index);

@@ -37,6 +37,29 @@ use crate::os::phase::THREADED;
 use crate::os::ranges::TABLE;
 use crate::os::sys::{self, Errno};
 
+/// Where a pool's objects were at one moment. A loop keeps this in registers, where it would load each atomic again.
+#[derive(Clone, Copy)]
+struct Spacing {
+    base: u64,
+    stride: u64,
+    inverse: u64,
+    reach: u64,
+}
+
+impl Spacing {
+    #[inline(always)]
+    fn address(self, index: u64) -> u64 {
+        self.base.wrapping_add(index.wrapping_mul(self.stride))
+    }
+
+    #[inline(always)]
+    fn index_of(self, address: u64) -> Option<u64> {
+        let distance = address.wrapping_sub(self.base).wrapping_mul(self.inverse);
+        let index = distance.rotate_right(self.stride.trailing_zeros());
+        (index.wrapping_sub(1) < self.reach).then_some(index)
+    }
+}
+
 /// Counts switches and conversions, so that code which faulted can tell whether one was the cause.
 pub static EPOCH: AtomicU64 = AtomicU64::new(0);
 
@@ -285,6 +308,17 @@ impl Handle {
     }
 
     #[inline(always)]
+    fn spacing(self) -> Spacing {
+        let descriptor = self.descriptor();
+        Spacing {
+            base: self.base(),
+            stride: self.stride() as u64,
+            inverse: descriptor.inverse.load(Relaxed),
+            reach: descriptor.reach.load(Relaxed),
+        }
+    }
+
+    #[inline(always)]
     pub fn address(self, index: u64) -> Wide {
         Wide(self.base() + index * self.stride() as u64)
     }
@@ -292,12 +326,7 @@ impl Handle {
     /// The index of the object that starts at `address`.
     #[inline(always)]
     pub fn index_of(self, address: u64) -> Option<u64> {
-        let descriptor = self.descriptor();
-        let distance = address
-            .wrapping_sub(self.base())
-            .wrapping_mul(descriptor.inverse.load(Relaxed));
-        let index = distance.rotate_right(self.stride().trailing_zeros());
-        (index.wrapping_sub(1) < descriptor.reach.load(Relaxed)).then_some(index)
+        self.spacing().index_of(address)
     }
 
     /// The index of the object that `address` is in, and the offset into it.
