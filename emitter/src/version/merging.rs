@@ -3,6 +3,8 @@
 //! A conversion on the way into a loop is paid once, and one inside it on every lap. So a path
 //! keeps a trail, to tell the versions that it has itself just been through.
 
+use std::ops::Range;
+
 use dynasmrt::DynamicLabel;
 
 use super::state::{BASE_LOSS, State};
@@ -46,7 +48,10 @@ pub enum Choice {
     NewVersion(Option<State>),
 }
 
-/// The joins of tight loops that a path has passed.
+/// A store is taken to be on its way to the cache for this many instructions.
+const STORE_STEPS: usize = 32;
+
+/// What a path has lately passed: the joins of tight loops, and stores to records.
 #[derive(Clone, Default)]
 pub struct Trail {
     /// An operand was in none of the pools that it was tested for.
@@ -54,16 +59,28 @@ pub struct Trail {
     steps: usize,
     /// Each with the version that the path was in, and its steps until then.
     joins: Vec<(NodeId, DynamicLabel, usize)>,
+    /// The bytes of a record that each has written, and the path's steps until then.
+    stores: Vec<(Range<i64>, usize)>,
 }
 
 impl Trail {
     pub fn step(&mut self, node: &Node, version: DynamicLabel) {
         self.steps += 1;
+        self.stores.retain(|it| self.steps - it.1 <= STORE_STEPS);
         match node.lap {
             None => self.joins.clear(),
             Some(_) if node.is_join => self.joins.push((node.id, version, self.steps)),
             Some(_) => {}
         }
+    }
+
+    pub fn store(&mut self, bytes: Range<i64>) {
+        self.stores.push((bytes, self.steps));
+    }
+
+    /// Whether any of these bytes of a record have lately been written, in whichever record.
+    pub fn has_stored(&self, bytes: Range<i64>) -> bool {
+        (self.stores.iter()).any(|(it, _)| it.start < bytes.end && bytes.start < it.end)
     }
 
     /// The versions of `id` on the last few laps of its own loop, as opposed to an outer one's.

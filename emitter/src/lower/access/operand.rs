@@ -24,6 +24,16 @@ pub fn run(m: &mut Machine, shape: &Shape, record: Record) -> Path {
         let (at, len) = (at as u8, len as u8);
         return m.trap(Trap::Demand { at, len, demand });
     }
+    for piece in pieces
+        .iter()
+        .filter(|it| operand.writes && it.touches_record())
+    {
+        m.trail.store(
+            record
+                .plus(piece.record_offset() as i64)
+                .bytes(piece.stored()),
+        );
+    }
     if let [piece] = pieces
         && piece.is_whole()
         && let Some(path) = indices::pointer_access(m, piece, record)

@@ -51,21 +51,49 @@ pub fn word(m: &mut Machine, to: Reg, pieces: &[Piece], at: usize, record: Recor
     m.release(part);
 }
 
+/// Whether one load of a triple would wait for a store to reach the cache, as it does unless that has all of its bytes.
+pub fn would_stall(m: &Machine, piece: &Piece, start: Record) -> bool {
+    piece.stored() == 3 && m.trail.has_stored(piece.around_triple(start).0.bytes(4))
+}
+
+fn keeps_flags(m: &Machine) -> bool {
+    m.node.before.flags != 0 && !m.state.flags_saved
+}
+
 /// Loads the code of a whole field that starts at `start`, zero-extended.
-pub fn code(m: &mut Machine, to: Reg, piece: &Piece, start: Record) {
+fn code(m: &mut Machine, to: Reg, piece: &Piece, start: Record) {
+    match would_stall(m, piece, start) && !keeps_flags(m) {
+        true => in_two_parts(m, to, start, [2, 1], 2),
+        false => code_at_once(m, to, piece, start),
+    }
+}
+
+/// Loads so many bytes from `start`, and so many more from `distance` after that.
+fn in_two_parts(m: &mut Machine, to: Reg, start: Record, sizes: [usize; 2], distance: usize) {
+    m.free_flags();
+    let high = m.temporary();
+    m.snapshot();
+    m.out.load(high, start.operand(distance), sizes[1]);
+    m.snapshot();
+    m.out.load(to, start.operand(0), sizes[0]);
+    asm!(m.out; shl Rq(high), 8 * distance as i8; or Rq(to), Rq(high));
+    m.release(high);
+}
+
+/// Like [`code`], by one load and with no other register.
+pub fn code_at_once(m: &mut Machine, to: Reg, piece: &Piece, start: Record) {
     if piece.stored() != 3 {
         m.snapshot();
         return m.out.load(to, start.operand(0), piece.stored());
     }
-    let keeps_flags = m.node.before.flags != 0 && !m.state.flags_saved;
     if piece.takes_byte_before {
         m.free_flags();
     }
     m.snapshot();
-    m.out.load(to, piece.around_triple(start).0, 4);
+    m.out.load(to, piece.around_triple(start).0.operand(0), 4);
     if piece.takes_byte_before {
         asm!(m.out; shr Rd(to), 8);
-    } else if keeps_flags {
+    } else if keeps_flags(m) {
         asm!(m.out; bswap Rd(to); mov Rb(to), 0; bswap Rd(to));
     } else {
         asm!(m.out; and Rd(to), low_bytes(3) as i32);
@@ -173,14 +201,7 @@ fn as_it_is(m: &mut Machine, to: Reg, piece: &Piece, record: Record, alone: bool
         code(m, to, piece, record.plus(start as i64));
     } else {
         // An odd number of bytes: two loads that overlap.
-        m.free_flags();
-        let (size, high) = (1 << stored.ilog2(), m.temporary());
-        m.snapshot();
-        m.out
-            .load(high, record.operand(start + stored - size), size);
-        m.snapshot();
-        m.out.load(to, record.operand(start), size);
-        asm!(m.out; shl Rq(high), 8 * (stored - size) as i8; or Rq(to), Rq(high));
-        m.release(high);
+        let size = 1 << stored.ilog2();
+        in_two_parts(m, to, record.plus(start as i64), [size; 2], stored - size);
     }
 }

@@ -4,7 +4,6 @@ pub mod load;
 pub mod store;
 
 use analysis::layout::{Field, Layout, low_bytes};
-use iced_x86::MemoryOperand;
 use lifter::x86::Reg;
 
 use super::machine::{Machine, Record};
@@ -60,10 +59,10 @@ impl Piece {
     }
 
     /// For a triple that starts at `start`: the 4 bytes that it is loaded with, and its bits in them.
-    pub fn around_triple(&self, start: Record) -> (MemoryOperand, i32) {
+    pub fn around_triple(&self, start: Record) -> (Record, i32) {
         match self.takes_byte_before {
-            true => (start.plus(-1).operand(0), !0xff),
-            false => (start.operand(0), low_bytes(3) as i32),
+            true => (start.plus(-1), !0xff),
+            false => (start, low_bytes(3) as i32),
         }
     }
 

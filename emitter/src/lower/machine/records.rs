@@ -56,6 +56,14 @@ impl Record {
         self
     }
 
+    /// Which of a record's bytes the `len` from here may be.
+    pub fn bytes(self, len: usize) -> std::ops::Range<i64> {
+        match self.picks_field {
+            true => self.displacement..i64::MAX,
+            false => self.displacement..self.displacement + len as i64,
+        }
+    }
+
     pub fn operand(self, offset: usize) -> MemoryOperand {
         let (none, at) = (Register::None, self.displacement + offset as i64);
         let (index, scale) = (self.index).map_or((none, 1), |(reg, scale)| (sized(reg, 8), scale));

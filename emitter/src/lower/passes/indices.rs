@@ -177,9 +177,10 @@ pub fn pointer_access(m: &mut Machine, piece: &Piece, start: Record) -> Option<P
             1 => Instruction::with2(Code::Cmp_rm8_imm8, stored, 0),
             2 => Instruction::with2(Code::Cmp_rm16_imm8, stored, 0),
             3 if m.node.flags_after & RflagsBits::AF != 0 => return None,
+            3 if load::would_stall(m, piece, start) => return None,
             3 => {
                 let (around, bits) = piece.around_triple(start);
-                Instruction::with2(Code::Test_rm32_imm32, around, bits)
+                Instruction::with2(Code::Test_rm32_imm32, around.operand(0), bits)
             }
             _ => Instruction::with2(Code::Cmp_rm32_imm8, stored, 0),
         };

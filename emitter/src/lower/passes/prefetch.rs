@@ -99,7 +99,7 @@ pub fn array(m: &mut Machine, links: &[Link], [record, position, spare]: [Reg; 3
 fn prefetch(m: &mut Machine, child: Reg, links: &[Link], record: Record) {
     for link in links {
         let start = record.plus(link.piece.record_offset() as i64);
-        load::code(m, child, &link.piece, start);
+        load::code_at_once(m, child, &link.piece, start);
         // A prefetch never faults, but one of an unmapped page walks the page tables each time.
         asm!(m.out; cmp Rd(child), 1; adc Rd(child), 0);
         m.index_to_record(child, child, link.target);

@@ -327,6 +327,7 @@ fn with_number(machine: &Machine, operation: Operation, to: Reg, number: i64) ->
         ((name, 4), _) if let Some(shuffle) = lanes::shuffle_of(name, number) => {
             lanes::shuffled(machine, value, shuffle)
         }
+        (("shl", 8), Form::Lanes(..)) if number == 16 => lanes::raised(value),
         (("shl", 8), _) if number % 8 == 0 => {
             std::array::from_fn(|at| byte(at as i64 - number / 8)).into()
         }
@@ -393,6 +394,7 @@ fn with_register(machine: &mut Machine, operation: Operation, to: Reg, from: Reg
             machine.state.step.switch.row = other.number();
             value
         }
+        (("or", 8), ..) if let Some(index) = lanes::united(machine, value, &other) => index,
         (("or", 8), ..) => {
             let (first, second) = (machine.bytes(&value), machine.bytes(&other));
             let bytes = std::array::from_fn(|at| match (first[at], second[at]) {

@@ -136,6 +136,10 @@ const KINDS: &[Kind] = &[
             && matches!(it.instruction.operands[..], [Gpr(_, 4), Immediate(16)]))
         .then_some(Change::Erase)
     }),
+    ("a triple is loaded without its highest byte", |it| {
+        let is_raised = it.before?.is("shl") && it.before?.instruction.operands[1] == Immediate(16);
+        (it.is("or") && it.snapshot.is_none() && is_raised).then_some(Change::Erase)
+    }),
     ("a value is not found in its palette", |it| {
         (it.is("jne") && matches!(it.before?.shared, Some(Shared::Palette(_))))
             .then_some(Change::Erase)

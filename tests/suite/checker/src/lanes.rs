@@ -24,6 +24,46 @@ pub fn shuffle_of(name: &str, number: i64) -> Option<Shuffle> {
     }
 }
 
+/// What a load of so many bytes of an index has, from its byte `first` on.
+pub fn part(first: u8, size: usize) -> Option<[Lane; 4]> {
+    let lane = |at: usize| {
+        OF_TRIPLE[if at < size {
+            usize::from(first) + at
+        } else {
+            3
+        }]
+    };
+    (usize::from(first) + size <= 3).then(|| std::array::from_fn(lane))
+}
+
+/// The first two bytes become the last two. The last two must be zeros, or a shift of all 64 bits would keep them.
+pub fn raised(value: Value) -> Value {
+    match value.form {
+        Form::Lanes(pool, [first, second, Lane::Zero, Lane::Zero]) => {
+            value.with(Form::Lanes(pool, [Lane::Zero, Lane::Zero, first, second]))
+        }
+        _ => Value::default(),
+    }
+}
+
+/// What `or` makes of two parts of one field's index.
+pub fn united(machine: &Machine, value: Value, other: &Value) -> Option<Value> {
+    let ((pool, ours), (_, theirs)) = of(&value).zip(of(other))?;
+    value
+        .names
+        .word
+        .filter(|&it| other.names.word == Some(it))?;
+    let lanes = std::array::from_fn(|at| match (ours[at], theirs[at]) {
+        (Lane::Zero, lane) | (lane, Lane::Zero) => lane,
+        _ => Lane::Other,
+    });
+    Some(shuffled(
+        machine,
+        value.with(Form::Lanes(pool, lanes)),
+        lowest(4),
+    ))
+}
+
 pub fn lowest(size: usize) -> Shuffle {
     std::array::from_fn(|at| (at < size).then_some(at))
 }

@@ -313,6 +313,11 @@ pub fn load(machine: &mut Machine, memory: &Memory) -> Verdict<Value> {
                         lanes[first..][..3].copy_from_slice(&[0, 1, 2].map(Lane::Code));
                         Value::new(Form::Lanes(pool, lanes), Names::of_word(Side::Old, at))
                     }
+                    Held::Lane(at, pool, first)
+                        if let Some((at, lanes)) = near(at).zip(lanes::part(first, size)) =>
+                    {
+                        Value::new(Form::Lanes(pool, lanes), Names::of_word(Side::Old, at))
+                    }
                     Held::Code(at, Encoding::Hop { .. })
                         if near(at).map(Test::IsNullHop) != Some(test) =>
                     {
