@@ -2,6 +2,8 @@
 
 use std::rc::Rc;
 
+use analysis::layout::Field;
+use iced_x86::Code;
 use lifter::x86::forms;
 
 use super::clearing::Clearing;
@@ -145,6 +147,11 @@ impl Access<'_> {
         for offset in seen {
             covered = covered.and(self.shape_at(pool, offset).map(|_| offsets.push(offset)));
         }
+        if let Some(&first) = offsets.first() {
+            offsets.extend(Vec::from_iter(
+                self.walked(pool, first).filter(|it| !offsets.contains(it)),
+            ));
+        }
         let is_planned = |it: &Attempt| matches!(it, Attempt::Array(array) if array.pool == pool);
         if !offsets.is_empty() && !earlier.iter().any(is_planned) {
             attempts.extend(self.array(pool, target.extent, Some(offsets[0])));
@@ -163,6 +170,24 @@ impl Access<'_> {
         }
         attempts.push(Attempt::Varying(varying));
         covered
+    }
+
+    /// The offsets of the array of pointers around `seen`, if a loop steps its base through that. Learning them one by
+    /// one would have the region emitted again for each, and for each copy of a recursive function that is inlined.
+    fn walked(self, pool: PoolId, seen: usize) -> impl Iterator<Item = usize> {
+        let (node, program) = (self.node, self.inputs.program);
+        let mut arrays = (self.inputs.layout(pool).fields())
+            .chunk_by(|a, b| a.target().is_some() && a.target() == b.target());
+        let array = arrays
+            .find(|array| array.iter().any(|it| it.start() == seen))
+            .filter(|array| {
+                array.len() > MAX_FIXED_OFFSETS
+                    && program.tier() == Tier::Full
+                    && node.index().is_none()
+                    && node.instruction.code() == Code::Mov_r64_rm64
+                    && node.outlook(program).steps
+            });
+        array.into_iter().flatten().map(Field::start)
     }
 
     fn varying(self, pool: PoolId, seen: &[usize]) -> Varying {
