@@ -53,6 +53,8 @@ def functions(file: str) -> dict[int, set[str]]:
     ):
         if row[1] in "tT":
             names[int(row[0], 16)].add(UNSTABLE.sub("*", row[2]))
+    if not names:
+        raise SystemExit(f"{file} is stripped; --help says how to build it")
     return names
 
 

@@ -196,6 +196,19 @@ fn the_systems_libraries_are_found() {
 }
 
 #[test]
+fn an_analysis_on_the_side_leaves_out_large_libraries() {
+    for (library_bytes, analysed) in [(1 << 20, 2), (5 << 20, 1)] {
+        let fixture = Fixture::new(BESIDE);
+        let library = fs::File::options()
+            .write(true)
+            .open(fixture.path("lib/libshelf.so"));
+        library.unwrap().set_len(library_bytes).unwrap();
+        fixture.ptrpress("cache --detached reader");
+        assert_eq!(fixture.cached_summaries().len(), analysed);
+    }
+}
+
+#[test]
 fn summaries_are_cached_by_content() {
     let fixture = Fixture::new(BESIDE);
     let fresh = fixture.graph("reader");

@@ -11,7 +11,7 @@ use super::{room, sys};
 const LARGEST_BLOCK: usize = 128 << 10;
 const CLASSES: usize = class_of_size(LARGEST_BLOCK).0 + 1;
 const CHUNK: u64 = 512 << 10;
-/// After its first, a chunk's pages are faulted in by this much at a time. The decoder's tables alone take a hundred.
+/// But for its first step, a chunk gets memory by this much at a time. The decoder's tables alone would take 100 faults.
 const STEP: u64 = 64 << 10;
 
 /// Free lists of blocks in four sizes for each power of two.
@@ -93,10 +93,8 @@ impl Lists {
         self.next = block + size;
         let steps_left = |address| (self.end - address) / STEP;
         if steps_left(block + 1) != steps_left(self.next) && !SEALED.load(Relaxed) {
-            let (start, end) = (
-                sys::page_down(self.next),
-                self.end - steps_left(self.next) * STEP,
-            );
+            let start = sys::page_down(self.next);
+            let end = self.end - steps_left(self.next) * STEP;
             // SAFETY: this advice changes no contents.
             unsafe { sys::advise(start, end - start, libc::MADV_POPULATE_WRITE) };
         }

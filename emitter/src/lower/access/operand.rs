@@ -24,15 +24,10 @@ pub fn run(m: &mut Machine, shape: &Shape, record: Record) -> Path {
         let (at, len) = (at as u8, len as u8);
         return m.trap(Trap::Demand { at, len, demand });
     }
-    for piece in pieces
-        .iter()
-        .filter(|it| operand.writes && it.touches_record())
-    {
-        m.trail.store(
-            record
-                .plus(piece.record_offset() as i64)
-                .bytes(piece.stored()),
-        );
+    let is_written = |piece: &&Piece| operand.writes && piece.touches_record();
+    for piece in pieces.iter().filter(is_written) {
+        let start = record.plus(piece.record_offset() as i64);
+        m.trail.store(start.bytes(piece.stored()));
     }
     if let [piece] = pieces
         && piece.is_whole()

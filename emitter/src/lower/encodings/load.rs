@@ -68,7 +68,7 @@ fn code(m: &mut Machine, to: Reg, piece: &Piece, start: Record) {
     }
 }
 
-/// Loads so many bytes from `start`, and so many more from `distance` after that.
+/// Joins a load of `sizes[0]` bytes from `start`, and one of `sizes[1]` from `distance` after that.
 fn in_two_parts(m: &mut Machine, to: Reg, start: Record, sizes: [usize; 2], distance: usize) {
     m.free_flags();
     let high = m.temporary();
