@@ -4,7 +4,10 @@
 The kernel maps 64 KiB of a file for each fault, so a few scattered functions make all of a
 program's code resident. A script that has grown stale costs only memory.
 
-    CARGO_PROFILE_RELEASE_STRIP=false cargo build --release && samples/link_order.py
+    touch build.rs && CARGO_PROFILE_RELEASE_STRIP=debuginfo cargo build --release
+    samples/link_order.py
+
+That keeps the runtime's symbols. Another value would give the launcher other ones than a plain build has.
 """
 
 import argparse
