@@ -96,7 +96,11 @@ fn dispatch(command: Command) -> anyhow::Result<()> {
 #[cfg_attr(not(test), unsafe(no_mangle))]
 #[cfg_attr(test, allow(dead_code))]
 extern "C" fn main() -> c_int {
-    match Cli::try_parse() {
+    let words = Vec::from_iter(std::env::args_os());
+    if let Some(args) = run::Args::without_options(&words) {
+        return exit::status(run::main(args));
+    }
+    match Cli::try_parse_from(words) {
         Ok(cli) => exit::status(dispatch(cli.command).and_then(|()| Ok(io::stdout().flush()?))),
         Err(usage) => exit::usage_status(&usage),
     }

@@ -33,7 +33,7 @@ Examples:
   ptrpress run -v --threshold 1M -- xmllint --noout big.xml
   ptrpress run --stats stats.json --exclude tsort+0x90c9 -- tsort edges.txt";
 
-#[derive(clap::Args)]
+#[derive(Default, clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
     #[command(flatten)]
@@ -65,6 +65,23 @@ pub struct Args {
     /// The program, which is looked for on PATH, and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
+}
+
+impl Args {
+    /// For the `words` of `ptrpress run -- PROGRAM...`. With no option to read, a launch need not wait for clap, nor have its code resident.
+    pub fn without_options(words: &[OsString]) -> Option<Self> {
+        match words {
+            [_, name, dashes, command @ ..]
+                if name == "run" && dashes == "--" && !command.is_empty() =>
+            {
+                Some(Self {
+                    command: command.to_vec(),
+                    ..Self::default()
+                })
+            }
+            _ => None,
+        }
+    }
 }
 
 pub fn main(args: Args) -> anyhow::Result<()> {
